@@ -1,0 +1,66 @@
+"""Interleaved timing, and the files under `bench/results/`. Needs no pytest, so that any script can use it."""
+
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def seconds(work: Callable[[], object], calls: int = 1) -> float:
+    """The time of one call, averaged over `calls` in a row."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+class Race:
+    """Contestants timed in turn, so that a drift in the machine's speed reaches them all alike.
+
+    A contestant returns the seconds that it wants counted, usually through `seconds`.
+    """
+
+    def __init__(self, contestants: Mapping[str, Callable[[], float]]) -> None:
+        self.contestants = contestants
+        self.times: dict[str, list[float]] = {name: [] for name in contestants}
+        self.rounds = 0
+
+    def warm_up(self) -> None:
+        for contestant in self.contestants.values():
+            contestant()
+
+    def round(self) -> None:
+        names = list(self.contestants)
+        for name in names[::-1] if self.rounds % 2 else names:
+            self.times[name].append(self.contestants[name]())
+        self.rounds += 1
+
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self.times.items()}
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "architecture": platform.machine(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in ("torch", "transformers")},
+    }
+
+
+def save(name: str, figures: Mapping[str, Any]) -> None:
+    """Replace `bench/results/<name>.json`."""
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps({"machine": machine(), **figures}, indent=2) + "\n")

@@ -1,0 +1,113 @@
+"""Shapes, dtypes and devices, checked once for all backends. Nothing here reads a tensor's values."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from uqkernels.errors import InputError
+from uqkernels.ops._options import AttentionOptions, key_shape
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _leading(name: str, x: Tensor, *dims: str) -> None:
+    """The op's first tensor, which sets the sizes and the device for the rest."""
+    if x.dim() != len(dims):
+        raise InputError(f"{name} must be [{', '.join(dims)}], not {list(x.shape)}")
+    if x.dtype not in _FLOATS:
+        raise InputError(f"{name} must be float32, bfloat16 or float16, not {x.dtype}")
+
+
+def _matches(name: str, x: Tensor | None, lead: Tensor, dtype: torch.dtype, *shapes: tuple[int, ...]) -> None:
+    if x is None:
+        return
+    if x.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise InputError(f"{name} must have shape {wanted}, not {list(x.shape)}")
+    if x.dtype != dtype:
+        raise InputError(f"{name} must be {dtype}, not {x.dtype}")
+    if x.device != lead.device:
+        raise InputError(f"{name} is on {x.device}, and the other arguments on {lead.device}")
+
+
+def _softcap(softcap: float | None) -> None:
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise InputError(f"softcap must be positive and finite, not {softcap}")
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor | None, o: AttentionOptions) -> None:
+    _leading("q", q, "B", "H", "Q", "D")
+    batch, heads, rows, size = q.shape
+    if o.block_table is None:
+        _leading("k", k, "B", "Hkv", "N", "D")
+    else:
+        _leading("k", k, "pages", "page_size", "Hkv", "D")
+        blocks = o.block_table.shape[-1] if o.block_table.dim() else 1
+        _matches("block_table", o.block_table, q, torch.int32, (batch, blocks))
+    kv_shape = (batch if o.block_table is None else k.shape[0], k.shape[1], k.shape[2], size)
+    _matches("k", k, q, q.dtype, kv_shape)
+    _matches("v", v, q, q.dtype, kv_shape)
+    kv_heads, keys = key_shape(k, o.block_table)
+    if kv_heads == 0 or heads % kv_heads:
+        raise InputError(f"q's {heads} heads are not a multiple of k's {kv_heads}")
+    if size == 0:
+        raise InputError("the head size must be at least 1")
+    _matches("key_mask", o.key_mask, q, torch.bool, (batch, keys))
+    _matches("kv_len", o.kv_len, q, torch.int32, (batch,))
+    _matches("mass", o.mass, q, torch.float32, (batch, keys), (batch, heads, keys))
+    _matches("row_weight", o.row_weight, q, torch.float32, (batch, rows))
+    _matches("positions", o.positions, q, torch.int32, (batch, keys))
+    _matches("sinks", o.sinks, q, torch.float32, (heads,))
+    _softcap(o.softcap)
+    if o.mass is not None and 0 in o.mass.stride() and o.mass.numel():
+        if any(step == 0 and n > 1 for step, n in zip(o.mass.stride(), o.mass.shape, strict=True)):
+            raise InputError("mass is added to in place, so it cannot be an expanded view")
+    if o.window is not None and (o.window < 1 or not o.causal):
+        raise InputError(f"window must be at least 1, with causal=True; got {o.window}, causal={o.causal}")
+
+
+def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:
+    attention(q, k, None, o)
+    _matches("lse", lse, q, torch.float32, q.shape[:3])
+    if o.mass is None:
+        raise InputError("attention_mass needs a mass to add to")
+
+
+def topk_mask(scores: Tensor, eligible: Tensor, ratio: float) -> None:
+    _leading("scores", scores, "B", "N")
+    _matches("eligible", eligible, scores, torch.bool, scores.shape)
+    if not 0 <= ratio <= 1:
+        raise InputError(f"ratio must be between 0 and 1, not {ratio}")
+
+
+def token_stats(logits: Tensor, targets: Tensor | None) -> None:
+    _leading("logits", logits, "rows", "V")
+    _matches("targets", targets, logits, torch.int64, logits.shape[:1])
+    if logits.shape[1] == 0:
+        raise InputError("the vocabulary is empty")
+
+
+def linear_token_stats(
+    hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
+) -> None:
+    _leading("hidden", hidden, "rows", "K")
+    _leading("weight", weight, "V", "K")
+    _matches("weight", weight, hidden, hidden.dtype, (len(weight), hidden.shape[1]))
+    _matches("targets", targets, hidden, torch.int64, hidden.shape[:1])
+    _matches("bias", bias, hidden, hidden.dtype, weight.shape[:1])
+    _softcap(softcap)
+    if weight.numel() == 0:
+        raise InputError(f"weight is empty: {list(weight.shape)}")
+
+
+def beam_rerank(confidence: Tensor, span_ids: Tensor, threshold: float, reduce: str, valid: Tensor | None) -> None:
+    _leading("confidence", confidence, "B", "beams", "T")
+    _matches("span_ids", span_ids, confidence, torch.int32, confidence.shape)
+    _matches("valid", valid, confidence, torch.bool, confidence.shape[:2])
+    if reduce not in ("min", "mean"):
+        raise InputError(f"reduce must be 'min' or 'mean', not {reduce!r}")
+    if confidence.shape[1] == 0:
+        raise InputError("there must be at least one beam")
+    if math.isnan(threshold):
+        raise InputError("the threshold is NaN")

@@ -1,0 +1,42 @@
+"""Which backend runs a call.
+
+A backend is a module with one function per op, shaped like those in `reference.py`, and
+`unsupported(op, *args)`, which takes that function's arguments and returns why it cannot run them, or None.
+"""
+
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+from typing import Any
+
+from uqkernels.errors import InputError, UnsupportedError
+
+NAMES = ("reference", "cpu", "triton")
+
+# Fastest first. "flash" stands for other people's kernels, which only `backend=None` may pick.
+_PREFERENCE = {"cpu": ("cpu", "reference"), "cuda": ("flash", "triton", "reference")}
+
+
+@functools.cache
+def load(name: str) -> ModuleType | None:
+    """The backend's module, imported at first use; None for Triton where it is not installed."""
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        return None
+    return importlib.import_module(f"uqkernels.ops.{name}")
+
+
+def check_name(backend: str | None) -> None:
+    if backend is not None and backend not in NAMES:
+        raise InputError(f"backend must be None or one of {', '.join(NAMES)}, not {backend!r}")
+
+
+def run(op: str, backend: str | None, *args: Any) -> Any:
+    """Run `op` on the named backend, or on the fastest that supports `args`."""
+    names = (backend,) if backend else _PREFERENCE.get(args[0].device.type, ("reference",))
+    for name in names:
+        module = load(name)
+        reason = "Triton is not installed" if module is None else module.unsupported(op, *args)
+        if reason is None:
+            return getattr(module, op)(*args)
+    raise UnsupportedError(f"the {backend} backend cannot run {op}: {reason}")

@@ -1,0 +1,118 @@
+"""The ops as `torch.ops.uqkernels.*`, so that `torch.compile` and CUDA graphs see one opaque call each.
+
+The arguments are checked here, behind the operator, so that no route reaches a kernel unchecked.
+`Library.impl` is used because `torch.library.custom_op` costs several times as much a call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels.ops import _checks, _dispatch
+from uqkernels.ops._options import AttentionOptions, key_shape
+
+_LIBRARY = torch.library.Library("uqkernels", "DEF")
+
+# In the order of `AttentionOptions`.
+_OPTIONS = (
+    "float scale, bool causal, Tensor? key_mask, Tensor? kv_len, Tensor(a!)? mass, Tensor? row_weight, "
+    "int? window, Tensor? positions, float? softcap, Tensor? sinks, Tensor? block_table"
+)
+
+
+def _operator(signature: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        name = function.__name__
+        _LIBRARY.define(name + signature)
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"uqkernels::{name}", fake, lib=_LIBRARY)
+        return getattr(torch.ops.uqkernels, name).default
+
+    return register
+
+
+def _attention_outputs(backend: str | None, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, heads, rows, size = q.shape
+    return q.new_empty(batch, rows, heads, size), q.new_empty(batch, heads, rows, dtype=torch.float32)
+
+
+def _stats_outputs(backend: str | None, x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[0], dtype=torch.float32) for _ in range(3))
+
+
+def _mask_output(backend: str | None, scores: Tensor, *_: Any) -> Tensor:
+    return scores.new_empty(scores.shape, dtype=torch.bool)
+
+
+def _rerank_outputs(backend: str | None, confidence: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch, beams, _length = confidence.shape
+    return (
+        confidence.new_empty(batch, dtype=torch.int64),
+        confidence.new_empty(batch, dtype=torch.bool),
+        confidence.new_empty(batch, beams, dtype=torch.float32),
+    )
+
+
+@_operator(f"(str? backend, Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)", _attention_outputs)
+def attention(backend: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """`out` comes back as contiguous [B, Q, H, D], the order that the output projection reads.
+
+    A backend returns [B, H, Q, D], and saves a copy here by laying it out in that order.
+    """
+    options = AttentionOptions(*rest)
+    _checks.attention(q, k, v, options)
+    if q.numel() == 0 or k.numel() == 0 or key_shape(k, options.block_table)[1] == 0:
+        out, lse = _attention_outputs(backend, q)
+        return out.zero_(), lse.fill_(-torch.inf) if options.sinks is None else lse.copy_(options.sinks[:, None])
+    out, lse = _dispatch.run("attention", backend, q, k, v, options)
+    return out.transpose(1, 2).contiguous(), lse.contiguous()
+
+
+@_operator(f"(str? backend, Tensor q, Tensor k, Tensor lse, {_OPTIONS}) -> ()", lambda *_: None)
+def attention_mass(backend: str | None, q: Tensor, k: Tensor, lse: Tensor, *rest: Any) -> None:
+    options = AttentionOptions(*rest)
+    _checks.attention_mass(q, k, lse, options)
+    if q.numel() and k.numel() and key_shape(k, options.block_table)[1]:
+        _dispatch.run("attention_mass", backend, q, k, lse, options)
+
+
+@_operator("(str? backend, Tensor scores, Tensor eligible, float ratio) -> Tensor", _mask_output)
+def topk_mask(backend: str | None, scores: Tensor, eligible: Tensor, ratio: float) -> Tensor:
+    _checks.topk_mask(scores, eligible, ratio)
+    if scores.numel() == 0:
+        return _mask_output(backend, scores)
+    return _dispatch.run("topk_mask", backend, scores, eligible, ratio).contiguous()
+
+
+@_operator("(str? backend, Tensor logits, Tensor? targets) -> (Tensor, Tensor, Tensor)", _stats_outputs)
+def token_stats(backend: str | None, logits: Tensor, targets: Tensor | None) -> tuple[Tensor, ...]:
+    _checks.token_stats(logits, targets)
+    if len(logits) == 0:
+        return _stats_outputs(backend, logits)
+    return _dispatch.run("token_stats", backend, logits, targets)
+
+
+@_operator(
+    "(str? backend, Tensor hidden, Tensor weight, Tensor? targets, Tensor? bias, float? softcap)"
+    " -> (Tensor, Tensor, Tensor)",
+    _stats_outputs,
+)
+def linear_token_stats(backend: str | None, hidden: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    _checks.linear_token_stats(hidden, *rest)
+    if len(hidden) == 0:
+        return _stats_outputs(backend, hidden)
+    return _dispatch.run("linear_token_stats", backend, hidden, *rest)
+
+
+@_operator(
+    "(str? backend, Tensor confidence, Tensor span_ids, float threshold, str reduce, Tensor? valid)"
+    " -> (Tensor, Tensor, Tensor)",
+    _rerank_outputs,
+)
+def beam_rerank(backend: str | None, confidence: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    _checks.beam_rerank(confidence, *rest)
+    if len(confidence) == 0:
+        return _rerank_outputs(backend, confidence)
+    return _dispatch.run("beam_rerank", backend, confidence, *rest)

@@ -1,0 +1,5 @@
+"""The C++ kernels' wrapper."""
+
+
+def unsupported(op: str, *args: object) -> str | None:
+    return "the C++ extension is not built"

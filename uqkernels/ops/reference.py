@@ -1,0 +1,123 @@
+"""The definition of each op in plain PyTorch. It runs on any device, and stores what the kernels do not."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, inf, nan
+
+from uqkernels.ops._options import AttentionOptions, key_shape
+
+
+def unsupported(op: str, *args: object) -> str | None:
+    return None
+
+
+def _per_head(x: Tensor, heads: int, block_table: Tensor | None) -> Tensor:
+    """Keys or values, paged or not, as float32 [B, H, N, D]."""
+    if block_table is not None:
+        x = x[block_table.long().clamp(0, len(x) - 1)].flatten(1, 2).transpose(1, 2)
+    return x.float().repeat_interleave(heads // x.shape[1], dim=1)
+
+
+def _visible(q: Tensor, k: Tensor, o: AttentionOptions) -> Tensor:
+    """bool [B, 1, Q, N]: which keys each row sees."""
+    batch, _, rows, _ = q.shape
+    keys = key_shape(k, o.block_table)[1]
+    slot = torch.arange(keys, device=q.device)
+    length = slot.new_full((batch,), keys) if o.kv_len is None else o.kv_len.long().clamp(0, keys)
+    own_slot = length[:, None] - rows + torch.arange(rows, device=q.device)
+    visible = (slot < length[:, None, None]).expand(batch, rows, keys)
+    if o.key_mask is not None:
+        visible = visible & o.key_mask[:, None]
+    if o.block_table is not None:
+        exists = (o.block_table >= 0) & (o.block_table < len(k))
+        visible = visible & exists.repeat_interleave(k.shape[1], dim=1)[:, None]
+    if o.causal:
+        visible = visible & (slot <= own_slot[..., None])
+    if o.window is not None:
+        position = slot.expand(batch, keys) if o.positions is None else o.positions.long()
+        own_position = position.gather(1, own_slot.clamp(min=0))
+        visible = visible & (own_position[..., None] - position[:, None] < o.window)
+    return visible[:, None]
+
+
+def _scores(q: Tensor, k: Tensor, visible: Tensor, o: AttentionOptions) -> Tensor:
+    scores = q.float() @ _per_head(k, q.shape[1], o.block_table).mT * o.scale
+    if o.softcap is not None:
+        scores = o.softcap * torch.tanh(scores / o.softcap)
+    return scores.masked_fill(~visible, -inf)
+
+
+def _probabilities(scores: Tensor, visible: Tensor, lse: Tensor) -> Tensor:
+    return torch.where(visible & ~lse.isinf()[..., None], (scores - lse[..., None]).exp(), 0.0)
+
+
+def _add_mass(p: Tensor, visible: Tensor, o: AttentionOptions) -> None:
+    if o.mass is None:
+        return
+    if o.row_weight is not None:
+        weight = o.row_weight[:, None, :, None]
+        p = torch.where(visible & (weight != 0), p * weight, 0.0)
+    o.mass.add_(p.sum(2) if o.mass.dim() == 3 else p.sum((1, 2)))
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+    visible = _visible(q, k, o)
+    scores = _scores(q, k, visible, o)
+    lse = scores.logsumexp(-1)
+    if o.sinks is not None:
+        lse = torch.logaddexp(lse, o.sinks[:, None])
+    p = _probabilities(scores, visible, lse)
+    _add_mass(p, visible, o)
+    values = torch.where(visible.any(2)[..., None], _per_head(v, q.shape[1], o.block_table), 0.0)
+    return (p @ values).to(q.dtype), lse
+
+
+def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:
+    visible = _visible(q, k, o)
+    _add_mass(_probabilities(_scores(q, k, visible, o), visible, lse), visible, o)
+
+
+def topk_mask(scores: Tensor, eligible: Tensor, ratio: float) -> Tensor:
+    count = (eligible.sum(-1, keepdim=True).double() * ratio).floor().clamp(min=1 if ratio > 0 else 0)
+    # Two stable sorts: by score, then numbers before NaN before the ineligible.
+    order = scores.float().argsort(dim=-1, descending=True, stable=True)
+    tier = torch.where(eligible, scores.isnan().long(), 2)
+    order = order.gather(-1, tier.gather(-1, order).argsort(dim=-1, stable=True))
+    return (order.argsort(-1) < count) & eligible
+
+
+def token_stats(logits: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """[R, V] and int64 [R] -> entropy, logprob (NaN with no targets) and logsumexp, float32 [R] each."""
+    logits = logits.float()
+    logp = logits.log_softmax(-1)
+    entropy = torch.special.entr(logp.exp()).sum(-1)
+    if targets is None:
+        return entropy, torch.full_like(entropy, nan), logits.logsumexp(-1)
+    inside = targets.clamp(0, logits.shape[1] - 1)
+    logprob = torch.where(inside == targets, logp.gather(1, inside[:, None])[:, 0], nan)
+    return entropy, logprob, logits.logsumexp(-1)
+
+
+def linear_token_stats(
+    hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`token_stats` for hidden [R, K] and weight [V, K]."""
+    logits = F.linear(hidden.float(), weight.float(), None if bias is None else bias.float())
+    return token_stats(logits if softcap is None else softcap * torch.tanh(logits / softcap), targets)
+
+
+def beam_rerank(
+    confidence: Tensor, span_ids: Tensor, threshold: float, reduce: str, valid: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """[B, beams, T] -> index int64 [B], accepted bool [B], beam_confidence float32 [B, beams]."""
+    inside = span_ids >= 0
+    value = torch.where(inside, confidence.float(), inf)
+    if reduce == "mean":
+        span = (span_ids != span_ids.roll(1, -1)).cumsum(-1)
+        same = span[..., None] == span[..., None, :]
+        value = torch.where(same, value[..., None, :], 0.0).sum(-1) / same.sum(-1)
+    beam_confidence = F.pad(value, (0, 1), value=inf).amin(-1)
+    passes = beam_confidence >= threshold
+    if valid is not None:
+        passes = passes & valid
+    return passes.int().argmax(-1), passes.any(-1), beam_confidence
