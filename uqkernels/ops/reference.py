@@ -89,7 +89,9 @@ def topk_mask(scores: Tensor, eligible: Tensor, ratio: float) -> Tensor:
 def token_stats(logits: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """[R, V] and int64 [R] -> entropy, logprob (NaN with no targets) and logsumexp, float32 [R] each."""
     logits = logits.float()
-    logp = logits.log_softmax(-1)
+    # Not `log_softmax`: its running sum costs 2e-4 nats of entropy on a vocabulary of 262144.
+    shifted = logits - logits.amax(-1, keepdim=True)
+    logp = shifted - shifted.logsumexp(-1, keepdim=True)
     entropy = torch.special.entr(logp.exp()).sum(-1)
     if targets is None:
         return entropy, torch.full_like(entropy, nan), logits.logsumexp(-1)

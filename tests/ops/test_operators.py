@@ -1,0 +1,62 @@
+"""The ops as torch operators: their schemas, their fake kernels, and tracing."""
+
+import pytest
+import torch
+
+from tests.ops.attention_cases import inputs, int32, random_mask
+from tests.ops.harness import assert_same_bits, rand, randn
+from uqkernels import ops
+
+
+def operator_arguments(op):
+    q, k, v = inputs(1, 1, rows=2, keys=20)
+    options = (0.1, True, random_mask(1, 20), int32([18]), torch.zeros(1, 20), *[None] * 6)
+    return {
+        "attention": (q, k, v, *options),
+        "attention_mass": (q, k, rand(1, 2, 2), *options),
+        "topk_mask": (randn(2, 20), random_mask(2, 20), 0.5),
+        "token_stats": (randn(2, 20), torch.tensor([1, 2])),
+        "linear_token_stats": (randn(2, 16), randn(20, 16), torch.tensor([1, 2]), randn(20), 5.0),
+        "beam_rerank": (rand(2, 3, 4), (3 * rand(2, 3, 4)).int() - 1, 0.5, "mean", None),
+    }[op]
+
+
+@pytest.mark.parametrize(
+    "op", ["attention", "attention_mass", "topk_mask", "token_stats", "linear_token_stats", "beam_rerank"]
+)
+def test_opcheck(backend, op):
+    arguments = map(backend.place, operator_arguments(op))
+    torch.library.opcheck(getattr(torch.ops.uqkernels, op).default, (backend.name, *arguments))
+
+
+@pytest.mark.smoke
+def test_every_op_compiles_into_one_graph(backend):
+    def pipeline(q, k, v, weight, mass):
+        on = {"backend": backend.name}
+        out, lse = ops.attention(q, k, v, mass=mass, return_lse=True, **on)
+        ops.attention_mass(q, k, lse, mass, **on)
+        core = ops.topk_mask(mass, mass > 0, 0.5, **on)
+        masked = ops.attention(q, k, v, key_mask=~core, **on)
+        entropy = ops.token_stats(out, **on).entropy
+        masked_entropy = ops.linear_token_stats(masked, weight, **on).entropy
+        beams = ops.beam_rerank(masked_entropy, torch.zeros_like(entropy, dtype=torch.int32), 0.1, **on)
+        return core, entropy, masked_entropy, *beams
+
+    def run(function):
+        mass = backend.place(torch.zeros(1, 20))
+        return *function(*map(backend.place, (*inputs(1, 1, rows=2, keys=20), randn(30, 64))), mass), mass
+
+    assert_same_bits(run(torch.compile(pipeline, fullgraph=True, backend="aot_eager")), run(pipeline))
+
+
+def test_results_carry_no_gradient(backend):
+    q, k, v = (x.requires_grad_() for x in inputs(1, 1))
+    assert not backend("attention", q, k, v).requires_grad
+    assert not backend("linear_token_stats", q, k[0, 0]).entropy.requires_grad
+
+
+def test_inference_mode(backend):
+    q, k, v = inputs(1, 1)
+    expected = backend("attention", q, k, v)
+    with torch.inference_mode():
+        assert torch.equal(backend("attention", q.clone(), k.clone(), v.clone()), expected)
