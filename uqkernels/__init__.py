@@ -2,7 +2,10 @@
 
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
+from uqkernels.hf import backend as _backend
 
 __version__ = "0.1.0"
 
 __all__ = ["InputError", "UQKernelsError", "UnsupportedError", "ops"]
+
+_backend.register()

@@ -1,0 +1,5 @@
+import sys
+
+from uqkernels.cli import main
+
+sys.exit(main())

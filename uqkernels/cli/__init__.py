@@ -1,0 +1,35 @@
+"""The `uqkernels` command. Each subcommand is a module with `register(subparsers)`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from uqkernels import __version__
+from uqkernels.cli._common import quiet_libraries
+from uqkernels.errors import InputError, UQKernelsError
+
+_COMMANDS: tuple[str, ...] = ()
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="uqkernels", description="How far to trust a vision-language model's answer.")
+    parser.add_argument("--version", action="version", version=f"uqkernels {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        importlib.import_module(f"uqkernels.cli.{name}").register(subparsers)
+    try:
+        args = parser.parse_args(argv)
+        quiet_libraries()
+        return args.run(args) or 0
+    except (UQKernelsError, OSError) as error:
+        print("uqkernels:", " ".join(str(error).split()), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

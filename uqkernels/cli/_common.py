@@ -1,0 +1,95 @@
+"""What the commands share: the model's options, JSON output and progress."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import rich.markup
+import rich.progress
+import transformers
+from rich.console import Console
+
+from uqkernels.hf import loading
+
+T = TypeVar("T")
+
+
+def quiet_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+
+
+def positive(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _resolution(text: str) -> int | str:
+    return "native" if text.lower() == "native" else positive(text)
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def add_model_options(parser: argparse.ArgumentParser, default: str | None = loading.DEFAULT_MODEL) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", default=default, help="a hub name or a folder (default: %(default)s)")
+    group.add_argument("--revision", help="a branch, tag or commit on the hub")
+    group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    group.add_argument(
+        "--dtype", choices=list(loading.DTYPES), help="default: float32 on a CPU, the checkpoint's on a GPU"
+    )
+    group.add_argument(
+        "--resolution",
+        type=_resolution,
+        metavar="PIXELS|native",
+        help="an image's longest side, or the model's own setting (default: one tile for SmolVLM, else native)",
+    )
+    group.add_argument("--system", metavar="TEXT", help="a system prompt")
+
+
+def load_model(args: argparse.Namespace, **options: Any) -> loading.Loaded:
+    with status(f"Loading {args.model}"):
+        return loading.load(
+            args.model,
+            device=args.device,
+            dtype=args.dtype,
+            revision=args.revision,
+            resolution=args.resolution,
+            system=args.system,
+            **options,
+        )
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(value: dict[str, Any]) -> None:
+    """JSON has no NaN or infinity: they become null."""
+    print(json.dumps(_finite(value)))
+
+
+def console(stderr: bool = False) -> Console:
+    """Markup is off, so that a model's or a user's text stays text. Style with `rich.text.Text`."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def status(message: str) -> Any:
+    """A spinner on standard error, where that is a terminal."""
+    return console(stderr=True).status(rich.markup.escape(message))
+
+
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    return rich.progress.track(items, description, total=total, console=console(stderr=True))
