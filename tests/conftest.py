@@ -1,0 +1,25 @@
+"""With no GPU, the Triton kernels run in Triton's interpreter, under the checks in `interpreter.py`."""
+
+import os
+import sys
+
+import torch
+
+
+class _ShimOnFirstUse:
+    """An import hook that finds nothing: tests that never load the Triton backend never import Triton."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name == "uqkernels.ops.triton":
+            from tests import interpreter
+
+            interpreter.install()
+
+
+# Triton reads the variable as it is imported, which PyTorch may do at any time. Subprocesses inherit it and
+# get the bare interpreter, in which the kernels are right too. It has no effect on `torch.compile` for a CPU.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if os.environ.get("TRITON_INTERPRET") == "1":
+    sys.meta_path.insert(0, _ShimOnFirstUse)
