@@ -3,9 +3,27 @@
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf import backend as _backend
+from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.api import generate, observe, prepare, score
+from uqkernels.vauq.config import VAUQConfig, preset
+from uqkernels.vauq.parts import Part, Parts
 
 __version__ = "0.1.0"
 
-__all__ = ["InputError", "UQKernelsError", "UnsupportedError", "ops"]
+__all__ = [
+    "Answer",
+    "InputError",
+    "Part",
+    "Parts",
+    "UQKernelsError",
+    "UnsupportedError",
+    "VAUQConfig",
+    "generate",
+    "observe",
+    "ops",
+    "prepare",
+    "preset",
+    "score",
+]
 
 _backend.register()

@@ -164,7 +164,11 @@ def attention(
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         shape = (query.shape[0], 1, query.shape[2], key.shape[2])
         mask = Mask(shape, query.dtype, query.device, causal, window=sliding_window if causal else None)
-    elif isinstance(mask, Mask) and (mask.shape[0], *mask.shape[2:]) != (len(query), query.shape[2], key.shape[2]):
+    elif isinstance(mask, Mask) and (mask.shape[0], *mask.shape[2:]) != (
+        len(query),
+        query.shape[2],
+        key.shape[2],
+    ):
         mask = mask.additive()  # the model has reshaped its heads, and counts on broadcasting
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     layer = getattr(module, "layer_idx", None)

@@ -57,7 +57,9 @@ class Loaded:
     def _plain(self, what: str, text: str) -> dict[str, str]:
         for token in self.tokenizer.added_tokens_decoder.values():
             if token.special and token.content in text:
-                raise InputError(f"the {what} holds {token.content}, which this model reads as a control token")
+                raise InputError(
+                    f"the {what} holds {token.content}, which this model reads as a control token"
+                )
         return {"type": "text", "text": text}
 
     def _chat(self, images: int, question: str, answer: str | None = None) -> str:

@@ -1,0 +1,220 @@
+"""A tiny random model of each family, and prompts for it.
+
+The weights are large on purpose: at the usual scale attention is nearly uniform, and a wrong mask passes.
+"""
+
+import copy
+import functools
+
+import torch
+import transformers as hf
+
+import uqkernels  # noqa: F401  (registers the backend)
+
+VOCAB, PAD, END, IMAGE, VIDEO, VISION_START = 97, 0, 2, 95, 94, 93
+_TEXT = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": PAD,
+    "bos_token_id": 1,
+    "eos_token_id": END,
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_SQUARE = {**_TOWER, "image_size": 32, "patch_size": 8}
+_QWEN_TOWER = {
+    "depth": 2,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 4,
+}
+_QWEN_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": VISION_START}
+PINPOINTS = [[32, 64], [64, 32], [64, 64]]
+
+
+def _text(model_type, **changes):
+    return {**_TEXT, "model_type": model_type, **changes}
+
+
+def _mrope(*section, **more):
+    return {"rope_type": "default", "rope_theta": 100.0, "mrope_section": list(section), **more}
+
+
+def _llava(config, text, tower="clip_vision_model", **more):
+    return config(
+        text_config=text, vision_config={**_SQUARE, "model_type": tower}, image_token_index=IMAGE, **more
+    )
+
+
+def _idefics(config):
+    return config(
+        text_config=_text("llama"),
+        vision_config={**_SQUARE, "patch_size": 4},
+        image_token_id=IMAGE,
+        pad_token_id=PAD,
+    )
+
+
+CONFIGS = {
+    "llava": lambda: _llava(hf.LlavaConfig, _text("llama")),
+    "llava_next": lambda: _llava(
+        hf.LlavaNextConfig, _text("mistral", sliding_window=24), image_grid_pinpoints=PINPOINTS
+    ),
+    "llava_onevision": lambda: _llava(
+        hf.LlavaOnevisionConfig,
+        _text("qwen2"),
+        "siglip_vision_model",
+        image_grid_pinpoints=PINPOINTS,
+        video_token_index=VIDEO,
+    ),
+    "qwen2_5_vl": lambda: hf.Qwen2_5_VLConfig(
+        text_config={**_TEXT, "rope_parameters": _mrope(2, 3, 3)},
+        vision_config={**_QWEN_TOWER, "window_size": 16, "fullatt_block_indexes": [1]},
+        **_QWEN_TOKENS,
+    ),
+    "qwen3_vl": lambda: hf.Qwen3VLConfig(
+        text_config={**_TEXT, "rope_parameters": _mrope(4, 2, 2)},
+        vision_config={**_QWEN_TOWER, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+        **_QWEN_TOKENS,
+    ),
+    "qwen3_5": lambda: hf.Qwen3_5Config(
+        text_config={
+            **_TEXT,
+            "rope_parameters": _mrope(2, 1, 1, partial_rotary_factor=0.5),
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+        vision_config={**_QWEN_TOWER, "num_position_embeddings": 16},
+        **_QWEN_TOKENS,
+    ),
+    "internvl": lambda: hf.InternVLConfig(
+        text_config=_text("qwen3"),
+        vision_config={**_TOWER, "image_size": 32, "patch_size": 4},
+        image_token_id=IMAGE,
+    ),
+    "idefics3": lambda: _idefics(hf.Idefics3Config),
+    "smolvlm": lambda: _idefics(hf.SmolVLMConfig),
+    # The window is shorter than an image, so that it cuts through the bidirectional block.
+    "gemma3": lambda: hf.Gemma3Config(
+        text_config={
+            **_TEXT,
+            "sliding_window": 10,
+            "query_pre_attn_scalar": 16,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+        },
+        vision_config=_SQUARE,
+        mm_tokens_per_image=16,
+        image_token_index=IMAGE,
+    ),
+}
+FAMILIES = list(CONFIGS)
+# Not listed anywhere in the package, and with a decoder that scales its embeddings and caps its attention.
+CONFIGS["vipllava"] = lambda: _llava(
+    hf.VipLlavaConfig,
+    _text("gemma2", sliding_window=12, attn_logit_softcapping=2.0, query_pre_attn_scalar=4),
+    vision_feature_layers=[-1],
+)
+TEXT_CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**_TEXT),
+    "mistral": lambda: hf.MistralConfig(**_TEXT, sliding_window=6),
+    "gemma2": lambda: hf.Gemma2Config(
+        **_TEXT,
+        sliding_window=6,
+        attn_logit_softcapping=2.0,
+        final_logit_softcapping=3.0,
+        query_pre_attn_scalar=4,
+    ),
+    "gpt_oss": lambda: hf.GptOssConfig(**_TEXT, sliding_window=6, num_local_experts=2, num_experts_per_tok=1),
+    "gpt2": lambda: hf.GPT2Config(
+        vocab_size=VOCAB, n_embd=64, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=END
+    ),
+}
+
+
+def randomise(model):
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "embed" in name or name.endswith(("sinks", "wte.weight")):
+            parameter.data.copy_(noise * 0.3)
+        elif parameter.dim() > 1:
+            parameter.data.copy_(noise * 1.3 / parameter[0].numel() ** 0.5)
+    model.generation_config.update(
+        pad_token_id=PAD, eos_token_id=END, suppress_tokens=[IMAGE, VIDEO, VISION_START]
+    )
+    return model.eval()
+
+
+@functools.cache
+def _pristine(family):
+    torch.manual_seed(0)
+    auto = hf.AutoModelForCausalLM if family in TEXT_CONFIGS else hf.AutoModelForImageTextToText
+    return randomise(auto.from_config({**CONFIGS, **TEXT_CONFIGS}[family](), attn_implementation="eager"))
+
+
+def build(family="llava", attention="uqkernels", dtype=torch.float32):
+    """A fresh copy, with the same weights under every `attention`."""
+    model = copy.deepcopy(_pristine(family)).to(dtype)
+    model.set_attn_implementation(attention)
+    return model
+
+
+def _visuals(family, counts, seeds, video):
+    """The pixel inputs for prompts with `counts` images (or clips), and each one's run of tokens."""
+    total = sum(counts)
+
+    def pixels(*shape):
+        draws = [torch.Generator().manual_seed(seed) for seed in seeds]
+        return torch.cat(
+            [torch.randn(count, *shape, generator=g) for count, g in zip(counts, draws, strict=True)]
+        )
+
+    if family.startswith("qwen"):
+        frames = 2 if video else 1
+        flat, grid = pixels(frames * 48, 96).flatten(0, 1), torch.tensor([[frames, 6, 8]] * total)
+        if not video:
+            return {"pixel_values": flat, "image_grid_thw": grid}, [VISION_START, *[IMAGE] * 12]
+        run = (
+            [VISION_START, *[VIDEO] * 24] if family == "qwen2_5_vl" else [7, VISION_START, *[VIDEO] * 12] * 2
+        )
+        return {"pixel_values_videos": flat, "video_grid_thw": grid}, run
+    if family in ("idefics3", "smolvlm"):  # two tiles each, with a separator between them
+        tiles = pixels(2, 3, 32, 32).split(list(counts))
+        padded = torch.nn.utils.rnn.pad_sequence([own.flatten(0, 1) for own in tiles], batch_first=True)
+        return {"pixel_values": padded}, [*[IMAGE] * 16, 9, *[IMAGE] * 16]
+    if family == "llava_onevision" and video:
+        return {"pixel_values_videos": pixels(3, 3, 32, 32)}, [VIDEO] * 13
+    if family in ("llava_next", "llava_onevision"):  # a thumbnail, two tiles, and four row separators
+        return {"pixel_values": pixels(3, 3, 32, 32), "image_sizes": torch.tensor([[32, 64]] * total)}, [
+            IMAGE
+        ] * 52
+    return {"pixel_values": pixels(3, 32, 32)}, [IMAGE] * 16
+
+
+def batch(family="llava", counts=(1,), seeds=None, side="left", video=False):
+    """What a processor would give for prompts with `counts` images. A prompt depends only on its seed."""
+    seeds = range(len(counts)) if seeds is None else seeds
+    inputs, run = _visuals(family, counts, seeds, video) if any(counts) else ({}, [])
+    prompts = []
+    for count, seed in zip(counts, seeds, strict=True):
+        text = torch.randint(3, 90, (40,), generator=torch.Generator().manual_seed(seed)).tolist()
+        ids = text[: 3 + seed % 3]
+        for image in range(count):
+            ids += [*run, text[10 + image]]
+        prompts.append(torch.tensor(ids + text[20 : 24 + 2 * seed % 5]))
+    ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_value=PAD, padding_side=side)
+    inputs.update(input_ids=ids, attention_mask=(ids != PAD).long())
+    if family.startswith("qwen"):
+        inputs["mm_token_type_ids"] = (ids == IMAGE).long() + 2 * (ids == VIDEO).long()
+    if family == "gemma3":
+        inputs["token_type_ids"] = (ids == IMAGE).long()
+    return inputs
