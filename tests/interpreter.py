@@ -1,7 +1,8 @@
 """Makes Triton's interpreter faster, and as unforgiving as a GPU.
 
-The bare interpreter runs programs one after another, reads any address, and gives zeros for masked lanes. Here
-a launch fails if it leaves its arguments' memory or if two of its programs race, and masked lanes hold garbage.
+The bare interpreter runs programs one after another, reads any address, and gives zeros for masked lanes.
+Here a launch fails if it leaves its arguments' memory or if two of its programs race, and masked lanes hold
+garbage.
 """
 
 import dataclasses
@@ -73,6 +74,12 @@ def install():
     # The interpreter computes its overflow checks and then drops them.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
+    # It rebuilds a table of types for nearly every operation.
+    numpy_type, known = interpreter._get_np_dtype, {}
+    interpreter._get_np_dtype = lambda t: (
+        known.get(t.scalar.name) or known.setdefault(t.scalar.name, numpy_type(t))
+    )
+
     # As on hardware, where Triton 3.6's interpreter would pass a NaN on.
     Builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     Builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
@@ -105,7 +112,9 @@ def install():
     @_wraps(Builder, "cast_impl")
     def cast(original, self, source, to):
         if source.dtype.scalar == tl.bfloat16 and to.scalar == tl.float32:  # Only for speed.
-            return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+            return interpreter.TensorHandle(
+                (source.data.astype(np.uint32) << 16).view(np.float32), tl.float32
+            )
         return original(self, source, to)
 
     @_wraps(interpreter.InterpretedFunction, "__call__")

@@ -1,0 +1,133 @@
+"""Other people's attention kernels, for many rows with no key hidden. Only `backend=None` comes here.
+
+flash-attn serves when it is installed, and otherwise the kernel that PyTorch's SDPA would pick, cuDNN's or
+its own copy of flash. We call those two by their operators because SDPA drops the log-sum-exp, from which
+`attention_mass` gets the mass.
+"""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+
+from uqkernels.errors import UnsupportedError
+from uqkernels.ops import _dispatch
+from uqkernels.ops._options import AttentionOptions
+
+# Their tiles hold 64 or more rows of one head. Below that ours, which fold a group's heads, waste less.
+_FEWEST_ROWS = 64
+_LARGEST_GRID_AXIS = 65535
+
+_Kernel = Callable[[Tensor, Tensor, Tensor, AttentionOptions], tuple[Tensor, Tensor]]
+
+
+@functools.cache
+def _flash_attn_func() -> Callable[..., Any] | None:
+    if importlib.util.find_spec("flash_attn") is None:
+        return None
+    try:
+        from flash_attn import flash_attn_func
+    except ImportError as error:  # Usually a build for another version of PyTorch.
+        warnings.warn(f"flash-attn does not load, so PyTorch's attention is used: {error}", stacklevel=2)
+        return None
+    return flash_attn_func
+
+
+@functools.cache
+def _capable(device: torch.device) -> bool:
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def provider() -> str | None:
+    """Whose kernels serve on the current GPU: "flash-attn", "pytorch", or None with no GPU for them."""
+    if not torch.cuda.is_available() or not _capable(torch.device("cuda", torch.cuda.current_device())):
+        return None
+    return "flash-attn" if _flash_attn_func() else "pytorch"
+
+
+def _flash_attn(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+    function = _flash_attn_func()
+    assert function is not None
+    # With no dropout, `return_attn_probs` gives the log-sum-exp and builds no matrix of probabilities.
+    out, lse, _ = function(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2),
+        softmax_scale=o.scale, causal=o.causal, return_attn_probs=True,
+    )  # fmt: skip
+    return out.transpose(1, 2), lse
+
+
+def _pytorch_flash(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+    # Unlike SDPA, this operator aligns the diagonal bottom right; `causal_lower_right` relies on that too.
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=o.causal, scale=o.scale)[:2]
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+    operator = torch.ops.aten._scaled_dot_product_cudnn_attention
+    out, lse, *_ = operator(
+        q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=o.causal, scale=o.scale
+    )
+    return out, lse.reshape(q.shape[:3])
+
+
+def _choose(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> _Kernel | None:
+    if _flash_attn_func():
+        return _flash_attn
+    grouped = q.shape[1] != k.shape[1]
+    if (
+        (not o.causal or q.shape[2] == k.shape[2])  # cuDNN aligns the diagonal top left.
+        and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, o.causal, grouped))
+        and torch._fused_sdp_choice(q, k, v, is_causal=o.causal, enable_gqa=grouped)
+        == SDPBackend.CUDNN_ATTENTION.value
+    ):
+        return _cudnn
+    # Asked as if not causal, since SDPA refuses the alignment that we want.
+    usable = cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, grouped))
+    return _pytorch_flash if usable else None
+
+
+def _aligned(x: Tensor) -> bool:
+    """These kernels load 16 bytes at a time, and do not check that they can."""
+    *outer, inner = x.stride()
+    return inner == 1 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in outer)
+
+
+def unsupported(op: str, *args: Any) -> str | None:
+    if op != "attention":
+        return "it has only attention"
+    q, k, v, o = args
+    batch, heads, rows, size = q.shape
+    if rows < _FEWEST_ROWS:
+        return f"it is for {_FEWEST_ROWS} rows or more"
+    if o.key_mask is not None or o.kv_len is not None or o.block_table is not None:
+        return "it cannot hide keys"
+    if o.window is not None and (o.positions is not None or o.window < k.shape[2]):
+        return "it has no window"
+    if o.softcap is not None or o.sinks is not None or not o.scale > 0:
+        return "it takes plain scores with a positive scale"
+    if o.causal and rows > k.shape[2]:
+        return "some rows see no key"
+    if q.dtype == torch.float32 or size % 8 or size > 256 or max(batch, heads) > _LARGEST_GRID_AXIS:
+        return "it takes 16-bit inputs, a head size that is a multiple of 8 up to 256, and 65535 sequences"
+    if not (_aligned(q) and _aligned(k) and _aligned(v)):
+        return "it needs each vector dense and on a 16-byte boundary"
+    if not _capable(q.device):
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    return None if _choose(q, k, v, o) else "PyTorch's flash and cuDNN attention both decline"
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+    kernel = _choose(q, k, v, o)
+    if kernel is None:
+        raise UnsupportedError("PyTorch's flash and cuDNN attention both decline these tensors")
+    out, lse = kernel(q, k, v, o)
+    if o.mass is not None:
+        _dispatch.run("attention_mass", None, q, k, lse, o)
+    return out, lse

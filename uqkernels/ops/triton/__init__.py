@@ -1,0 +1,40 @@
+"""The GPU backend: one file per kernel. `docs/gpu-kernels.md` has the design and the compiled code.
+
+Every kernel keeps four rules. Its grid has one axis, the only one that may pass 65535. Whatever is multiplied
+by a stride is 64 bits wide. Each address has one writer, so the bits repeat. And nothing that grows with the
+sequence is a compile-time constant, so decoding never recompiles.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from uqkernels.ops.triton._launch import INTERPRETED, chip
+from uqkernels.ops.triton.attention import attention
+from uqkernels.ops.triton.attention_mass import attention_mass
+from uqkernels.ops.triton.beam_rerank import beam_rerank
+from uqkernels.ops.triton.linear_token_stats import linear_token_stats
+from uqkernels.ops.triton.token_stats import token_stats
+from uqkernels.ops.triton.topk_mask import topk_mask
+
+__all__ = [
+    "attention",
+    "attention_mass",
+    "beam_rerank",
+    "linear_token_stats",
+    "token_stats",
+    "topk_mask",
+    "unsupported",
+]
+
+_MAX_HEAD_SIZE = 256
+
+
+def unsupported(op: str, first: Tensor, *_: Any) -> str | None:
+    if not first.is_cuda and not (INTERPRETED and first.is_cpu):
+        return f"the tensors are on {first.device}; it needs a GPU, or CPU tensors with TRITON_INTERPRET=1"
+    if not chip(first.device).supported:
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    if op in ("attention", "attention_mass") and first.shape[-1] > _MAX_HEAD_SIZE:
+        return f"the head size is {first.shape[-1]}, and the most is {_MAX_HEAD_SIZE}"
+    return None

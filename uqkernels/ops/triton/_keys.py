@@ -1,0 +1,105 @@
+"""Which keys a row sees and where they lie, for `attention` and `attention_mass` alike."""
+
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from uqkernels.ops._options import AttentionOptions
+from uqkernels.ops.triton._launch import with_row_stride
+from uqkernels.ops.triton._math import soft_cap
+
+# The kernels' parameters for `visibility`, in order. Triton would otherwise compile anew whenever one of
+# them became a multiple of 16, or ceased to be.
+VISIBILITY = (
+    "kv_len", "key_mask", "mask_stride", "table", "table_stride", "pages", "positions", "positions_stride",
+    "window", "causal",
+)  # fmt: skip
+
+
+def visibility(k: Tensor, o: AttentionOptions) -> tuple[Any, ...]:
+    return (
+        with_row_stride(o.kv_len)[0],
+        *with_row_stride(o.key_mask),
+        *with_row_stride(o.block_table),
+        k.shape[0],
+        *with_row_stride(None if o.window is None else o.positions),
+        o.window,
+        int(o.causal),
+    )
+
+
+def cache_strides(x: Tensor, o: AttentionOptions) -> tuple[int, ...]:
+    """By (sequence or page, head, slot, element). A plain cache is one page a sequence."""
+    if o.block_table is None:
+        return x.stride()
+    page, slot, head, element = x.stride()
+    return page, head, slot, element
+
+
+def page_size(k: Tensor, o: AttentionOptions) -> int | None:
+    return None if o.block_table is None else k.shape[1]
+
+
+@triton.jit
+def filled_length(kv_len, batch, keys):
+    if kv_len is not None:
+        keys = tl.minimum(tl.maximum(tl.load(kv_len + batch), 0), keys)
+    return keys
+
+
+@triton.jit
+def last_seen(row, rows, length, causal):
+    """The last slot that `row` sees; negative if it sees none."""
+    return length - 1 - causal * (rows - 1 - row)
+
+
+@triton.jit
+def first_seen(own_slot, window, positions):
+    """No slot before this one is seen by the row in `own_slot`, or by a later row."""
+    if window is not None and positions is None:
+        return tl.maximum(own_slot - window + 1, 0).to(tl.int32)
+    else:
+        return tl.zeros_like(own_slot)
+
+
+@triton.jit
+def position_of(slot, wanted, batch, positions, positions_stride):
+    if positions is not None:
+        slot = tl.load(positions + batch * positions_stride + slot, wanted, 0)
+    return slot
+
+
+@triton.jit
+def locate(slot, live, batch, key_mask, mask_stride, table, table_stride, pages, PAGE: tl.constexpr):
+    """Of the `live` slots: those not hidden, with each one's page and its place in the page."""
+    in_range = live
+    if key_mask is not None:
+        live &= tl.load(key_mask + batch * mask_stride + slot, in_range, 0) != 0
+    if table is not None:
+        page = tl.load(table + batch * table_stride + slot // PAGE, in_range, -1)
+        return live & (page >= 0) & (page < pages), page.to(tl.int64), (slot % PAGE).to(tl.int64)
+    else:
+        return live, batch, slot.to(tl.int64)
+
+
+@triton.jit
+def load_vectors(base, offset, live, stride, SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
+    """[len(offset), BLOCK_D]. A vector that is not `live` is not read, so a NaN in it reaches no product."""
+    element = tl.arange(0, BLOCK_D)[None, :]
+    wanted = live[:, None]
+    if SIZE < BLOCK_D:
+        wanted = wanted & (element < SIZE)
+    return tl.load(base + offset[:, None] + element.to(tl.int64) * stride, wanted, 0.0)
+
+
+@triton.jit
+def to_scores(products, scale, softcap):
+    scores = products * scale
+    if softcap is not None:
+        scores = soft_cap(scores, softcap)
+    return scores
