@@ -1,0 +1,63 @@
+// What the binding and the kernels share. Plain data only: an inline function here would be compiled once
+// per instruction set, and the linker could hand the AVX-512 copy to every caller.
+#pragma once
+
+#include <cstdint>
+
+namespace uq {
+
+enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16 };
+
+// A tensor of up to four dimensions, strides in elements. `data` is null for None.
+struct View {
+  void* data;
+  int64_t shape[4];
+  int64_t stride[4];
+};
+
+// Shapes and dtypes were checked in Python; the values inside the tensors were not. Each struct lists its
+// views first, in the order of the Python function's arguments.
+
+// With `v` and `out` null this is attention_mass, and `lse` is an input. `out` is contiguous [B, Q, H, D].
+struct Attention {
+  View q, k, v, out, lse, key_mask, kv_len, mass, row_weight, positions, sinks, block_table;
+  double scale, softcap;  // a softcap of 0 is none
+  int64_t causal, window;  // a window of 0 is none
+  int64_t dtype, threads;
+};
+
+struct TokenStats {
+  View logits, targets, entropy, logprob, logsumexp;
+  int64_t dtype, threads;
+};
+
+struct LinearTokenStats {
+  View hidden, weight, targets, bias, entropy, logprob, logsumexp;
+  double softcap;
+  int64_t dtype, threads;
+};
+
+struct TopkMask {
+  View scores, eligible, mask;
+  double ratio;
+  int64_t dtype, threads;
+};
+
+struct BeamRerank {
+  View confidence, span_ids, valid, index, accepted, beam_confidence;
+  double threshold;
+  int64_t mean, dtype, threads;
+};
+
+struct Kernels {
+  void (*attention)(const Attention&);
+  void (*token_stats)(const TokenStats&);
+  void (*linear_token_stats)(const LinearTokenStats&);
+  void (*topk_mask)(const TopkMask&);
+  void (*beam_rerank)(const BeamRerank&);
+};
+
+// Each is kernels.cpp, compiled with that set's flags.
+extern const Kernels avx512, avx2, neon, portable;
+
+}  // namespace uq

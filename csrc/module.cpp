@@ -1,0 +1,83 @@
+// uqkernels.ops._C. It reads tensors through their Python methods and does not link libtorch, so one build
+// serves every version of PyTorch. Compiled for the baseline CPU: it decides what else may run.
+#include <pybind11/pybind11.h>
+
+#include "interface.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace py = pybind11;
+
+template <>
+struct pybind11::detail::type_caster<uq::View> {
+  PYBIND11_TYPE_CASTER(uq::View, const_name("torch.Tensor | None"));
+
+  bool load(handle tensor, bool) {
+    static const handle data_ptr = PyUnicode_InternFromString("data_ptr"),
+                        shape = PyUnicode_InternFromString("shape"), stride = PyUnicode_InternFromString("stride");
+    value = {};
+    if (tensor.is_none()) return true;
+    const tuple sizes = tensor.attr(shape), steps = tensor.attr(stride)();
+    if (sizes.size() > 4) return false;
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      value.shape[i] = PyLong_AsLongLong(sizes[i].ptr());
+      value.stride[i] = PyLong_AsLongLong(steps[i].ptr());
+    }
+    value.data = PyLong_AsVoidPtr(tensor.attr(data_ptr)().ptr());
+    if (PyErr_Occurred()) throw error_already_set();
+    return true;
+  }
+};
+
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const uq::Kernels& kernels;
+};
+
+InstructionSet best_set() {
+#if defined(__x86_64__)
+  // The builtin also asks whether the system saves the wide registers. Older compilers' lacks F16C.
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f")) return {"avx512", uq::avx512};
+    return {"avx2", uq::avx2};
+  }
+  return {"portable", uq::portable};
+#elif defined(__aarch64__)
+  return {"neon", uq::neon};
+#else
+  return {"portable", uq::portable};
+#endif
+}
+
+// Defines a function whose arguments, of types `Fields`, fill the kernel's struct in order.
+template <class... Fields, class Arguments>
+void define(py::module_& module, const char* name, void (*kernel)(const Arguments&)) {
+  static_assert((sizeof(Fields) + ...) == sizeof(Arguments));
+  module.def(name, [kernel](Fields... fields) { kernel({fields...}); }, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  using V = uq::View;
+  using I = int64_t;
+  const InstructionSet set = best_set();
+  const uq::Kernels& kernels = set.kernels;
+  module.attr("instruction_set") = set.name;
+#ifdef _OPENMP
+  module.attr("openmp") = true;
+#else
+  module.attr("openmp") = false;
+#endif
+  define<V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I>(module, "attention", kernels.attention);
+  define<V, V, V, V, V, I, I>(module, "token_stats", kernels.token_stats);
+  define<V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
+  define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);
+  define<V, V, V, V, V, V, double, I, I, I>(module, "beam_rerank", kernels.beam_rerank);
+}
