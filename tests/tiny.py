@@ -5,7 +5,9 @@ The weights are large on purpose: at the usual scale attention is nearly uniform
 
 import copy
 import functools
+import string
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -47,9 +49,7 @@ def _mrope(*section, **more):
 
 
 def _llava(config, text, tower="clip_vision_model", **more):
-    return config(
-        text_config=text, vision_config={**_SQUARE, "model_type": tower}, image_token_index=IMAGE, **more
-    )
+    return config(text_config=text, vision_config={**_SQUARE, "model_type": tower}, image_token_index=IMAGE, **more)
 
 
 def _idefics(config):
@@ -134,9 +134,7 @@ TEXT_CONFIGS = {
         query_pre_attn_scalar=4,
     ),
     "gpt_oss": lambda: hf.GptOssConfig(**_TEXT, sliding_window=6, num_local_experts=2, num_experts_per_tok=1),
-    "gpt2": lambda: hf.GPT2Config(
-        vocab_size=VOCAB, n_embd=64, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=END
-    ),
+    "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=64, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=END),
 }
 
 
@@ -148,9 +146,7 @@ def randomise(model):
             parameter.data.copy_(noise * 0.3)
         elif parameter.dim() > 1:
             parameter.data.copy_(noise * 1.3 / parameter[0].numel() ** 0.5)
-    model.generation_config.update(
-        pad_token_id=PAD, eos_token_id=END, suppress_tokens=[IMAGE, VIDEO, VISION_START]
-    )
+    model.generation_config.update(pad_token_id=PAD, eos_token_id=END, suppress_tokens=[IMAGE, VIDEO, VISION_START])
     return model.eval()
 
 
@@ -174,18 +170,14 @@ def _visuals(family, counts, seeds, video):
 
     def pixels(*shape):
         draws = [torch.Generator().manual_seed(seed) for seed in seeds]
-        return torch.cat(
-            [torch.randn(count, *shape, generator=g) for count, g in zip(counts, draws, strict=True)]
-        )
+        return torch.cat([torch.randn(count, *shape, generator=g) for count, g in zip(counts, draws, strict=True)])
 
     if family.startswith("qwen"):
         frames = 2 if video else 1
         flat, grid = pixels(frames * 48, 96).flatten(0, 1), torch.tensor([[frames, 6, 8]] * total)
         if not video:
             return {"pixel_values": flat, "image_grid_thw": grid}, [VISION_START, *[IMAGE] * 12]
-        run = (
-            [VISION_START, *[VIDEO] * 24] if family == "qwen2_5_vl" else [7, VISION_START, *[VIDEO] * 12] * 2
-        )
+        run = [VISION_START, *[VIDEO] * 24] if family == "qwen2_5_vl" else [7, VISION_START, *[VIDEO] * 12] * 2
         return {"pixel_values_videos": flat, "video_grid_thw": grid}, run
     if family in ("idefics3", "smolvlm"):  # two tiles each, with a separator between them
         tiles = pixels(2, 3, 32, 32).split(list(counts))
@@ -194,9 +186,7 @@ def _visuals(family, counts, seeds, video):
     if family == "llava_onevision" and video:
         return {"pixel_values_videos": pixels(3, 3, 32, 32)}, [VIDEO] * 13
     if family in ("llava_next", "llava_onevision"):  # a thumbnail, two tiles, and four row separators
-        return {"pixel_values": pixels(3, 3, 32, 32), "image_sizes": torch.tensor([[32, 64]] * total)}, [
-            IMAGE
-        ] * 52
+        return {"pixel_values": pixels(3, 3, 32, 32), "image_sizes": torch.tensor([[32, 64]] * total)}, [IMAGE] * 52
     return {"pixel_values": pixels(3, 32, 32)}, [IMAGE] * 16
 
 
@@ -218,3 +208,33 @@ def batch(family="llava", counts=(1,), seeds=None, side="left", video=False):
     if family == "gemma3":
         inputs["token_type_ids"] = (ids == IMAGE).long()
     return inputs
+
+
+def tokenizer():
+    """One character a token, within the tiny models' vocabulary."""
+    special = {"<pad>": PAD, "<s>": 1, "</s>": END, "<vision>": VISION_START, "<video>": VIDEO, "<image>": IMAGE}
+    letters = string.ascii_letters + string.digits + ' \n.,:?!"{}[]()-+*=%&#$@;_~^|'
+    vocabulary = {**special, **dict(zip(letters, range(3, VISION_START), strict=True)), "\ufffd": VOCAB - 1}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="\ufffd"))
+    core.decoder = tokenizers.decoders.Fuse()
+    marks = {
+        "pad_token": "<pad>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "extra_special_tokens": {"image_token": "<image>"},
+    }
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **marks)
+
+
+def save_llava(folder):
+    """A folder that `--model` accepts."""
+    template = (
+        "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %} {% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    options = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    hf.LlavaProcessor(images, tokenizer(), chat_template=template, **options).save_pretrained(folder)
+    build().save_pretrained(folder)
+    return str(folder)

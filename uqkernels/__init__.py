@@ -6,6 +6,7 @@ from uqkernels.hf import backend as _backend
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.api import generate, observe, prepare, score
 from uqkernels.vauq.config import VAUQConfig, preset
+from uqkernels.vauq.heatmap import heatmap
 from uqkernels.vauq.parts import Part, Parts
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __all__ = [
     "UnsupportedError",
     "VAUQConfig",
     "generate",
+    "heatmap",
     "observe",
     "ops",
     "prepare",

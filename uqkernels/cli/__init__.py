@@ -10,7 +10,7 @@ from uqkernels import __version__
 from uqkernels.cli._common import quiet_libraries
 from uqkernels.errors import InputError, UQKernelsError
 
-_COMMANDS: tuple[str, ...] = ()
+_COMMANDS = ("ask", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):

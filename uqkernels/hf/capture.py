@@ -90,9 +90,7 @@ class Recorder:
             self._release_mass()
             self._prefill = self._logits = None
 
-    def on_start(
-        self, original: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_start(self, original: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         if self.started:
             raise InputError("an observe block watches one generate() call: open a new block for each")
         self.started = True
@@ -123,6 +121,9 @@ class Recorder:
             if input_ids.shape[1] != self.prompt.length + self.forwards or len(self.tokens) != self.forwards:
                 raise self.anatomy.refuse("a decoding loop that does not add one token a step")
             tap = _DecodeTap(self.watch, self._mass_for(input_ids.shape[1]))
+        if kwargs.get("attention_mask") is None and kwargs[CACHE].is_compileable:
+            # Given no mask, transformers 5.17 builds it inside the compiled step, where a window cannot be read.
+            kwargs["attention_mask"] = torch.ones_like(input_ids)
         inputs = {**original(input_ids, *args, **kwargs), TAP: tap}
         if self.watch.detail:
             inputs["output_hidden_states"] = True

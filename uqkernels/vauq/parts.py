@@ -44,7 +44,7 @@ def _token_ranges(ids: list[int], decode: Any, text: str) -> list[tuple[int, int
             end, whole = anchor_end + len(new), True
         else:  # a split character, or a context that began inside one
             prefix = decode(ids[: index + 1])
-            end, whole = len(os.path.commonprefix([prefix, text])), text.startswith(prefix)
+            end, whole = len(os.path.commonprefix([prefix, text])), text.startswith(prefix)  # noqa: RUF071
         end = max(end, settled)
         ranges.append((settled, end if whole else end + 1))
         settled = end
@@ -89,24 +89,18 @@ class Parts:
         reasoning: the markers around a thinking model's reasoning. They stay in `text`.
     """
 
-    def __init__(
-        self, answer: Answer, tokenizer: Any, *, reasoning: tuple[str, str] = ("<think>", "</think>")
-    ) -> None:
+    def __init__(self, answer: Answer, tokenizer: Any, *, reasoning: tuple[str, str] = ("<think>", "</think>")) -> None:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         added = tokenizer.added_tokens_decoder
         silent = {id_ for id_, token in added.items() if token.special and token.content not in reasoning}
 
         def decode(ids: list[int]) -> str:
-            return tokenizer.decode(
-                [id_ for id_ in ids if id_ not in silent], clean_up_tokenization_spaces=False
-            )
+            return tokenizer.decode([id_ for id_ in ids if id_ not in silent], clean_up_tokenization_spaces=False)
 
         self._answer, self._reasoning = answer, reasoning
         self.text: str = decode(answer.token_ids)
         ranges = _token_ranges(answer.token_ids, decode, self.text)
-        self._ranges = [
-            (0, 0) if id_ in silent else own for id_, own in zip(answer.token_ids, ranges, strict=True)
-        ]
+        self._ranges = [(0, 0) if id_ in silent else own for id_, own in zip(answer.token_ids, ranges, strict=True)]
 
     def span(self, start: int, stop: int) -> Part:
         """The characters `text[start:stop]`."""
@@ -136,9 +130,7 @@ class Parts:
         if opening in rest or (thinking and not closed):
             raise InputError("the answer was cut off during its reasoning")
         if not rest.strip():
-            raise InputError(
-                "the answer has no text after its reasoning" if closed else "the answer has no text"
-            )
+            raise InputError("the answer has no text after its reasoning" if closed else "the answer has no text")
         start = len(self.text) - len(rest.lstrip())
         return self.span(start, start + len(rest.strip()))
 

@@ -1,0 +1,26 @@
+"""VAUQ's settings as options."""
+
+import argparse
+import re
+
+from uqkernels.vauq.config import VAUQConfig
+
+
+def layer_range(text: str) -> range:
+    """An argparse type."""
+    found = re.fullmatch(r"\s*(\d+)\s*[-:, ]\s*(\d+)\s*", text)
+    if found is None or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not START:STOP with START below STOP, such as 10:25")
+    return range(int(found[1]), int(found[2]))
+
+
+def add_vauq_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("VAUQ (default: the model's preset)")
+    group.add_argument("--layers", type=layer_range, metavar="START:STOP", help="the layers that pick the core")
+    group.add_argument("--mask-ratio", type=float, metavar="R", help="the share of image tokens to hide, 0 to 1")
+    group.add_argument("--alpha", type=float, metavar="A", help="the weight of the image information")
+    group.add_argument("--replay", choices=("exact", "cached"), help="exact (default), or a faster approximation")
+
+
+def vauq_config(args: argparse.Namespace) -> VAUQConfig:
+    return VAUQConfig(args.layers, args.mask_ratio, args.alpha, args.replay or "exact")

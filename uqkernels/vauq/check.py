@@ -1,0 +1,42 @@
+"""Holds a model's scores to the definition, as the stock model computes it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+from uqkernels.hf.loading import Loaded
+from uqkernels.hf.stock import definition
+from uqkernels.vauq import api
+
+# In 16 bits, two correct passes differ by their rounding.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
+_FIELDS = ("token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob", "image_attention")
+
+
+def _picture() -> Image.Image:
+    picture = Image.linear_gradient("L").resize((448, 336)).convert("RGB")
+    ImageDraw.Draw(picture).ellipse((40, 60, 200, 220), fill="red")
+    ImageDraw.Draw(picture).rectangle((260, 150, 400, 290), fill="blue")
+    return picture
+
+
+def check_model(loaded: Loaded) -> list[dict[str, Any]]:
+    """One result for each per-token field of `uq.generate` and `uq.score`, with the model's preset."""
+    model = loaded.model
+    inputs = loaded.prompts([[_picture()]], ["What shapes are in this image?"])
+    (generated,) = api.generate(model, inputs, max_new_tokens=8, do_sample=False, num_beams=1, disable_compile=True)
+    (given,) = api.score(model, inputs, [generated.token_ids])
+    config, results, expected = generated.config, [], None
+    assert config.layers is not None and config.mask_ratio is not None
+    for name, answer in (("generate", generated), ("score", given)):
+        # Rounding may swap two tokens at the core's edge, so the attention is compared and the core passed on.
+        if expected is None or expected.core != answer.core:
+            expected = definition(model, inputs, answer.token_ids, config.layers, config.mask_ratio, answer.core)
+        for field in _FIELDS:
+            ours, stock = (np.asarray(getattr(x, field)) for x in (answer, expected))
+            scale = stock.max(initial=1e-30) if field == "image_attention" else 1.0
+            error = float(np.abs(ours - stock).max(initial=0.0) / scale)
+            results.append({"call": name, "field": field, "ok": error <= _TOLERANCE[model.dtype], "error": error})
+    return results
