@@ -54,9 +54,7 @@ def test_beams_match_the_stock_model(family):
 def test_cached_row_of_a_batch_equals_the_prompt_alone(family):
     model = tiny.build(family)
     for seed, (answer, count) in enumerate(zip(ragged(model, family, CACHED), RAGGED, strict=True)):
-        assert_same(
-            answer, uq.score(model, tiny.batch(family, [count], [seed]), [answer.token_ids], CACHED)[0]
-        )
+        assert_same(answer, uq.score(model, tiny.batch(family, [count], [seed]), [answer.token_ids], CACHED)[0])
 
 
 @pytest.mark.parametrize("family", ["llava_onevision", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])

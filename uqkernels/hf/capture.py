@@ -143,7 +143,9 @@ class Recorder:
                 "the batch is padded on the right, after which generate() gives wrong tokens: "
                 'use padding_side="left", or uq.generate, which takes either'
             )
-        self._has_pixels = any(kwargs.get(name) is not None and len(kwargs[name]) for name in _VISUAL_INPUTS)
+        has_pixels = any(kwargs.get(name) is not None and len(kwargs[name]) for name in _VISUAL_INPUTS)
+        if has_pixels and not torch.isin(ids, ids.new_tensor(self.anatomy.image_tokens)).any():
+            raise self.anatomy.refuse("an image that has no tokens of its own in input_ids")
         self._prefill = (PrefillTap(), ids, present)
         return self._prefill[0]
 
@@ -182,8 +184,6 @@ class Recorder:
     def _end_prefill(self, outputs: Any, tap: PrefillTap, ids: Tensor, present: Tensor) -> None:
         anatomy, cache = self.anatomy, outputs[CACHE]
         self.prompt = read_prompt(anatomy, tap, ids, present, cache, own=self._buffers is not None)
-        if self._has_pixels and not self.prompt.is_image.any():
-            raise anatomy.refuse("an image that has no tokens of its own in input_ids")
         self.seal = caches.Seal(anatomy, cache, ids.shape[1])
         shape = self.watch.mass_shape(anatomy, *ids.shape)
         self.body = self.last = Sums(torch.zeros(shape, dtype=torch.float32, device=ids.device))

@@ -155,9 +155,9 @@ def make_mask(
         return None
 
     if "blocks" in pattern:
-        blocks = _slots(pattern.pop("blocks"), kv_offset, kv_length, -1)
-        # A lone row has no later key to see, and decode steps pass no blocks for the earlier ones.
-        if q_length > 1:
-            pattern["blocks"] = blocks
+        blocks = pattern.pop("blocks")
+        # A lone row has no later key to see, so its block matters only where it overrides the window.
+        if q_length > 1 or ("window" in pattern and not pattern["window_binds_blocks"]):
+            pattern["blocks"] = _slots(blocks, kv_offset, kv_length, -1)
     shape = (batch_size, 1, q_length, kv_length)
     return Mask(shape, dtype, torch.device(device), causal, key_mask, kv_len, offset=kv_offset, **pattern)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_any
 
 from uqkernels.hf.anatomy import CACHE, Anatomy
 from uqkernels.hf.backend import TAP, Call
@@ -51,9 +52,7 @@ class Prompt:
     deepstack: tuple[Tensor, list[Tensor]] | None
     settings: dict[str, Any]  # the decoder's other arguments
     masks: dict[int, Mask]  # by layer
-    evicted: dict[
-        int, tuple[Tensor, Tensor]
-    ]  # by layer: the prompt's keys and values, where the cache slides
+    evicted: dict[int, tuple[Tensor, Tensor]]  # by layer: the prompt's keys and values, where the cache slides
     cache: Any
     rows: Tensor | None = None
 
@@ -110,11 +109,10 @@ def _decoder_arguments(anatomy: Anatomy, tap: PrefillTap) -> dict[str, Any]:
         raise anatomy.refuse("a forward pass that does not hand its keyword arguments to its decoder")
     parameters = inspect.signature(type(anatomy.decoder).forward).parameters
     given = {**dict(zip(list(parameters)[1:], tap.args, strict=False)), **tap.kwargs}
-    given = {
-        name: x for name, x in given.items() if x is not None and (name in parameters or name not in _STRAYS)
-    }
+    given = {name: x for name, x in given.items() if x is not None and (name in parameters or name not in _STRAYS)}
     for name, value in given.items():
-        if name not in _REBUILT and not isinstance(value, bool | int | float | str):
+        # A setting is passed on as it is; a tensor would have to be cut to the rows of each pass.
+        if name not in _REBUILT and tree_any(torch.is_tensor, value):
             kind = "cross-attention through" if "cross" in name or "encoder" in name else "the unknown"
             raise anatomy.refuse(f"{kind} decoder input {name!r}")
     return given
@@ -140,9 +138,7 @@ def _layers(
     return masks, evicted
 
 
-def read_prompt(
-    anatomy: Anatomy, tap: PrefillTap, ids: Tensor, present: Tensor, cache: Any, own: bool
-) -> Prompt:
+def read_prompt(anatomy: Anatomy, tap: PrefillTap, ids: Tensor, present: Tensor, cache: Any, own: bool) -> Prompt:
     """After the prefill. With `own`, copy what a CUDA graph would overwrite at its next run."""
     given = _decoder_arguments(anatomy, tap)
     masks, evicted = _layers(anatomy, tap, cache, ids.shape[1])
@@ -153,9 +149,7 @@ def read_prompt(
     is_image = torch.isin(ids, ids.new_tensor(anatomy.image_tokens)) & present
     # Answers are embedded by us, so the model must do no more to a text token than look it up.
     text = ~is_image[:, -1]
-    if not torch.allclose(
-        embeds[:, -1][text], embed(ids[:, -1][text]).to(embeds.dtype), rtol=1e-2, equal_nan=True
-    ):
+    if not torch.allclose(embeds[:, -1][text], embed(ids[:, -1][text]).to(embeds.dtype), rtol=1e-2, equal_nan=True):
         raise anatomy.refuse("text embeddings that differ from get_input_embeddings()")
 
     positions = given.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])

@@ -143,7 +143,7 @@ class Parts:
         text, at = self.text, final.start
         fence = text.find("```", at)
         at = fence if fence >= 0 and not final.text.startswith(("{", "[")) else at
-        opening = re.compile(r'\{\s*["}]|\[\s*(?:[-"\d{\[\]]|true|false|null)').search(text, at)
+        opening = re.compile(r'\{|\[\s*(?:[-"\d{\[\]]|true|false|null)').search(text, at)
         try:
             if opening is None:
                 raise json.JSONDecodeError("no object or array", text, at)
