@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST_OPTIONS ?=
+# Two single-threaded workers use a small machine better than one with two threads.
+PYTEST = OMP_NUM_THREADS=1 $(1) -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
+OLDEST := transformers==5.17.0 triton==3.6.0
+
+.PHONY: setup demo test lint test-oldest test-all bench gpu-check gpu-rehearsal
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml setup.py $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/uqkernels ask examples/photos/chelsea.png "What animal is this, and what colour are its eyes?"
+
+test: setup
+	$(call PYTEST,$(BIN)/python)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The oldest transformers and Triton, in a folder that shadows the newest.
+.venv/oldest/installed: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --target .venv/oldest $(OLDEST)
+	touch $@
+
+test-oldest: .venv/oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(call PYTEST,$(BIN)/python) -m smoke
+
+# The oldest torch too, which takes an environment of its own.
+.venv-oldest/installed: pyproject.toml setup.py $(wildcard csrc/*)
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install torch==2.11.0 torchvision==0.26.0 $(OLDEST) -e ".[dev]"
+	touch $@
+
+test-all: test .venv-oldest/installed
+	$(call PYTEST,.venv-oldest/bin/python)
+
+bench: setup
+	$(BIN)/python -m pytest bench
+
+# These two use the machine's own Python and install nothing.
+gpu-check:
+	$(PYTHON) -m bench.gpu
+
+gpu-rehearsal:
+	$(PYTHON) -m bench.gpu --rehearse
