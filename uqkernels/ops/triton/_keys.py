@@ -21,6 +21,11 @@ VISIBILITY = (
 )  # fmt: skip
 
 
+def window_of(o: AttentionOptions) -> int | None:
+    """No two int32 positions are further apart than this bound, which keeps their sums within 64 bits."""
+    return o.window and min(o.window, 2**32)
+
+
 def visibility(k: Tensor, o: AttentionOptions) -> tuple[Any, ...]:
     return (
         with_row_stride(o.kv_len)[0],
@@ -28,7 +33,7 @@ def visibility(k: Tensor, o: AttentionOptions) -> tuple[Any, ...]:
         *with_row_stride(o.block_table),
         k.shape[0],
         *with_row_stride(None if o.window is None else o.positions),
-        o.window,
+        window_of(o),
         int(o.causal),
     )
 
@@ -62,7 +67,7 @@ def last_seen(row, rows, length, causal):
 def first_seen(own_slot, window, positions):
     """No slot before this one is seen by the row in `own_slot`, or by a later row."""
     if window is not None and positions is None:
-        return tl.maximum(own_slot - window + 1, 0).to(tl.int32)
+        return tl.maximum(own_slot.to(tl.int64) - window + 1, 0).to(tl.int32)
     else:
         return tl.zeros_like(own_slot)
 

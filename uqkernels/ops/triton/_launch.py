@@ -12,7 +12,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class Chip(NamedTuple):
-    supported: bool
+    capability: int  # 90 for an H100; 0 for another maker's GPU
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
 
@@ -25,13 +25,13 @@ class Chip(NamedTuple):
 def chip(device: torch.device) -> Chip:
     if INTERPRETED:
         # An H100's tiles, on few multiprocessors: the interpreter's time goes with the number of programs.
-        return Chip(True, 6, 227 * 1024)
+        return Chip(90, 6, 227 * 1024)
     driver = triton.runtime.driver.active
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         target = driver.get_current_target()
         properties = driver.utils.get_device_properties(driver.get_current_device())
-    supported = target.backend == "cuda" and target.arch >= 80
-    return Chip(supported, properties["multiprocessor_count"], properties["max_shared_mem"])
+    capability = target.arch if target.backend == "cuda" else 0
+    return Chip(capability, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **options: int) -> None:

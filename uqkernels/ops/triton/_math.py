@@ -60,7 +60,5 @@ def soft_cap(x, cap):
     # Near zero `1 - decay` cancels, so Lambert's continued fraction serves there, good to 1e-8.
     small = square < 0.64
     decay = exp(-2.0 * tl.abs(y))
-    above = tl.where(
-        small, x * (945.0 + square * (105.0 + square)), tl.where(x < 0, -cap, cap) * (1.0 - decay)
-    )
+    above = tl.where(small, x * (945.0 + square * (105.0 + square)), tl.where(x < 0, -cap, cap) * (1.0 - decay))
     return above / tl.where(small, 945.0 + square * (420.0 + 15.0 * square), 1.0 + decay)

@@ -72,8 +72,9 @@ def _attention(
     end = tl.minimum(end, begin + share)
     if window is not None:
         placed = real & (own_slot >= 0)
-        horizon = position_of(own_slot, placed, batch, positions, positions_stride).to(tl.int64) - window
-        tile_horizon = tl.min(tl.where(placed, horizon, 2**31))
+        own_position = position_of(own_slot, placed, batch, positions, positions_stride).to(tl.int64)
+        horizon = tl.maximum(own_position - window + 1, -(2**31)).to(tl.int32)  # the earliest position seen
+        tile_horizon = tl.min(tl.where(placed, horizon, 2**31 - 1))
 
     # A sink is a key with no value, which the first share has seen before it starts.
     peak = tl.full([BLOCK_M], float("-inf"), tl.float32)
@@ -92,18 +93,16 @@ def _attention(
     for start in steps(begin, end, BLOCK_N):
         slot = start + tl.arange(0, BLOCK_N)
         inside = slot < end
-        live, page, place = locate(
-            slot, inside, batch, key_mask, mask_stride, table, table_stride, pages, PAGE
-        )
+        live, page, place = locate(slot, inside, batch, key_mask, mask_stride, table, table_stride, pages, PAGE)
         if window is not None:
             position = position_of(slot, inside, batch, positions, positions_stride)
-            live &= position > tile_horizon
+            live &= position >= tile_horizon
         block = load_vectors(k, page * k_strides[0] + place * k_strides[2], live, k_strides[3], SIZE, BLOCK_D)
         scores = to_scores(dot(queries, tl.trans(block)), scale, softcap)
         # One comparison a score: a hidden key is moved past every row.
         visible = tl.where(live, slot, 2**31 - 1)[None, :] <= own_slot[:, None]
         if window is not None:
-            visible &= position[None, :] > horizon[:, None]
+            visible &= position[None, :] >= horizon[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         if kept_scores is not None:
             tl.store(kept + start, scores, column < end - start)
@@ -137,23 +136,22 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(gpu: Chip, groups: int, folded_rows: int, size: int, itemsize: int) -> _Plan:
+def _plan(gpu: Chip, groups: int, folded_rows: int, size: int, itemsize: int, paged: bool) -> _Plan:
     block_d = max(16, power_of_two(size))
     if itemsize == 4:  # No matrix units, and both operands pass through registers.
-        block_m, block_n, warps = (
-            16 if folded_rows <= 16 or block_d > 128 else 32,
-            32,
-            4 if block_d <= 64 else 8,
-        )
-    elif folded_rows <= 16:
-        block_m, block_n, warps = 16, 64 if block_d <= 128 else 32, 4
-    elif block_d > 128:
-        block_m, block_n, warps = 64, 32, 8
-    elif groups * cdiv(folded_rows, 128) < 2 * gpu.multiprocessors or folded_rows <= 64:
-        block_m, block_n, warps = 64, 64, 4
+        block_m = 16 if folded_rows <= 16 or block_d > 128 else 32
+        block_n, warps = 32, 4 if block_d <= 64 else 8
     else:
-        block_m, block_n, warps = 128, 64, 8
+        plenty = folded_rows > 64 and groups * cdiv(folded_rows, 128) >= 2 * gpu.multiprocessors
+        block_m = 16 if folded_rows <= 16 else 128 if plenty and block_d <= 128 else 64
+        warps = 8 if block_m * block_d > 64 * 128 or block_m == 128 else 4
+        # The most that does not spill. Only Hopper multiplies straight from shared memory, and paging costs a
+        # thread an address for each of its keys.
+        crowded = block_m > 16 and (gpu.capability != 90 or (paged and warps == 4))
+        block_n = 32 if block_d > 128 or (block_d == 128 and crowded) else 64
     stages = gpu.stages(2 * block_n * block_d * itemsize, block_m * (block_d * itemsize + block_n * 4), 3)
+    if paged:  # Triton gives half of the pipeline's depth to the page numbers.
+        stages = 2 * stages - 1
     programs = groups * cdiv(folded_rows, block_m)
     most_splits = max(1, min(MAX_SPLITS, 2 * gpu.multiprocessors // programs))
     if most_splits > 32:  # The merge's tile is a power of two, and 66 splits would double it.
@@ -166,7 +164,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
     batch, heads, rows, size = q.shape
     kv_heads, keys = key_shape(k, o.block_table)
     group = heads // kv_heads
-    plan = _plan(chip(q.device), batch * kv_heads, rows * group, size, q.element_size())
+    page = page_size(k, o)
+    plan = _plan(chip(q.device), batch * kv_heads, rows * group, size, q.element_size(), page is not None)
     block_m, block_n, _ = plan.blocks
     # A share is a whole block of keys if that fills the chip, and never has fewer keys than rows.
     splits = min(plan.most_splits, max(cdiv(keys, block_n), min(plan.splits_to_fill, cdiv(keys, block_m))))
@@ -184,7 +183,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
         _attention, plan.programs * splits,
         q, k, v, part_out, part_lse, scores, q.stride(), cache_strides(k, o), cache_strides(v, o),
         *visibility(k, o), o.scale, o.softcap, with_row_stride(o.sinks)[0],
-        batch, kv_heads, rows, keys, splits, group, size, page_size(k, o), *plan.blocks,
+        batch, kv_heads, rows, keys, splits, group, size, page, *plan.blocks,
         num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
     if fused or plan.most_splits > 1:

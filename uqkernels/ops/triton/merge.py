@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.ops._options import AttentionOptions
-from uqkernels.ops.triton._keys import filled_length, first_seen, last_seen
+from uqkernels.ops.triton._keys import filled_length, first_seen, last_seen, window_of
 from uqkernels.ops.triton._launch import cdiv, launch, power_of_two, with_row_stride
 from uqkernels.ops.triton._math import exp, finite_or_zero, narrow, steps
 
@@ -28,9 +28,7 @@ _TILE = 2048  # values that a program holds: 16 a thread
 def _weigh_shares(part_lse, index, real, all_rows, splits, SPLITS: tl.constexpr):
     """For the rows at `index`: each share's weight [SPLITS, rows], the weights' sum, and the log-sum-exp."""
     split = tl.arange(0, SPLITS)[:, None]
-    parts = tl.load(
-        part_lse + split * all_rows + index[None, :], (split < splits) & real[None, :], float("-inf")
-    )
+    parts = tl.load(part_lse + split * all_rows + index[None, :], (split < splits) & real[None, :], float("-inf"))
     shift = finite_or_zero(tl.max(parts, 0))
     weights = exp(parts - shift[None, :])
     total = tl.sum(weights, 0)
@@ -150,7 +148,7 @@ def merge(
         mass_heads = heads if len(strides) == 3 else 1
         for_mass = (
             o.mass, strides[0], strides[-2], strides[-1], *with_row_stride(o.row_weight),
-            with_row_stride(o.kv_len)[0], None if o.window is None else o.positions, o.window,
+            with_row_stride(o.kv_len)[0], None if o.window is None else o.positions, window_of(o),
         )  # fmt: skip
     tiles = _tiles(size, most_splits, heads * rows == mass_heads)
     _, tile_rows, width, _, block_n = tiles

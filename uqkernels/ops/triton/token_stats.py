@@ -79,9 +79,7 @@ def _token_stats(
     if parts is None:
         store_stats(entropy, logprob, logsumexp, row, top, row_total, row_moment, picked)
     else:
-        store_part(
-            parts, row, split, splits, top, row_total, row_moment, tl.where(split == 0, picked, 0.0), None
-        )
+        store_part(parts, row, split, splits, top, row_total, row_moment, tl.where(split == 0, picked, 0.0), None)
 
 
 def token_stats(logits: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,113 @@
+"""Test and time everything on a GPU, in under eight minutes, and write JSON.
+
+Each step is a process of its own with a time limit, so a crash or a hang costs only that step.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[2]
+
+# Seconds. What a step does not use passes to the next, so all of them end within the sum.
+LIMITS = {"machine": 25, "tests": 145, "entropy": 40, "attention": 55, "selection": 20, "scoring": 120, "beams": 55}
+GRACE = 2  # for an interrupted step to say how far it got
+_REHEARSAL_SLOWDOWN = 10
+
+
+def command(step: str, records: Path, rehearse: bool) -> list[str]:
+    if step != "tests":
+        return [sys.executable, "-m", "bench.gpu.step", step, str(records), *["--rehearse"] * rehearse]
+    workers = ["-n", "1", "-m", "smoke"] if rehearse else ["-n", str(min(12, os.cpu_count() or 1))]
+    needs_no_gpu = [f"--ignore=tests/ops/triton/test_{name}.py" for name in ("compiled", "gpu_check")]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", *workers, *needs_no_gpu]
+    return [sys.executable, "-m", "pytest", "tests/ops", "-k", "triton", *options]
+
+
+def _finish(process: subprocess.Popen[bytes], limit: float) -> bool:
+    """Whether the step ended in time. In any case nothing of it is left to hold the GPU."""
+    try:
+        process.wait(limit)
+        return True
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE)
+        return False
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_step(step: str, limit: float, rehearse: bool) -> dict[str, Any]:
+    environment = {**os.environ, "TRITON_INTERPRET": str(int(rehearse)), "HF_HUB_OFFLINE": "1"}
+    if rehearse:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    if step == "tests":
+        environment["OMP_NUM_THREADS"] = "1"  # a dozen workers, each with a float64 oracle
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        records, log = Path(folder, "records.jsonl"), Path(folder, "log")
+        records.touch()
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                command(step, records, rehearse), cwd=ROOT, env=environment,
+                stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, start_new_session=True,
+            )  # fmt: skip
+            in_time = _finish(process, limit)
+        results = dict(map(json.loads, records.read_text().split("\n")[:-1]))  # A kill may cut the last line.
+        tail = log.read_text(errors="replace")[-20_000:]
+    failed = process.returncode != 0 or any("error" in result for result in results.values())
+    status = "timed out" if not in_time else "failed" if failed else "ok"
+    return {"status": status, "seconds": round(time.monotonic() - start, 1), "results": results, "output": tail}
+
+
+def _show(step: str, outcome: dict[str, Any]) -> None:
+    print(f"{step}: {outcome['status']} in {outcome['seconds']} s")
+    for name, result in outcome["results"].items():
+        figures = (f"{key}={x:.3g}" if isinstance(x, float) else f"{key}={x}" for key, x in result.items()
+                   if not isinstance(x, dict))  # fmt: skip
+        print(f"  {name}: {', '.join(figures)}")
+    for line in outcome["output"].splitlines()[-12 if outcome["status"] != "ok" else -1 :]:
+        print(f"  | {line}")
+    sys.stdout.flush()
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(LIMITS)}; all by default")
+    parser.add_argument("--out", type=Path, help="default: bench/results/gpu.json, or under build/ to rehearse")
+    parser.add_argument("--rehearse", action="store_true", help="small sizes on the CPU, in Triton's interpreter")
+    args = parser.parse_args(argv)
+    if unknown := set(args.steps) - set(LIMITS):
+        parser.error(f"no such step: {', '.join(sorted(unknown))}")
+    out = args.out or ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
+    if out.is_dir():
+        parser.error(f"--out takes a file, and {out} is a folder")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    outcomes: dict[str, dict[str, Any]] = {}
+    deadline = time.monotonic()
+    for step, limit in LIMITS.items():
+        deadline += limit * (_REHEARSAL_SLOWDOWN if args.rehearse else 1)
+        if args.steps and step not in ("machine", *args.steps):
+            continue
+        outcomes[step] = run_step(step, deadline - time.monotonic(), args.rehearse)
+        if outcomes[step]["results"].get("machine", {}).get("gpu", "") is None and not args.rehearse:
+            parser.exit(2, "PyTorch finds no GPU here. --rehearse runs the same steps on the CPU.\n")
+        out.write_text(json.dumps({"format": 1, "rehearsal": args.rehearse, "steps": outcomes}, indent=2) + "\n")
+        _show(step, outcomes[step])
+    print(f"Wrote {out}" + (". A rehearsal's times are the interpreter's, and mean nothing." if args.rehearse else ""))
+    return int(any(outcome["status"] != "ok" for outcome in outcomes.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,32 @@
+"""25 beams of 20 tokens that share the prompt's keys, beside transformers' beam search."""
+
+from functools import partial
+from typing import Any
+
+from bench.gpu.llava import Llava
+from bench.gpu.rig import Measurements, Rig
+from uqkernels.hf.beams import Continuations, search
+from uqkernels.hf.prefill import Prompts
+
+
+def _search(rig: Rig, beams: int, tokens: int) -> dict[str, Any]:
+    llava = Llava(rig)
+
+    def ours() -> Continuations:
+        return search(Prompts(llava.model, llava.inputs, tokens), beams)
+
+    theirs = partial(llava.generate, tokens, num_beams=beams, num_return_sequences=beams, length_penalty=0.0)
+    # In bfloat16 two searches part at the first near tie, so check the scores of our own best and worst beams.
+    found = ours()
+    error = max(llava.check_logprobs(found.tokens[0, i].tolist(), found.logprob[0, i].tolist()) for i in (0, -1))
+    times = rig.race({"ours": rig.eager(ours), "transformers": llava.timed_under("sdpa", theirs)}, rounds=3)
+    peaks = {"ours": rig.peak_bytes(ours)}
+    with llava.under("sdpa"):
+        peaks["transformers"] = rig.peak_bytes(theirs)
+    speedup = times["transformers"] / times["ours"]
+    return {"seconds": times, "speedup": speedup, "peak_bytes": peaks, "logprob_error": error}
+
+
+def measurements(rig: Rig) -> Measurements:
+    beams, tokens = rig.pick((25, 20), (3, 3))
+    yield f"{beams} beams of {tokens} tokens", partial(_search, rig, beams, tokens)
