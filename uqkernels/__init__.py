@@ -3,6 +3,7 @@
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf import backend as _backend
+from uqkernels.tlc import TLCConfig, caption, token_confidence
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.api import generate, observe, prepare, score
 from uqkernels.vauq.config import VAUQConfig, preset
@@ -16,9 +17,11 @@ __all__ = [
     "InputError",
     "Part",
     "Parts",
+    "TLCConfig",
     "UQKernelsError",
     "UnsupportedError",
     "VAUQConfig",
+    "caption",
     "generate",
     "heatmap",
     "observe",
@@ -26,6 +29,7 @@ __all__ = [
     "prepare",
     "preset",
     "score",
+    "token_confidence",
 ]
 
 _backend.register()

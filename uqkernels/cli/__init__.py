@@ -10,7 +10,7 @@ from uqkernels import __version__
 from uqkernels.cli._common import quiet_libraries
 from uqkernels.errors import InputError, UQKernelsError
 
-_COMMANDS = ("ask", "doctor")
+_COMMANDS = ("ask", "doctor", "caption", "tlc", "match", "chair")
 
 
 class _Parser(argparse.ArgumentParser):

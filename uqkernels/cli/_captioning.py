@@ -1,0 +1,102 @@
+"""What the captioning commands share: the captioner, TLC's options, and lists of images."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from uqkernels.cli._common import add_json_option, add_model_options, positive, status
+from uqkernels.errors import InputError
+from uqkernels.hf.captioner import INSTRUCTION, Captioner
+from uqkernels.hf.features import FeatureStore
+from uqkernels.tlc import Concepts, Estimator, TLCConfig
+from uqkernels.tlc.config import ALGEBRAIC, MAX_NEW_TOKENS, REDUCTIONS
+
+
+def add_captioner_options(parser: argparse.ArgumentParser) -> None:
+    add_json_option(parser)
+    parser.add_argument(
+        "--prompt",
+        metavar="TEXT",
+        help=f"a chat model's instruction (default: {INSTRUCTION!r}), Florence-2's task, or BLIP's first words",
+    )
+    parser.add_argument("--features", type=Path, metavar="FOLDER", help="keep vision features here between runs")
+    add_model_options(parser)
+
+
+def add_confidence_options(parser: argparse.ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--confidence", choices=ALGEBRAIC, help="TLC-A's measure (default: softmax)")
+    choice.add_argument("--estimator", type=Path, metavar="FILE", help="use TLC-L, from `uqkernels tlc train`")
+    parser.add_argument(
+        "--reduce", choices=REDUCTIONS, help="over a word's tokens (default: min for TLC-A, mean for TLC-L)"
+    )
+
+
+def add_concepts_option(parser: argparse.ArgumentParser, *names: str) -> None:
+    parser.add_argument(
+        *names,
+        dest="concepts",
+        type=Path,
+        metavar="FILE",
+        help="one concept a line, then its synonyms (default: COCO's 80 names, with no synonyms)",
+    )
+
+
+def add_search_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="a photo, or a folder of them")
+    add_confidence_options(parser)
+    add_concepts_option(parser, "--concepts", "--synonyms")
+    parser.add_argument("--beams", type=positive, default=TLCConfig.beams, help="default: %(default)s")
+    parser.add_argument("--length-penalty", type=float, default=TLCConfig.length_penalty, help="default: %(default)s")
+    parser.add_argument("--max-new-tokens", type=positive, default=MAX_NEW_TOKENS, help="default: %(default)s")
+
+
+def read_concepts(args: argparse.Namespace) -> Concepts:
+    return Concepts.coco() if args.concepts is None else Concepts.load(args.concepts)
+
+
+def read_config(args: argparse.Namespace, **fields: Any) -> TLCConfig:
+    confidence = args.confidence or "softmax" if args.estimator is None else Estimator.load(args.estimator)
+    if "beams" in args:
+        fields |= {"concepts": read_concepts(args), "beams": args.beams, "length_penalty": args.length_penalty}
+    return TLCConfig(confidence=confidence, span_reduce=args.reduce, **fields)
+
+
+@contextlib.contextmanager
+def open_captioner(args: argparse.Namespace, estimator: Estimator | None = None) -> Iterator[Captioner]:
+    """By default with the prompt that the estimator was trained on."""
+    prompt = args.prompt or (estimator.captioner.get("prompt") if estimator else None)
+    options = {name: getattr(args, name) for name in ("device", "dtype", "revision", "resolution", "system")}
+    with status(f"Loading {args.model}"):
+        captioner = Captioner.load(args.model, prompt, **options)
+    if estimator is not None:
+        estimator.check_captioner(captioner.model)
+        estimator.to(captioner.model.device)
+    with contextlib.ExitStack() as stack:
+        if args.features is not None or FeatureStore.supports(captioner.model):
+            stack.enter_context(FeatureStore(args.features).attach(captioner.model))
+        yield captioner
+
+
+def list_images(paths: Sequence[Path]) -> list[Path]:
+    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    images = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"there is no image at {path}")
+        inside = [path]
+        if path.is_dir():
+            inside = sorted(p for p in path.iterdir() if p.suffix.lower() in readable and p.name[0] != ".")
+        if not inside:
+            raise InputError(f"there is no image in {path}")
+        images += inside
+    return images
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, for a terminal."""
+    return "".join(letter if letter.isprintable() else "\ufffd" for letter in " ".join(text.split()))

@@ -1,0 +1,104 @@
+"""`uqkernels tlc train` and `uqkernels tlc threshold`."""
+
+import argparse
+import math
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from uqkernels import tlc
+from uqkernels.cli import _captioning
+from uqkernels.cli._common import positive, print_json, progress
+from uqkernels.errors import InputError
+from uqkernels.evaluation.caption_data import Annotations
+from uqkernels.images import read_image
+from uqkernels.tlc.items import Items
+from uqkernels.tlc.training import Recipe, train
+
+_RECIPE = {
+    "epochs": positive, "batch_size": positive, "learning_rate": float,
+    "layers": positive, "heads": positive, "width": positive, "seed": int,
+}  # fmt: skip
+
+
+def register(subparsers: Any) -> None:
+    group = subparsers.add_parser("tlc", help="train TLC-L, or fit the threshold for `caption`")
+    commands = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    parser = commands.add_parser("train", help="train the learned estimator; run it again to resume")
+    parser.add_argument("captions", type=Path, metavar="CAPTIONS", help="reference captions in COCO's format")
+    parser.add_argument("--images", type=Path, metavar="FOLDER", help="default: images/ beside CAPTIONS")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the estimator, as safetensors")
+    parser.add_argument("--work", type=Path, metavar="FOLDER", help="items and checkpoints (default: FILE.work)")
+    parser.add_argument("--items", type=positive, help="sample this many (caption, step) items (default: all)")
+    for name, kind in _RECIPE.items():
+        default = getattr(Recipe, name)
+        shown = "the captioner's" if default is None else default
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, help=f"default: {shown}")
+    _captioning.add_captioner_options(parser)
+    parser.set_defaults(run=run_train)
+
+    parser = commands.add_parser("threshold", help="fit the threshold on images that the estimator has not seen")
+    _captioning.add_search_options(parser)
+    parser.add_argument(
+        "--truth", type=Path, required=True, action="append", metavar="FILE",
+        help="COCO instances or captions, or a JSON map from an image to its objects; may be repeated",
+    )  # fmt: skip
+    parser.add_argument("--precision", type=float, default=0.99, help="the target (default: %(default)s)")
+    _captioning.add_captioner_options(parser)
+    parser.set_defaults(run=run_threshold)
+
+
+def run_train(args: argparse.Namespace) -> None:
+    recipe = Recipe(**{name: getattr(args, name) for name in _RECIPE})
+    examples = Annotations.read([args.captions]).examples(args.images or args.captions.parent / "images")
+    if args.out.is_dir():
+        raise InputError(f"--out must name a file, and {args.out} is a folder")
+    if args.out.exists():
+        tlc.Estimator.load(args.out)  # only an estimator may be replaced
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    work = args.work or args.out.with_name(args.out.name + ".work")
+    with _captioning.open_captioner(args) as captioner:
+        items = Items.build(captioner, examples, work, args.items, args.seed, progress)
+    estimator, losses = train(items, recipe, captioner.model.device, progress)
+    estimator.save(args.out)
+
+    labels = [item.label for own in items.by_image for item in own]
+    loss = statistics.fmean(losses[-math.ceil(len(losses) / 20) :])
+    if args.json:
+        counts = {"images": len(items.by_image), "items": len(labels), "correct": sum(labels)}
+        print_json({"out": str(args.out), "work": str(work), **counts, "steps": len(losses), "loss": loss})
+        return
+    print(f"{len(labels):,} items from {len(items.by_image):,} images, {statistics.fmean(labels):.0%} of them correct")
+    print(f"Loss {losses[0]:.3f} at first, {loss:.3f} after {len(losses):,} steps")
+    print(f"Saved {args.out}; {work} can be removed")
+
+
+def run_threshold(args: argparse.Namespace) -> None:
+    if not 0 < args.precision <= 1:
+        raise InputError(f"--precision is a fraction above 0 and at most 1, not {args.precision:g}")
+    config = _captioning.read_config(args, threshold=-math.inf)
+    images, annotations = _captioning.list_images(args.images), Annotations.read(args.truth)
+    truths = annotations.truth([annotations.find(file=str(path)) for path in images], config.concepts)
+    confidence, correct = [], []
+    with _captioning.open_captioner(args, config.estimator) as captioner:
+        for path, truth in progress(list(zip(images, truths, strict=True)), "Captioning"):
+            (result,) = tlc.caption(
+                captioner.model, captioner.inputs([read_image(path)]), config,
+                tokenizer=captioner.tokenizer, max_new_tokens=args.max_new_tokens,
+            )  # fmt: skip
+            confidence += [span.confidence for span in result.beams[0].spans]
+            correct += [span.concept in truth for span in result.beams[0].spans]
+    fit = tlc.fit_threshold(confidence, correct, args.precision)
+
+    if args.json:
+        figures = asdict(fit)
+        print_json({"threshold": figures.pop("value"), "target": args.precision, "images": len(images), **figures})
+        return
+    print(f"The top beams for {len(images)} images name {fit.mentions} objects, of which {fit.correct} are there.")
+    if not fit.reached:
+        print(f"No threshold reaches a precision of {100 * args.precision:g}% on them. The closest:")
+    print(f"--threshold {fit.value!r} keeps {fit.kept}: precision {fit.precision:.1%}, recall {fit.recall:.1%}")
+    if fit.correct == fit.mentions:
+        print("None was invented, so these images cannot show where the threshold belongs: use more.")

@@ -1,0 +1,191 @@
+"""Captions, reference captions and the objects that images hold, from COCO's formats and plain JSON."""
+
+import functools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from uqkernels.errors import InputError
+from uqkernels.images import read_image
+from uqkernels.tlc.concepts import Concepts
+from uqkernels.tlc.items import Example
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None
+    except FileNotFoundError:
+        raise InputError(f"there is no file at {path}") from None
+
+
+def _parse(text: str, where: object) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where} is not valid JSON: {error}") from None
+
+
+class Row:
+    """A record whose errors say where it stands. Field names match in any letter case."""
+
+    def __init__(self, values: Any, where: str) -> None:
+        if not isinstance(values, dict):
+            raise InputError(f"{where} must be an object with named fields")
+        self.values = {str(name).strip().lower(): value for name, value in values.items()}
+        self.where = where
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def get(self, name: str, *kinds: type) -> Any:
+        if name not in self.values:
+            raise InputError(f"{self.where} has no {name!r}")
+        if not isinstance(self.values[name], kinds):
+            raise InputError(f"{self.where}: {name!r} cannot be {json.dumps(self.values[name])[:40]}")
+        return self.values[name]
+
+    def text(self, name: str) -> str:
+        if not (value := self.get(name, str).strip()):
+            raise InputError(f"{self.where}: {name!r} is empty")
+        return value
+
+    def id(self, name: str) -> str:
+        return _id(self.get(name, int, float, str))
+
+    def rows(self, name: str) -> Iterator["Row"]:
+        values = self.get(name, list) if name in self else ()
+        return (Row(value, f"{self.where}, {name}[{index}]") for index, value in enumerate(values))
+
+
+def read_rows(path: Path) -> list[Row]:
+    """JSON Lines, or one JSON list."""
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        rows = [Row(value, f"{path}, entry {n}") for n, value in enumerate(_parse(text, path), 1)]
+    else:
+        lines = ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+        rows = [Row(_parse(line, where), where) for where, line in lines]
+    if not rows:
+        raise InputError(f"{path} is empty")
+    return rows
+
+
+def _id(value: int | float | str) -> str:
+    """42, 42.0, "42", "000042" and "COCO_val2014_000042" are one image."""
+    text = str(value).strip()
+    number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)(?:\.0+)?", text)
+    return str(int(number[1])) if number else text
+
+
+def _file_name(path: str) -> str:
+    return re.split(r"[\\/]", path)[-1]
+
+
+class Captioned(NamedTuple):
+    """A caption (None where the captioner abstained), with its image's id or else its file."""
+
+    caption: str | None
+    image_id: str | None
+    file: str | None
+
+
+def read_captions(path: Path) -> list[Captioned]:
+    """Records with `caption`, and `image_id` or `image`: COCO's results format, or `caption --out`'s."""
+    return [
+        Captioned(row.get("caption", str, type(None)), None, row.text("image"))
+        if "image" in row and "image_id" not in row
+        else Captioned(row.get("caption", str, type(None)), row.id("image_id"), None)
+        for row in read_rows(path)
+    ]
+
+
+@dataclass
+class Annotations:
+    """What files say about images, by image id."""
+
+    objects: dict[str, set[str]] = field(default_factory=dict)  # has every image
+    references: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    files: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, paths: Sequence[Path]) -> "Annotations":
+        """COCO instance files, COCO caption files, and JSON maps from an image to its objects, merged."""
+        merged = cls()
+        for path in paths:
+            content = _parse(read_text(path), path)
+            top = Row(content, str(path))
+            if "annotations" in top:
+                merged._add_coco(top)
+                continue
+            for image, names in content.items():
+                if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+                    raise InputError(f"{path} is not in COCO's format, and its {image!r} is not a list of names")
+                merged.objects.setdefault(_id(image), set()).update(names)
+        return merged
+
+    def _add_coco(self, top: Row) -> None:
+        categories = {row.id("id"): row.text("name") for row in top.rows("categories")}
+        for row in top.rows("images"):
+            self.objects.setdefault(row.id("id"), set())
+            if "file_name" in row:
+                self.files[row.id("id")] = row.text("file_name")
+        for row in top.rows("annotations"):
+            objects = self.objects.setdefault(row.id("image_id"), set())
+            if "caption" in row:
+                if text := row.get("caption", str).strip():
+                    self.references[row.id("image_id")].append(text)
+            elif (category := row.id("category_id")) in categories:
+                objects.add(categories[category])
+            else:
+                raise InputError(f"{row.where}: category {category} is not among the file's categories")
+
+    @functools.cached_property
+    def _ids_by_file(self) -> dict[str, list[str]]:
+        ids = defaultdict(list)
+        for image, file in self.files.items():
+            ids[_file_name(file)].append(image)
+        return ids
+
+    def find(self, image_id: str | None = None, file: str | None = None) -> str:
+        """The id under which an image is annotated."""
+        keys = [image_id or ""]
+        if file is not None:
+            name = _file_name(file)
+            keys = self._ids_by_file.get(name, [])
+            if len(keys) > 1:
+                raise InputError(f"the annotations have {len(keys)} images named {name}")
+            # In a map, the key itself names the file.
+            keys = keys or [key for key in (file, name, _id(Path(name).stem)) if key not in self.files]
+        if (found := next((key for key in keys if key in self.objects), None)) is None:
+            raise InputError(f"the annotations do not cover the image {file or image_id}")
+        return found
+
+    def truth(self, images: Sequence[str], concepts: Concepts) -> list[set[str]]:
+        """As CHAIR has it: each image's annotated objects, and those that its reference captions name."""
+        concept = {name: concepts.named(name) for name in set().union(*self.objects.values())}
+        if concept and not any(concept.values()):
+            raise InputError(f"none of the annotated objects, such as {min(concept)!r}, is among the concepts")
+        return [
+            {named for name in self.objects[image] if (named := concept[name])}
+            | {mention.concept for text in self.references.get(image, ()) for mention in concepts.find(text)}
+            for image in images
+        ]
+
+    def examples(self, folder: Path) -> list[Example]:
+        """The images that have reference captions, for training TLC-L."""
+        if not self.references:
+            raise InputError("the annotations hold no captions")
+        examples = []
+        for image, references in self.references.items():
+            if image not in self.files:
+                raise InputError(f"image {image} has captions, and no file_name under 'images'")
+            if not (path := folder / self.files[image]).is_file():
+                raise InputError(f"there is no image at {path}")
+            examples.append(Example(self.files[image], functools.partial(read_image, path), references))
+        return examples

@@ -1,0 +1,68 @@
+"""Measures of a set of captions: CHAIR (Rohrbach et al., 2018), the TLC paper's diversity measures, and CIDEr."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from uqkernels.errors import UnsupportedError
+from uqkernels.tlc.concepts import Concepts, words
+
+
+class Tally(NamedTuple):
+    """One caption. An object counts each time it is named."""
+
+    words: int
+    named: list[str]
+    invented: list[str]
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(word[0].lower() for word in words(text))
+
+
+def _percent(part: int, whole: int) -> float | None:
+    return 100 * part / whole if whole else None
+
+
+def tally(caption: str, truth: Collection[str], concepts: Concepts) -> Tally:
+    named = [mention.concept for mention in concepts.find(caption)]
+    return Tally(len(_words(caption)), named, [concept for concept in named if concept not in truth])
+
+
+def chair(tallies: Sequence[Tally]) -> dict[str, float | None]:
+    """`chair_s` and `chair_i` are in percent; the second is None where no object is named."""
+    named = sum(len(one.named) for one in tallies)
+    return {
+        "chair_s": _percent(sum(bool(one.invented) for one in tallies), len(tallies)),
+        "chair_i": _percent(sum(len(one.invented) for one in tallies), named),
+        "words_per_caption": sum(one.words for one in tallies) / len(tallies),
+        "objects_per_caption": named / len(tallies),
+    }
+
+
+def diversity(captions: Sequence[str], training: Iterable[str] | None = None) -> dict[str, float | None]:
+    """Over the whole set, and all but the vocabulary in percent.
+
+    `div_2` is distinct bigrams over words, `re_4` the share of four-grams that repeat an earlier one, and
+    `novel` the share of captions that are not among the `training` captions.
+    """
+    split = [_words(caption) for caption in captions]
+    ones, twos, fours = (Counter(one[i : i + n] for one in split for i in range(len(one) - n + 1)) for n in (1, 2, 4))
+    seen = None if training is None else set(map(_words, training))
+    return {
+        "vocabulary": len(ones),
+        "novel": None if seen is None else _percent(sum(one not in seen for one in split), len(split)),
+        "div_2": _percent(len(twos), ones.total()),
+        "re_4": _percent(fours.total() - len(fours), fours.total()),
+    }
+
+
+def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """pycocoevalcap's CIDEr times 100, on lower-case words: its own tokeniser needs Java."""
+    try:
+        from pycocoevalcap.cider.cider import Cider
+    except ImportError:
+        raise UnsupportedError("CIDEr needs pycocoevalcap: pip install 'uqkernels[eval]'") from None
+    truth = {index: [" ".join(_words(text)) for text in own] for index, own in enumerate(references)}
+    found = {index: [" ".join(_words(text))] for index, text in enumerate(captions)}
+    return 100 * float(Cider().compute_score(truth, found)[0])

@@ -1,0 +1,23 @@
+"""Token-level confidence for captions (TLC). `docs/tlc.md` is the manual."""
+
+from uqkernels.tlc.captioning import caption, token_confidence
+from uqkernels.tlc.concepts import Concepts
+from uqkernels.tlc.config import TLCConfig
+from uqkernels.tlc.estimator import Estimator
+from uqkernels.tlc.results import Caption, Reranking, Span
+from uqkernels.tlc.spans import span_ids
+from uqkernels.tlc.threshold import Threshold, fit_threshold
+
+__all__ = [
+    "Caption",
+    "Concepts",
+    "Estimator",
+    "Reranking",
+    "Span",
+    "TLCConfig",
+    "Threshold",
+    "caption",
+    "fit_threshold",
+    "span_ids",
+    "token_confidence",
+]

@@ -1,0 +1,160 @@
+"""Scoring given captions, and generating one by re-ranking beams."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels import ops
+from uqkernels.errors import InputError
+from uqkernels.hf import beams
+from uqkernels.hf.beams import Continuations
+from uqkernels.hf.prefill import Prompts
+from uqkernels.tlc import spans
+from uqkernels.tlc.config import MAX_NEW_TOKENS, TLCConfig, threshold_of
+from uqkernels.tlc.results import Caption, Reranking, Span, reduce_values
+
+
+def _before_end(found: Continuations, ends: Collection[int]) -> Tensor:
+    """bool [B, n, T]: a caption's tokens, less a closing end token."""
+    place = torch.arange(found.tokens.shape[2], device=found.tokens.device)
+    is_end = torch.isin(found.tokens, found.tokens.new_tensor(list(ends)))
+    last = found.lengths[..., None] - 1
+    return (place < last) | ((place == last) & ~is_end)
+
+
+@torch.no_grad()
+def confidences(prompts: Prompts, found: Continuations, config: TLCConfig) -> Tensor:
+    """float32 [B, n, T]."""
+    if config.estimator is not None:
+        assert found.states is not None
+        rows = zip(prompts.features, prompts.feature_mask, found.states, _before_end(found, prompts.ends), strict=True)
+        learned = [
+            config.estimator.confidence(image[visible].expand(len(states), -1, -1), states, token_mask=real)
+            for image, visible, states, real in rows
+        ]
+        return torch.stack(learned).to(found.tokens.device)
+    match config.confidence:
+        case "softmax":
+            return found.logprob.exp()
+        case "logit":
+            return found.logprob + found.logsumexp
+        case "entropy":
+            return -found.entropy
+        case _:  # the energy is minus the log-sum-exp
+            return found.logsumexp
+
+
+def describe(
+    prompts: Prompts, found: Continuations, confidence: Tensor, config: TLCConfig, tokenizer: Any
+) -> list[list[Caption]]:
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor will do
+    real = torch.arange(found.tokens.shape[2], device=found.tokens.device) < found.lengths[..., None]
+    scores = torch.where(real, found.logprob, 0.0).sum(-1) if found.scores is None else found.scores
+
+    def one(ids: list[int], length: int, scored: int, values: list[float], score: float) -> Caption:
+        values = values[:scored]
+        text, offsets = (None, []) if tokenizer is None else spans.decode(tokenizer, ids[:scored])
+        named = []
+        for concept, start, end in config.concepts.find(text or ""):
+            tokens = spans.tokens_over(offsets, start, end)
+            value = reduce_values(values[tokens.start : tokens.stop], config.span_reduction)
+            named.append(Span(concept, (text or "")[start:end], tokens.start, tokens.stop, value))
+        chosen = values[1:] if ids[0] == prompts.opener else values  # the model has no say in a forced token
+        return Caption(ids[:length], values, reduce_values(chosen, config.caption_reduce), score, text, offsets, named)
+
+    columns = (found.tokens, found.lengths, _before_end(found, prompts.ends).sum(-1), confidence, scores)
+    return [
+        [one(*beam) for beam in zip(*own, strict=True) if beam[1]]
+        for own in zip(*(column.tolist() for column in columns), strict=True)
+    ]
+
+
+def rerank(prompts: Prompts, found: Continuations, config: TLCConfig, tokenizer: Any) -> list[Reranking]:
+    threshold, confidence = threshold_of(config), confidences(prompts, found, config)
+    described = describe(prompts, found, confidence, config, tokenizer)
+    _, count, width = confidence.shape
+    numbered = [
+        [spans.number((range(s.start, s.stop) for s in beam.spans), width) for beam in own]
+        + [[-1] * width] * (count - len(own))
+        for own in described
+    ]
+    span_ids = torch.tensor(numbered, dtype=torch.int32, device=confidence.device)
+    choice = ops.beam_rerank(confidence, span_ids, threshold, config.span_reduction, valid=found.lengths > 0)
+    return [
+        Reranking(own[index] if accepted or not config.abstain else None, index, accepted, threshold, own)
+        for own, index, accepted in zip(described, choice.index.tolist(), choice.accepted.tolist(), strict=True)
+    ]
+
+
+def _read(model: Any, inputs: Mapping[str, Any], config: TLCConfig, **options: Any) -> Prompts:
+    if config.estimator is not None:
+        config.estimator.check_captioner(model)
+    return Prompts(model, inputs, features=config.estimator is not None, **options)
+
+
+def caption(
+    model: Any,
+    inputs: Mapping[str, Any],
+    config: TLCConfig | None = None,
+    *,
+    tokenizer: Any,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    **generate_options: Any,
+) -> list[Reranking]:
+    """Search beams for each prompt, and choose the first whose concepts all reach the threshold.
+
+    Args:
+        inputs: the processor's output, padded on either side.
+        tokenizer: the model's tokenizer or processor, to find the concepts in the beams.
+        generate_options: passed to `generate()`, for its logits processors and `early_stopping`.
+    """
+    config = config or TLCConfig()
+    threshold_of(config)
+    if tokenizer is None:
+        raise InputError("caption needs the tokenizer, to find the concepts in the beams")
+    if max_new_tokens < 1:
+        raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
+    prompts = _read(model, inputs, config, max_new_tokens=max_new_tokens, **generate_options)
+    found = beams.search(prompts, config.beams, config.length_penalty, states=config.estimator is not None)
+    return rerank(prompts, found, config, tokenizer)
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, str):
+        raise InputError("captions are given as token ids, not as text")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [_as_lists(item) for item in value] if isinstance(value, Sequence) else value
+
+
+def token_confidence(
+    model: Any, inputs: Mapping[str, Any], caption_ids: Any, config: TLCConfig | None = None, *, tokenizer: Any = None
+) -> list[Any]:
+    """Score given captions. Each image is read once, however many captions it has.
+
+    Args:
+        caption_ids: one list of token ids for each prompt, or a list of such lists for each.
+        tokenizer: adds each caption's text and spans.
+
+    Returns:
+        A `Caption` for each list of ids, nested as `caption_ids` is.
+    """
+    config, given = config or TLCConfig(), _as_lists(caption_ids)
+    if not isinstance(given, list) or not all(isinstance(own, list) for own in given):
+        raise InputError("caption_ids must hold a list of token ids for each prompt")
+    nested = any(own and isinstance(own[0], list) for own in given)
+    captions = given if nested else [[own] for own in given]
+    for ids in (ids for own in captions for ids in own):
+        if not ids or not isinstance(ids, list) or not all(isinstance(token, int) for token in ids):
+            raise InputError(f"a caption must be a list of one or more token ids, not {ids!r}")
+    prompts = _read(model, inputs, config)
+    if len(captions) != len(prompts):
+        raise InputError(
+            f"caption_ids has {len(captions)} entries for {len(prompts)} prompts; "
+            "put several captions for one prompt in a list of their own"
+        )
+    found = beams.force(prompts, captions, states=config.estimator is not None)
+    described = describe(prompts, found, confidences(prompts, found, config), config, tokenizer)
+    return described if nested else [own[0] for own in described]

@@ -1,0 +1,151 @@
+"""TLC-L's training items, on disk.
+
+An item is a reference caption and a step k. The captioner predicts token k from the reference's prefix, and
+then reads the prefix, its own token and the reference's postfix. The label says whether any reference with
+the same prefix has that token. A file holds one image's features, once, and all of its items.
+"""
+
+import json
+import random
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from safetensors import safe_open
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from uqkernels.errors import InputError
+from uqkernels.hf import beams
+from uqkernels.hf.captioner import Captioner, fingerprint
+from uqkernels.hf.features import digest, write_tensors
+from uqkernels.hf.prefill import Prompts
+
+_VERSION = 1
+
+Progress = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+def silent(items: Sequence[Any], description: str) -> Iterable[Any]:
+    return items
+
+
+class Example(NamedTuple):
+    name: str
+    image: Callable[[], Image.Image]
+    references: Sequence[str]
+
+
+class Item(NamedTuple):
+    reference: int
+    step: int
+    label: int
+    sequence: int  # its row in the file's states
+    length: int
+
+
+def is_correct(references: Sequence[Sequence[int]], reference: int, step: int, token: int) -> bool:
+    predicted = [*references[reference][:step], token]
+    return any(list(other[: step + 1]) == predicted for other in references)
+
+
+def sample_steps(
+    references: Sequence[Sequence[Sequence[int]]], count: int | None, seed: int, first: int = 0
+) -> list[list[tuple[int, int]]]:
+    """For each image, its share of `count` (reference, step) pairs drawn from all. End tokens are no steps."""
+    every = [
+        [(index, step) for index, ids in enumerate(own) for step in range(first, len(ids) - 1)] for own in references
+    ]
+    total = sum(map(len, every))
+    if count is None or count >= total:
+        return every
+    drawn, place = set(random.Random(seed).sample(range(total), count)), iter(range(total))
+    return [[pair for pair in own if next(place) in drawn] for own in every]
+
+
+def _extract(prompts: Prompts, references: list[list[int]], steps: list[tuple[int, int]]) -> dict[str, Tensor]:
+    used = sorted({reference for reference, _ in steps})
+    sequences = [references[reference][:-1] for reference in used]
+    read = beams.force(prompts, [sequences], states=True)
+    assert read.likeliest is not None and read.states is not None
+    likeliest, items = read.likeliest[0].tolist(), []
+    for reference, step in steps:
+        row = used.index(reference)
+        ids, token = sequences[row], likeliest[row][step]
+        if token != ids[step]:  # otherwise the decoder has just read this very sequence
+            row = len(sequences)
+            sequences.append([*ids[:step], token, *ids[step + 1 :]])
+        items.append(Item(reference, step, int(is_correct(references, reference, step, token)), row, len(ids)))
+    states = list(read.states[0])
+    if altered := sequences[len(used) :]:
+        states += beams.read_states(prompts, [altered])[0]
+    image = prompts.features[0][prompts.feature_mask[0]]
+    return {"image": image, "states": pad_sequence(states, batch_first=True), "items": torch.tensor(items)}
+
+
+class Items:
+    """The items in `folder`, by image."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = json.loads((folder / "manifest.json").read_text())
+        self._files = [folder / f"{index}.safetensors" for index in self.manifest["images"]]
+        self.by_image: list[list[Item]] = []
+        for path in self._files:
+            with safe_open(path, "pt") as file:
+                self.by_image.append([Item(*row) for row in file.get_tensor("items").tolist()])
+
+    def features(self, image: int, item: Item) -> tuple[Tensor, Tensor]:
+        """The image's [S, D] and the item's [T, D]."""
+        with safe_open(self._files[image], "pt") as file:
+            return file.get_tensor("image"), file.get_slice("states")[item.sequence, : item.length]
+
+    @classmethod
+    def build(
+        cls,
+        captioner: Captioner,
+        examples: Sequence[Example],
+        folder: Path,
+        count: int | None = None,
+        seed: int = 0,
+        progress: Progress = silent,
+    ) -> "Items":
+        """Extract `count` items (all by default), going on from what an earlier call left in `folder`."""
+        model, loaded = captioner.model, captioner.loaded
+        references = [
+            [captioner.caption_ids(text) for text in example.references] for example in progress(examples, "Tokenising")
+        ]
+        first = int(model.generation_config.forced_bos_token_id is not None)
+        steps = sample_steps(references, count, seed, first)
+        if not any(steps):
+            raise InputError("there are no reference captions to train on")
+        manifest = {
+            "format_version": _VERSION,
+            "captioner": {"name": model.name_or_path, "fingerprint": fingerprint(model), "prompt": captioner.prompt},
+            "image settings": [loaded.resolution, loaded.system],
+            "sample": digest([example.name for example in examples], references, steps),
+            "images": [index for index, own in enumerate(steps) if own],
+        }
+        _claim(folder, manifest)
+        missing = [index for index in manifest["images"] if not (folder / f"{index}.safetensors").exists()]
+        for index in progress(missing, "Extracting features"):
+            prompts = Prompts(model, captioner.inputs([examples[index].image()]), features=True)
+            write_tensors(folder / f"{index}.safetensors", _extract(prompts, references[index], steps[index]), {})
+        return cls(folder)
+
+
+def _claim(folder: Path, manifest: dict[str, Any]) -> None:
+    path = folder / "manifest.json"
+    if path.exists():
+        earlier = json.loads(path.read_text())
+        if other := next((key for key in manifest if earlier.get(key) != manifest[key]), None):
+            raise InputError(f"{folder} holds features that differ in their {other}: remove it, or name another")
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.glob("*.safetensors")):
+        raise InputError(f"{folder} holds other files: name an empty folder for the features")
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(manifest))
+    partial.replace(path)
