@@ -1,0 +1,85 @@
+import pytest
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.tlc import captioners
+from uqkernels import InputError
+from uqkernels.tlc import Concepts, span_ids
+from uqkernels.tlc.spans import decode
+
+pytestmark = pytest.mark.smoke
+
+
+def named(concepts, text):
+    return [(m.concept, text[m.start : m.end]) for m in concepts.find(text)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A Dog and two CATS.", [("dog", "Dog"), ("cat", "CATS")]),
+        ("a catalog, a carpet, a scar and a business", []),
+        ("hot dogs and a hot-dog", [("hot dog", "hot dogs"), ("hot dog", "hot-dog")]),
+        ("It is hot. Dogs pant", [("dog", "Dogs")]),
+        ("a teddy\nbear, a bear", [("teddy bear", "teddy\nbear"), ("bear", "bear")]),
+        ("people, mice, knives", [("person", "people"), ("mouse", "mice"), ("knife", "knives")]),
+        ("buses, wine glasses, sheep", [("bus", "buses"), ("wine glass", "wine glasses"), ("sheep", "sheep")]),
+        ("the dog's bowl", [("dog", "dog"), ("bowl", "bowl")]),
+        ("a train on train tracks", [("train", "train")]),
+        ("", []),
+    ],
+)
+def test_coco_names(text, expected):
+    assert len(Concepts.coco().names) == 80
+    assert named(Concepts.coco(), text) == expected
+
+
+def test_synonyms_and_compounds():
+    concepts = Concepts({"person": ["baby", "woman"], "dog": "puppy", "elephant": [], "chair": ["seat"], "toilet": []})
+    assert named(concepts, "Women with puppies") == [("person", "Women"), ("dog", "puppies")]
+    assert named(concepts, "a baby elephant eats a hot dog") == [("elephant", "elephant")]
+    assert named(concepts, "a toilet with its seat up") == [("toilet", "toilet")]
+    assert named(concepts, "a seat") == [("chair", "seat")]
+    assert named(Concepts(["glass", "glasses"]), "glasses") == [("glasses", "glasses")]
+    assert named(Concepts(["café"]), "İ CAFE\u0301") == [("café", "CAFE\u0301")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "dog, puppy\nhot dog\n",
+        '\ufeff"Dog";"PUPPY"\r\n;\r\n\r\nhot  dog;\r\n',
+        "# pets\ndog\tpuppy  # young\nhot dog",
+        "dog\nhot dog\ndog,puppy,puppy",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    (tmp_path / "words").write_bytes(content.encode())
+    concepts = Concepts.load(tmp_path / "words")
+    assert concepts.names == ("dog", "hot dog")
+    assert concepts.named("Puppies") == "dog"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"\n", "empty"), (b"dog, pet\ncat, pet", "both"), ("dog".encode("utf-16"), "UTF-8"), (b'{"dog": []}', "JSON")],
+)
+def test_bad_files(tmp_path, content, message):
+    (tmp_path / "words").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        Concepts.load(tmp_path / "words")
+
+
+def test_spans_cover_sub_words_and_neighbours_stay_apart():
+    tokenizer = captioners.tokenizer()
+    ids = tokenizer("a giraffes cat hot dog .").input_ids
+    assert span_ids(tokenizer, ids, Concepts.coco()) == [-1, -1, 0, 0, 0, 0, 1, 2, 2, -1, -1]
+
+
+def test_tokens_that_split_a_character():
+    core = Tokenizer(models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core)
+    ids = tokenizer(" 猫 é a").input_ids  # a token for each byte
+    assert decode(tokenizer, ids)[0] == "猫 é a"
+    assert span_ids(tokenizer, ids, Concepts(["猫", "é"])) == [-1, 0, 0, 0, -1, 1, 1, -1, -1]
