@@ -14,7 +14,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno"]
+FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fvisibility=hidden", "-fno-math-errno"]
 
 # csrc/kernels.cpp is compiled once for each set, and csrc/module.cpp picks one when it is imported.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -30,10 +30,11 @@ if sys.platform == "darwin":
 
 
 class BuildKernels(build_ext):
-    def openmp_flags(self) -> list[str]:
+    def thread_flags(self) -> list[str]:
+        """OpenMP where it works, since it shares PyTorch's threads; otherwise the kernels start their own."""
         # On macOS PyTorch brings its own OpenMP runtime, which aborts the process when it meets a second.
         if sys.platform == "darwin":
-            return []
+            return ["-pthread"]
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
             probe.write_text("#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }\n")
@@ -41,13 +42,12 @@ class BuildKernels(build_ext):
                 objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
                 self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
             except CCompilerError:
-                self.warn("OpenMP is not available, so the CPU kernels will use one thread")
-                return []
+                return ["-pthread"]
         return ["-fopenmp"]
 
     def build_extension(self, ext: Extension) -> None:
-        openmp = self.openmp_flags()
-        ext.extra_compile_args, ext.extra_link_args = [*FLAGS, *openmp], openmp
+        threads = self.thread_flags()
+        ext.extra_compile_args, ext.extra_link_args = [*FLAGS, *threads], threads
 
         def compile_set(name: str, flags: list[str]) -> str:
             return self.compiler.compile(

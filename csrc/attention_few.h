@@ -8,10 +8,9 @@
 namespace uq {
 namespace {
 
-template <class T>
 class FewRows {
  public:
-  explicit FewRows(const Problem<T>& problem) : p(problem) {}
+  explicit FewRows(const Problem& problem) : p(problem) {}
 
   void run() {
     parallel_for(groups * splits, threads, [&](int64_t task, int64_t thread) {
@@ -29,7 +28,7 @@ class FewRows {
   }
 
  private:
-  const Problem<T>& p;
+  const Problem& p;
   const Attention& a = p.a;
   // A task is one split of one group's keys. Its row r is row r % Q of the group's head r / Q.
   const int64_t rows = p.group * p.rows, kv_heads = p.heads / p.group, groups = p.batch * kv_heads;
@@ -43,22 +42,22 @@ class FewRows {
     float factor;  // from the split's stored exponentials to mass
   };
   Buffer<Partial> partial{groups * splits, rows};
-  Buffer<float> output{groups * splits, rows * width};
+  Buffer<float> output{groups * splits, rows* width};
   Buffer<float> scores{(a.mass.data ? groups * splits : threads) * rows, longest};
-  Buffer<float> queries{threads, rows * width}, stage{threads, kMixBlock * width};
+  Buffer<float> queries{threads, rows*width}, stage{threads, kMixBlock*width};
   Buffer<float> sums{threads, a.mass.data ? longest : 0};
 
   void attend(int64_t task, int64_t thread) {
     const int64_t b = task / splits / kv_heads, head = task / splits % kv_heads * p.group;
     const Range span = part_of(p.count(b), splits, task % splits);
     const int64_t padded = round_up(span.size(), kLanes);
-    const Rows<T> keys = p.keys(b, head);
-    keys.prefetch(span.begin, span.begin + 8);
+    const Rows keys = p.keys(b, head);
+    keys.prefetch({span.begin, span.begin + 8});
     fill(queries[thread], rows * width, 0.0f);
     for (int64_t r = 0; r < rows; ++r) p.read_query(b, head + r / p.rows, r % p.rows, queries[thread] + r * width);
     float* all_scores = scores[(a.mass.data ? task : thread) * rows];
-    dot_rows(queries[thread], width, rows, keys, span, all_scores, scores.pitch, stage[thread]);
-    if (!p.mass_only) p.values(b, head).prefetch(span.begin, span.begin + 8);
+    dot_rows(queries[thread], rows, keys, span, all_scores, scores.pitch, stage[thread]);
+    if (!p.mass_only) p.values(b, head).prefetch({span.begin, span.begin + 8});
 
     for (int64_t r = 0; r < rows; ++r) {
       float* s = all_scores + r * scores.pitch;
@@ -74,7 +73,7 @@ class FewRows {
     }
     if (p.mass_only) return;
     fill(output[task], rows * width, 0.0f);
-    mix_rows(all_scores, scores.pitch, rows, p.values(b, head), span, output[task], width, stage[thread]);
+    mix_rows(all_scores, scores.pitch, rows, p.values(b, head), span, output[task], stage[thread]);
   }
 
   void hide(int64_t b, int64_t row, Range span, float* s) const {
@@ -96,7 +95,7 @@ class FewRows {
     return {top, lane_sum(sum), 1};
   }
 
-  void merge(int64_t group) {
+  UQ_NOINLINE void merge(int64_t group) {
     const int64_t b = group / kv_heads, first = group * splits, last = first + splits;
     for (int64_t r = 0; r < rows; ++r) {
       const int64_t head = group % kv_heads * p.group + r / p.rows, row = r % p.rows;

@@ -8,10 +8,9 @@
 namespace uq {
 namespace {
 
-template <class T>
 class ManyRows {
  public:
-  explicit ManyRows(const Problem<T>& problem) : p(problem) {}
+  explicit ManyRows(const Problem& problem) : p(problem) {}
 
   void run() {
     const int64_t tasks = groups * bands;
@@ -35,7 +34,7 @@ class ManyRows {
  private:
   static constexpr int64_t kBlock = 64, kBand = 192, kTile = 3 * kLanes;
 
-  const Problem<T>& p;
+  const Problem& p;
   const Attention& a = p.a;
   // A group's heads share the lanes, row r being row r / fold of head r % fold. Summing lanes sums the
   // heads, so for a mass per head each head is a group of its own.
@@ -43,19 +42,20 @@ class ManyRows {
   const int64_t vectors = ceil_div(rows, kLanes), width = round_up(p.size, kLaneRows);
   const int64_t threads = threads_for(2 * p.all_keys * p.heads * p.rows * width, a.threads);
   const int64_t bands = parts_for(groups, threads, ceil_div(rows, kBand), vectors / 2);
-  const int64_t band_rows = ceil_div(vectors, bands) * kLanes, hands = least(threads, groups * bands);
+  const int64_t band_rows = ceil_div(vectors, bands) * kLanes, hands = least(threads, groups*bands);
   const int64_t kept_keys = a.mass.data && !p.mass_only ? round_up(p.most_keys, kBlock) : 0;
   // An odd number of cache lines, so that a column of the stage spreads over all the cache's sets.
   const int64_t stage_pitch = round_up(width, 16) | 16;
 
   // These are cut into tiles of up to three vectors of rows, each [width or keys][its rows].
-  Buffer<float> queries{threads, width * band_rows}, output{threads, width * band_rows};
-  Buffer<float> kept{threads, kept_keys * band_rows};
-  Buffer<float> key_stage{threads, kBlock * stage_pitch}, value_stage{threads, kBlock * stage_pitch};
+  Buffer<float> queries{threads, width*band_rows}, output{threads, width*band_rows};
+  Buffer<float> kept{threads, kept_keys* band_rows};
+  Buffer<float> key_stage{threads, kBlock*stage_pitch}, value_stage{threads, kBlock*stage_pitch};
   Buffer<float> sums{a.mass.data ? hands * p.mass_lines : 0, round_up(p.most_keys, 4)};
 
   struct Band {
     int64_t b, head, first_row, thread;
+    Rows keys, values;
     float* mass;
     alignas(kCacheLine) int32_t end[kBand], oldest[kBand];
     alignas(kCacheLine) float top[kBand], sum[kBand], lse[kBand], weight[kBand];
@@ -73,7 +73,7 @@ class ManyRows {
     int32_t oldest = INT32_MAX, newest = INT32_MIN;
   };
 
-  Block block_at(int64_t b, int64_t begin, int64_t end) const {
+  UQ_NOINLINE Block block_at(int64_t b, int64_t begin, int64_t end) const {
     Block block{begin, least(begin + kBlock, end)};
     for (int64_t j = block.begin; j < block.end; ++j) {
       block.oldest = least(block.oldest, p.position(b)[j]);
@@ -88,7 +88,7 @@ class ManyRows {
     return greatest<int64_t>(0, least<int64_t>(block.end, tile.furthest_end) - block.begin);
   }
 
-  void attend(int64_t task, int64_t thread, int64_t hand) {
+  UQ_NOINLINE void attend(int64_t task, int64_t thread, int64_t hand) {
     // Late bands see the most keys, so they go first.
     const Range span = part_of(vectors, bands, bands - 1 - task / groups);
     Band band;
@@ -106,7 +106,8 @@ class ManyRows {
       end = greatest<int64_t>(end, tile.furthest_end);
     });
 
-    const Rows<T> keys = p.keys(band.b, band.head), values = p.mass_only ? keys : p.values(band.b, band.head);
+    band.keys = p.keys(band.b, band.head);
+    if (!p.mass_only) band.values = p.values(band.b, band.head);
     for (int64_t begin = 0; begin < end; begin += kBlock) {
       const Block block = block_at(band.b, begin, end);
       const int64_t n = block.end - begin;
@@ -114,12 +115,14 @@ class ManyRows {
       each_tile([&](Tile& tile, int64_t lane, auto count) {
         if (!reach(tile, block)) return;
         if (!staged) {
-          keys.stage(begin, n, key_stage[thread], stage_pitch, width);
+          band.keys.stage(begin, n, key_stage[thread], stage_pitch, width);
           fill(key_stage[thread] + n * stage_pitch, (round_up(n, kLaneRows) - n) * stage_pitch, 0.0f);
-          if (!p.mass_only) values.stage(begin, n, value_stage[thread], stage_pitch, width);
-          staged = true;
+          if (!p.mass_only) band.values.stage(begin, n, value_stage[thread], stage_pitch, width);
         }
-        step<count.value>(band, tile, lane, block);
+        // Each tile prefetches its share of the next block.
+        const Range soon = share_of({block.end, block.end + kBlock}, span.size(), lane / kLanes, count.value);
+        step<count.value>(band, tile, lane, block, soon);
+        staged = true;
       });
     }
     if (p.mass_only) return;
@@ -138,12 +141,12 @@ class ManyRows {
   }
 
   // Transposes a tile's queries into the lanes and finds what its rows see.
-  Tile start(Band& band, int64_t first_lane, int64_t lanes) {
+  UQ_NOINLINE Tile start(Band& band, int64_t first_lane, int64_t lanes) {
     float *q = queries[band.thread] + first_lane * width, *one = key_stage[band.thread];
     fill(q, lanes * width, 0.0f);
     fill(output[band.thread] + first_lane * width, lanes * width, 0.0f);
     Tile tile;
-    typename Problem<T>::Sight sight = {};
+    Problem::Sight sight = {};
     for (int64_t i = 0, lane = first_lane; i < lanes; ++i, ++lane) {
       const int64_t r = band.first_row + lane, head = band.head + r % fold, row = r / fold;
       band.top[lane] = kLowest;
@@ -166,11 +169,11 @@ class ManyRows {
   }
 
   template <int V>
-  void step(Band& band, const Tile& tile, int64_t lane, const Block& block) {
+  UQ_NOINLINE void step(Band& band, const Tile& tile, int64_t lane, const Block& block, Range soon) {
     const int64_t n = reach(tile, block);
     float* s = tile.weighted && !p.mass_only ? kept_scores(band, lane, V, block.begin) : band.scratch;
-    lane_product<V>(key_stage[band.thread], stage_pitch, 1, n, queries[band.thread] + lane * width, p.size, s,
-                    overwrite);
+    lane_product<V>(key_stage[band.thread], stage_pitch, 1, n, queries[band.thread] + lane * width, p.size, s, nullptr,
+                    band.keys, soon);
     for (int64_t i = 0; a.softcap && i < n * V * kLanes; i += kLanes) store(s + i, soft_cap(load(s + i), a.softcap));
     if (block.begin + n > tile.nearest_end || block.oldest < tile.newest) hide<V>(band, lane, s, block.begin, n);
     if (p.mass_only) return add_mass<V>(band, lane, s, block.begin, n);
@@ -194,8 +197,7 @@ class ManyRows {
       store(band.sum + first, fma(load(band.sum + first), decay[i], sum[i]));
     }
     lane_product<V>(value_stage[band.thread], 1, stage_pitch, width, band.scratch, n,
-                    output[band.thread] + lane * width,
-                    [&](const float* c, int i, Vec added) { return fma(load(c), decay[i], added); });
+                    output[band.thread] + lane * width, decay, band.values, soon);
   }
 
   template <int V>
@@ -211,7 +213,7 @@ class ManyRows {
   }
 
   template <int V>
-  void add_mass(const Band& band, int64_t lane, const float* s, int64_t begin, int64_t n) const {
+  UQ_NOINLINE void add_mass(const Band& band, int64_t lane, const float* s, int64_t begin, int64_t n) const {
     for (int64_t j = 0; j < n; j += 4) {
       Vec column[4] = {};
       UQ_UNROLL for (int i = 0; i < V; ++i) {
@@ -227,7 +229,7 @@ class ManyRows {
     }
   }
 
-  void finish(Band& band, int64_t first_lane, int64_t lanes) {
+  UQ_NOINLINE void finish(Band& band, int64_t first_lane, int64_t lanes) {
     for (int64_t i = 0, lane = first_lane; i < lanes && band.first_row + lane < rows; ++i, ++lane) {
       const int64_t r = band.first_row + lane, head = band.head + r % fold, row = r / fold;
       const float factor = p.finish_row(band.b, head, row, band.top[lane], band.sum[lane]);

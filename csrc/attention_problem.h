@@ -7,7 +7,6 @@
 namespace uq {
 namespace {
 
-template <class T>
 class Problem {
  public:
   const Attention& a;
@@ -30,15 +29,15 @@ class Problem {
   int64_t count(int64_t b) const { return *count_[b]; }
   const int32_t* slot(int64_t b) const { return slot_[b]; }
   const int32_t* position(int64_t b) const { return a.positions.data ? position_[b] : slot_[b]; }
-  Rows<T> keys(int64_t b, int64_t head) const { return listed(a.k, k_offset_[b], b, head); }
-  Rows<T> values(int64_t b, int64_t head) const { return listed(a.v, v_offset_[b], b, head); }
+  Rows keys(int64_t b, int64_t head) const { return listed(a.k, k_offset_[b], b, head); }
+  Rows values(int64_t b, int64_t head) const { return listed(a.v, v_offset_[b], b, head); }
 
   // A row sees key j when j < end and position[j] >= oldest.
   struct Sight {
     int32_t end, oldest;
   };
 
-  Sight sight(int64_t b, int64_t row) const {
+  UQ_NOINLINE Sight sight(int64_t b, int64_t row) const {
     if (!a.causal) return {int32_t(count(b)), INT32_MIN};
     const int64_t own = length(b) - rows + row;
     int64_t end = 0;
@@ -50,19 +49,23 @@ class Problem {
   }
 
   // The query, scaled, as floats.
-  void read_query(int64_t b, int64_t head, int64_t row, float* to) const {
-    widen(&at<const T>(a.q, b, head, row), a.q.stride[3], size, to);
+  UQ_NOINLINE void read_query(int64_t b, int64_t head, int64_t row, float* to) const {
+    widen(address(a.q, a.dtype, b, head, row), a.dtype, a.q.stride[3], size, to);
     const float scale = a.scale;
     for (int64_t d = 0; d < size; ++d) to[d] *= scale;
   }
 
-  void write_output(int64_t b, int64_t head, int64_t row, const float* from, int64_t step, float factor) const {
-    T* to = &at<T>(a.out, b, row, head);
-    for (int64_t d = 0; d < size; ++d) assign(to[d], factor == 0 ? 0 : from[d * step] * factor);
+  UQ_NOINLINE void write_output(int64_t b, int64_t head, int64_t row, const float* from, int64_t step,
+                                float factor) const {
+    char* to = static_cast<char*>(a.out.data) + ((b * rows + row) * heads + head) * size * size_of(a.dtype);
+    if (factor == 0) return void(memset(to, 0, size * size_of(a.dtype)));
+    with_type(a.dtype, [=, n = size](auto x) {
+      for (int64_t d = 0; d < n; ++d) assign(reinterpret_cast<decltype(x)*>(to)[d], from[d * step] * factor);
+    });
   }
 
   // Writes the lse of a row whose exp(score - top) add up to `sum`; returns what makes them probabilities.
-  float finish_row(int64_t b, int64_t head, int64_t row, float top, float sum) const {
+  UQ_NOINLINE float finish_row(int64_t b, int64_t head, int64_t row, float top, float sum) const {
     float factor = 1;
     if (a.sinks.data) {
       const float sink = at<const float>(a.sinks, head), highest = greatest(top, sink);
@@ -107,10 +110,10 @@ class Problem {
     return greatest<int64_t>(INT32_MIN, position_of(b, own) - least(a.window - 1, int64_t(1) << 32));
   }
 
-  Rows<T> listed(const View& x, const int64_t* offsets, int64_t b, int64_t head) const {
+  Rows listed(const View& x, const int64_t* offsets, int64_t b, int64_t head) const {
     const int64_t kv_head = head / group;
-    const T* base = paged ? &at<const T>(x, 0, 0, kv_head) : &at<const T>(x, b, kv_head);
-    return {base, offsets, 0, x.stride[3], count(b), size};
+    const char* base = paged ? address(x, a.dtype, 0, 0, kv_head) : address(x, a.dtype, b, kv_head);
+    return {base, offsets, 0, a.dtype, x.stride[3], count(b), size};
   }
 
   void list_keys(int64_t b) {
@@ -122,7 +125,8 @@ class Problem {
     }
     // A plain cache is one page.
     const int64_t page_size = paged ? a.k.shape[1] : slots;
-    const int64_t k_step = a.k.stride[paged ? 1 : 2], v_step = a.v.stride[paged ? 1 : 2];
+    const int64_t bytes = size_of(a.dtype);
+    const int64_t k_step = a.k.stride[paged ? 1 : 2] * bytes, v_step = a.v.stride[paged ? 1 : 2] * bytes;
     const uint8_t shown = 1, *mask = a.key_mask.data ? &at<const uint8_t>(a.key_mask, b) : &shown;
     const int64_t mask_step = a.key_mask.stride[1];
     const bool windowed = a.window;
@@ -131,7 +135,7 @@ class Problem {
     for (int64_t block = 0, first = 0; first < end; ++block, first += page_size) {
       const int64_t page = paged ? at<const int32_t>(a.block_table, b, block) : 0;
       if (page < 0 || page >= a.k.shape[0]) continue;
-      int64_t k_at = page * a.k.stride[0], v_at = page * a.v.stride[0];
+      int64_t k_at = page * a.k.stride[0] * bytes, v_at = page * a.v.stride[0] * bytes;
       // Written always and kept sometimes: a branch on a random mask would be mispredicted half the time.
       for (int64_t j = first, last = least(end, first + page_size); j < last; ++j) {
         slot[n] = j, k_offset[n] = k_at, v_offset[n] = v_at;

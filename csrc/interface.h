@@ -18,10 +18,10 @@ struct View {
 // Shapes and dtypes were checked in Python; the values inside the tensors were not. Each struct lists its
 // views first, in the order of the Python function's arguments.
 
-// With `v` and `out` null this is attention_mass, and `lse` is an input. `out` is contiguous [B, Q, H, D].
+// With `v` and `out` null this is attention_mass, and `lse` is an input. `out` lies as [B, Q, H, D].
 struct Attention {
   View q, k, v, out, lse, key_mask, kv_len, mass, row_weight, positions, sinks, block_table;
-  double scale, softcap;  // a softcap of 0 is none
+  double scale, softcap;   // a softcap of 0 is none
   int64_t causal, window;  // a window of 0 is none
   int64_t dtype, threads;
 };

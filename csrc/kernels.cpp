@@ -10,19 +10,18 @@
 namespace uq {
 namespace {
 
-template <class T>
 void attention(const Attention& a) {
-  const Problem<T> problem(a);
-  if (problem.group * problem.rows <= kFewRows) return FewRows<T>(problem).run();
-  ManyRows<T>(problem).run();
+  const Problem problem(a);
+  if (problem.group * problem.rows <= kFewRows) return FewRows(problem).run();
+  ManyRows(problem).run();
 }
 
 }  // namespace
 
 const Kernels UQ_SET = {
-    [](const Attention& a) { with_type(a.dtype, [&](auto x) { attention<decltype(x)>(a); }); },
+    attention,
     [](const TokenStats& a) { with_type(a.dtype, [&](auto x) { token_stats<decltype(x)>(a); }); },
-    [](const LinearTokenStats& a) { with_type(a.dtype, [&](auto x) { Linear<decltype(x)>(a).run(); }); },
+    [](const LinearTokenStats& a) { Linear(a).run(); },
     [](const TopkMask& a) { with_type(a.dtype, [&](auto x) { topk_mask<decltype(x)>(a); }); },
     [](const BeamRerank& a) { with_type(a.dtype, [&](auto x) { beam_rerank<decltype(x)>(a); }); },
 };

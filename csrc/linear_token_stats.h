@@ -8,7 +8,6 @@
 namespace uq {
 namespace {
 
-template <class T>
 class Linear {
  public:
   explicit Linear(const LinearTokenStats& arguments) : a(arguments) {}
@@ -44,15 +43,16 @@ class Linear {
 
   // Few rows lie one after another. Many are cut into tiles of up to three vectors, each [width][its rows].
   Buffer<float> hidden{1, (few ? rows : vectors * kLanes) * padded};
-  Buffer<float> stage{threads, few ? 4 * padded : kBlock * kStagePitch};
-  Buffer<float> lanes{threads, few ? 0 : kBlock * vectors * kLanes}, logits{threads, rows * kBlock};
+  Buffer<float> stage{threads, greatest(4 * padded, kBlock* kStagePitch)};
+  Buffer<float> lanes{threads, few ? 0 : kBlock*vectors*kLanes}, logits{threads, rows*kBlock};
   Buffer<float> target_logit{1, rows};
   Buffer<Softmax> parts{splits, rows};
 
   void pack_hidden() {
     fill(hidden[0], hidden.pitch, 0.0f);
     auto pack = [&](int64_t row, float* to, int64_t step) {
-      for (int64_t d = 0; d < width; ++d) to[d * step] = to_float(at<const T>(a.hidden, row, d));
+      widen(address(a.hidden, a.dtype, row), a.dtype, a.hidden.stride[1], width, stage[0]);
+      for (int64_t d = 0; d < width; ++d) to[d * step] = stage[0][d];
     };
     for (int64_t row = 0; few && row < rows; ++row) pack(row, hidden[0] + row * padded, 1);
     if (few) return;
@@ -63,25 +63,30 @@ class Linear {
   }
 
   // `n` columns of the weight, from `first`.
-  Rows<T> columns(int64_t first, int64_t n) const {
-    return {&at<const T>(a.weight, 0, first), nullptr, a.weight.stride[0], a.weight.stride[1], vocabulary, n};
+  Rows columns(int64_t first, int64_t n) const {
+    const int64_t pitch = a.weight.stride[0] * size_of(a.dtype);
+    return {address(a.weight, a.dtype, 0, first), nullptr, pitch, a.dtype, a.weight.stride[1], vocabulary, n};
   }
 
   void multiply_few(Range tokens, int64_t thread) {
-    dot_rows(hidden[0], padded, rows, columns(0, width), tokens, logits[thread], kBlock, stage[thread]);
+    dot_rows(hidden[0], rows, columns(0, width), tokens, logits[thread], kBlock, stage[thread]);
   }
 
   void multiply_many(Range tokens, int64_t thread) {
     const int64_t n = tokens.size();
+    const Vec ones[3] = {splat(1), splat(1), splat(1)};
     for (int64_t d = 0; d < width; d += kDepth) {
       const int64_t depth = least(kDepth, width - d);
       columns(d, depth).stage(tokens.begin, n, stage[thread], kStagePitch, depth);
       fill(stage[thread] + n * kStagePitch, (round_up(n, kLaneRows) - n) * kStagePitch, 0.0f);
+      const int64_t next_column = d + depth < width ? d + depth : 0,
+                    next_token = next_column ? tokens.begin : tokens.end;
+      const Rows next = columns(next_column, least(kDepth, width - next_column));
       in_threes(vectors, [&](int64_t vector, auto count) {
         const float* b = hidden[0] + (vector * width + d * count.value) * kLanes;
         float* c = lanes[thread] + vector * kLanes * kBlock;
-        if (d == 0) return lane_product<count.value>(stage[thread], kStagePitch, 1, n, b, depth, c, overwrite);
-        lane_product<count.value>(stage[thread], kStagePitch, 1, n, b, depth, c, accumulate);
+        const Range soon = share_of({next_token, next_token + kBlock}, vectors, vector, count.value);
+        lane_product<count.value>(stage[thread], kStagePitch, 1, n, b, depth, c, d ? ones : nullptr, next, soon);
       });
     }
     in_threes(vectors, [&](int64_t vector, auto count) {
@@ -96,7 +101,7 @@ class Linear {
   void fold(Range tokens, float* x, Softmax* softmax) {
     const int64_t n = tokens.size();
     float bias[kBlock];
-    if (a.bias.data) widen(&at<const T>(a.bias, tokens.begin), a.bias.stride[0], n, bias);
+    if (a.bias.data) widen(address(a.bias, a.dtype, tokens.begin), a.dtype, a.bias.stride[0], n, bias);
     for (int64_t row = 0; row < rows; ++row, x += kBlock) {
       for (int64_t j = 0; a.bias.data && j < n; ++j) x[j] += bias[j];
       for (int64_t j = 0; a.softcap && j < n; j += kLanes) store(x + j, soft_cap(load(x + j), a.softcap));

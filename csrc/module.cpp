@@ -15,17 +15,22 @@ struct pybind11::detail::type_caster<uq::View> {
   PYBIND11_TYPE_CASTER(uq::View, const_name("torch.Tensor | None"));
 
   bool load(handle tensor, bool) {
-    static const handle data_ptr = PyUnicode_InternFromString("data_ptr"),
-                        shape = PyUnicode_InternFromString("shape"), stride = PyUnicode_InternFromString("stride");
+    static const handle data_ptr = PyUnicode_InternFromString("data_ptr"), shape = PyUnicode_InternFromString("shape"),
+                        stride = PyUnicode_InternFromString("stride");
     value = {};
     if (tensor.is_none()) return true;
-    const tuple sizes = tensor.attr(shape), steps = tensor.attr(stride)();
+    auto call = [&](handle method) {
+      PyObject* result = PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr());
+      if (!result) throw error_already_set();
+      return reinterpret_steal<object>(result);
+    };
+    const tuple sizes = tensor.attr(shape), steps = call(stride);
     if (sizes.size() > 4) return false;
     for (size_t i = 0; i < sizes.size(); ++i) {
       value.shape[i] = PyLong_AsLongLong(sizes[i].ptr());
       value.stride[i] = PyLong_AsLongLong(steps[i].ptr());
     }
-    value.data = PyLong_AsVoidPtr(tensor.attr(data_ptr)().ptr());
+    value.data = PyLong_AsVoidPtr(call(data_ptr).ptr());
     if (PyErr_Occurred()) throw error_already_set();
     return true;
   }
@@ -59,7 +64,8 @@ InstructionSet best_set() {
 template <class... Fields, class Arguments>
 void define(py::module_& module, const char* name, void (*kernel)(const Arguments&)) {
   static_assert((sizeof(Fields) + ...) == sizeof(Arguments));
-  module.def(name, [kernel](Fields... fields) { kernel({fields...}); }, py::call_guard<py::gil_scoped_release>());
+  module.def(
+      name, [kernel](Fields... fields) { kernel({fields...}); }, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace
@@ -70,11 +76,6 @@ PYBIND11_MODULE(_C, module) {
   const InstructionSet set = best_set();
   const uq::Kernels& kernels = set.kernels;
   module.attr("instruction_set") = set.name;
-#ifdef _OPENMP
-  module.attr("openmp") = true;
-#else
-  module.attr("openmp") = false;
-#endif
   define<V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I>(module, "attention", kernels.attention);
   define<V, V, V, V, V, I, I>(module, "token_stats", kernels.token_stats);
   define<V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);

@@ -11,34 +11,63 @@ namespace uq {
 namespace {
 
 // `count` rows of `width` elements, anywhere in memory: the visible keys of a head, or rows of a weight.
-template <class T>
 struct Rows {
-  const T* base;
-  const int64_t* offsets;  // of each row from `base`; if null, rows are `pitch` apart
-  int64_t pitch, step, count, width;
+  const char* base;
+  const int64_t* offsets;  // of each row from `base`, in bytes; if null, rows are `pitch` bytes apart
+  int64_t pitch, dtype, step, count, width;
 
-  const T* operator[](int64_t row) const { return base + (offsets ? offsets[row] : row * pitch); }
-
-  // Whether whole vectors can be loaded in place.
-  bool loadable() const { return step == 1 && width % kLanes == 0; }
+  const char* operator[](int64_t row) const { return base + (offsets ? offsets[row] : row * pitch); }
 
   // Rows [begin, begin + n) as floats, each padded with zeros up to `padded`.
-  void stage(int64_t begin, int64_t n, float* to, int64_t to_pitch, int64_t padded) const {
-    for (int64_t i = 0; i < n; ++i, to += to_pitch) {
-      widen((*this)[begin + i], step, width, to);
-      for (int64_t d = width; d < padded; ++d) to[d] = 0;
-    }
+  UQ_NOINLINE void stage(int64_t begin, int64_t n, float* to, int64_t to_pitch, int64_t padded) const {
+    with_type(dtype, [&, rows = *this](auto x) {
+      for (int64_t i = 0; i < n; ++i) {
+        widen(reinterpret_cast<const decltype(x)*>(rows[begin + i]), rows.step, rows.width, to + i * to_pitch);
+      }
+    });
+    for (int64_t i = 0; padded > width && i < n; ++i) fill(to + i * to_pitch + width, padded - width, 0.0f);
   }
 
-  // The hardware cannot guess the next visible key or page, and it stops at every 4 KiB.
-  UQ_INLINE void prefetch(int64_t begin, int64_t end) const {
-    if (step != 1) return;
-    for (int64_t row = begin; row < least(end, count); ++row) {
-      const char* p = reinterpret_cast<const char*>((*this)[row]);
-      for (int64_t byte = 0; byte < width * int64_t(sizeof(T)); byte += kCacheLine) __builtin_prefetch(p + byte);
+  int64_t row_bytes() const { return width * size_of(dtype); }
+
+  UQ_INLINE void prefetch(Range span) const {
+    for (int64_t row = span.begin; step == 1 && row < least(span.end, count); ++row) {
+      for (int64_t byte = 0; byte < row_bytes(); byte += kCacheLine) __builtin_prefetch((*this)[row] + byte);
     }
   }
 };
+
+// Walks through rows from inside a product's innermost loop, so that memory and arithmetic overlap. The
+// hardware cannot guess the next visible key or page, and its own prefetching stops at every 4 KiB.
+class Prefetcher {
+ public:
+  // Covers a row in `ticks` ticks.
+  Prefetcher(const Rows& rows, int64_t ticks)
+      : rows_(rows), bytes_(rows.row_bytes()), step_(ceil_div(bytes_, greatest<int64_t>(ticks, 1))) {}
+
+  UQ_INLINE void seek(int64_t row) {
+    row_ = row;
+    at_ = rows_[least(row, rows_.count - 1)];
+    end_ = at_ + bytes_;
+  }
+
+  // `Lines` is the most cache lines that a tick may have to cover.
+  template <int Lines>
+  UQ_INLINE void tick() {
+    UQ_UNROLL for (int i = 0; i < Lines; ++i) __builtin_prefetch(at_ + i * kCacheLine);
+    at_ += step_;
+    if (__builtin_expect(at_ >= end_, 0)) seek(row_ + 1);
+  }
+
+ private:
+  const Rows& rows_;
+  const int64_t bytes_, step_;
+  int64_t row_;
+  const char *at_, *end_;
+};
+
+// About what arrives from memory during one wait for it.
+constexpr int64_t kBytesAhead = 4096;
 
 // Up to this many rows count as few.
 constexpr int64_t kFewRows = kLanes == 16 ? 12 : 8;
@@ -57,16 +86,36 @@ UQ_INLINE void in_threes(int64_t n, Body body) {
   for (; i < n; i += 2) body(i, Count<2>{});
 }
 
-// out[r][j] = x[r] . y[j] for R rows of x and four of y. Meanwhile the four rows `next` are prefetched.
-template <int R, class T>
-UQ_INLINE void dot_tile(const float* x, int64_t x_pitch, const T* const* y, int64_t width, float* out,
-                        int64_t out_pitch) {
+// Calls body(T{}, Count<lines>, stage) for `rows` rows that are about to read y. They read it in place as
+// T, and `stage` is null, unless it must be gathered, or is 16-bit and needed by several tiles. A step of a
+// tile reads four vectors, and has `lines` cache lines to prefetch.
+template <class Body>
+UQ_INLINE void reading(const Rows& y, int64_t rows, float* stage, Body body) {
+  const bool loadable = y.step == 1 && y.width % kLanes == 0;
+  if (!loadable || rows > 3) {
+    return body(float{}, Count<ceil_div(2 * sizeof(Vec), kCacheLine)>{},
+                loadable && y.dtype == kFloat32 ? nullptr : stage);
+  }
+  with_type(y.dtype, [&](auto x) { body(x, Count<ceil_div(4 * kLanes * sizeof x, kCacheLine)>{}, nullptr); });
+}
+
+// Row `first + i` of y, which is row i of the stage if there is one.
+template <class T>
+UQ_INLINE const T* row_of(const Rows& y, int64_t first, int64_t i, const float* stage, int64_t width) {
+  return stage ? reinterpret_cast<const T*>(stage + i * width) : reinterpret_cast<const T*>(y[first + i]);
+}
+
+// out[r][j] = x[r] . y[j] for R rows of x and four of y.
+template <int R, int Lines, class T>
+UQ_INLINE void dot_tile(const float* x, const T* const* y, int64_t width, float* out, int64_t out_pitch,
+                        Prefetcher& prefetcher) {
   Vec sum[R][4] = {};
   for (int64_t d = 0; d < width; d += kLanes) {
+    prefetcher.tick<Lines>();
     Vec row[R];
-    UQ_UNROLL for (int r = 0; r < R; ++r) row[r] = load(x + r * x_pitch + d);
+    UQ_UNROLL for (int r = 0; r < R; ++r) row[r] = load(x + r * width + d);
     UQ_UNROLL for (int j = 0; j < 4; ++j) {
-      Vec other = load(y[j] + d);
+      const Vec other = in_register(load(y[j] + d));
       UQ_UNROLL for (int r = 0; r < R; ++r) sum[r][j] = fma(row[r], other, sum[r][j]);
     }
   }
@@ -75,52 +124,49 @@ UQ_INLINE void dot_tile(const float* x, int64_t x_pitch, const T* const* y, int6
   }
 }
 
-// out[r][j] = x[r] . y[span.begin + j], with up to three more columns of junk. The rows of x are padded
-// with zeros to whole vectors, and `stage` holds four of them.
-template <class T>
-void dot_rows(const float* x, int64_t x_pitch, int64_t rows, const Rows<T>& y, Range span, float* out,
-              int64_t out_pitch, float* stage) {
-  const int64_t width = round_up(y.width, kLanes);
-  const int64_t ahead = round_up(ceil_div(4096, width * sizeof(T)), 4);
-  // 16-bit rows that several tiles read are widened once.
-  const bool in_place = y.loadable() && (sizeof(T) == 4 || rows <= 3);
+template <class T, int Lines>
+UQ_NOINLINE void dot_rows_of(const float* x, int64_t rows, const Rows& y, Range span, float* out, int64_t out_pitch,
+                             float* stage) {
+  const int64_t width = round_up(y.width, kLanes), ahead = round_up(ceil_div(kBytesAhead, y.row_bytes()), 4);
+  Prefetcher prefetcher(y, ceil_div(rows, 3) * width / kLanes / 4);
   for (int64_t j = span.begin; j < span.end; j += 4, out += 4) {
     const int64_t n = least<int64_t>(4, span.end - j);
-    auto multiply = [&](auto* const* four) {
-      in_threes(rows, [&](int64_t r, auto tile) {
-        y.prefetch(j + ahead + 4 * r / rows, j + ahead + 4 * (r + tile.value) / rows);
-        dot_tile<tile.value>(x + r * x_pitch, x_pitch, four, width, out + r * out_pitch, out_pitch);
-      });
-    };
-    if (in_place) {
-      const T* four[4];
-      UQ_UNROLL for (int64_t i = 0; i < 4; ++i) four[i] = y[j + least(i, n - 1)];
-      multiply(four);
-    } else {
-      y.stage(j, n, stage, width, width);
-      const float* four[4];
-      UQ_UNROLL for (int64_t i = 0; i < 4; ++i) four[i] = stage + least(i, n - 1) * width;
-      multiply(four);
-    }
+    if (stage) y.stage(j, n, stage, width, width);
+    const T* four[4];
+    UQ_UNROLL for (int64_t i = 0; i < 4; ++i) four[i] = row_of<T>(y, j, least(i, n - 1), stage, width);
+    prefetcher.seek(j + ahead);
+    in_threes(rows, [&](int64_t r, auto tile) UQ_ALWAYS {
+      dot_tile<tile.value, Lines>(x + r * width, four, width, out + r * out_pitch, out_pitch, prefetcher);
+    });
   }
 }
 
+// out[r][j] = x[r] . y[span.begin + j], with up to three more columns of junk. The rows of x are padded
+// with zeros to whole vectors, and `stage` holds four of them.
+inline void dot_rows(const float* x, int64_t rows, const Rows& y, Range span, float* out, int64_t out_pitch,
+                     float* stage) {
+  reading(y, rows, stage, [&](auto t, auto lines, float* staged) {
+    dot_rows_of<decltype(t), lines.value>(x, rows, y, span, out, out_pitch, staged);
+  });
+}
+
 // out[r][d...] += sum over j < n of p[r][j] * y[j][d...], for R rows and V vectors.
-template <int R, int V, class T>
+template <int R, int V, int Lines, class T>
 UQ_INLINE void mix_tile(const float* p, int64_t p_pitch, const T* const* y, int64_t n, int64_t d, float* out,
-                        int64_t out_pitch) {
+                        int64_t width, Prefetcher& prefetcher) {
   Vec sum[R][V] = {};
   for (int64_t j = 0; j < n; ++j) {
+    prefetcher.tick<Lines>();
     Vec weight[R];
     UQ_UNROLL for (int r = 0; r < R; ++r) weight[r] = splat(p[r * p_pitch + j]);
     UQ_UNROLL for (int i = 0; i < V; ++i) {
-      Vec value = load(y[j] + d + i * kLanes);
+      const Vec value = in_register(load(y[j] + d + i * kLanes));
       UQ_UNROLL for (int r = 0; r < R; ++r) sum[r][i] = fma(weight[r], value, sum[r][i]);
     }
   }
   UQ_UNROLL for (int r = 0; r < R; ++r) {
     UQ_UNROLL for (int i = 0; i < V; ++i) {
-      float* to = out + r * out_pitch + d + i * kLanes;
+      float* to = out + r * width + d + i * kLanes;
       store(to, load(to) + sum[r][i]);
     }
   }
@@ -128,72 +174,81 @@ UQ_INLINE void mix_tile(const float* p, int64_t p_pitch, const T* const* y, int6
 
 constexpr int64_t kMixBlock = 16;
 
-// out[r] += sum over j of p[r][j] * y[span.begin + j]. `stage` holds kMixBlock padded rows of y.
-template <class T>
-void mix_rows(const float* p, int64_t p_pitch, int64_t rows, const Rows<T>& y, Range span, float* out,
-              int64_t out_pitch, float* stage) {
-  const int64_t width = round_up(y.width, kLanes);
-  const int64_t share = ceil_div(kMixBlock, ceil_div(rows, 3) * ceil_div(width, 4 * kLanes));
-  const bool in_place = y.loadable() && (sizeof(T) == 4 || rows <= 3);
+template <class T, int Lines>
+UQ_NOINLINE void mix_rows_of(const float* p, int64_t p_pitch, int64_t rows, const Rows& y, Range span, float* out,
+                             float* stage) {
+  const int64_t width = round_up(y.width, kLanes), vectors = width / kLanes;
+  Prefetcher prefetcher(y, ceil_div(rows, 3) * (vectors / 4 + vectors % 4));
   for (int64_t j = span.begin; j < span.end; j += kMixBlock, p += kMixBlock) {
     const int64_t n = least(kMixBlock, span.end - j);
-    int64_t fetched = j + kMixBlock;
-    auto multiply = [&](auto* const* block) {
-      in_threes(rows, [&](int64_t r, auto tile) {
-        auto run = [&](auto vectors, int64_t d) {
-          y.prefetch(fetched, least(fetched + share, j + 2 * kMixBlock));
-          fetched += share;
-          mix_tile<tile.value, vectors.value>(p + r * p_pitch, p_pitch, block, n, d, out + r * out_pitch, out_pitch);
-        };
-        int64_t d = 0;
-        for (; d + 4 * kLanes <= width; d += 4 * kLanes) run(Count<4>{}, d);
-        for (; d < width; d += kLanes) run(Count<1>{}, d);
-      });
-    };
-    if (in_place) {
-      const T* block[kMixBlock];
-      for (int64_t i = 0; i < n; ++i) block[i] = y[j + i];
-      multiply(block);
-    } else {
-      y.stage(j, n, stage, width, width);
-      const float* block[kMixBlock];
-      for (int64_t i = 0; i < n; ++i) block[i] = stage + i * width;
-      multiply(block);
-    }
+    if (stage) y.stage(j, n, stage, width, width);
+    const T* block[kMixBlock];
+    for (int64_t i = 0; i < n; ++i) block[i] = row_of<T>(y, j, i, stage, width);
+    prefetcher.seek(j + kMixBlock);
+    in_threes(rows, [&](int64_t r, auto tile) UQ_ALWAYS {
+      auto mix = [&](auto count, int64_t d) UQ_ALWAYS {
+        mix_tile<tile.value, count.value, Lines>(p + r * p_pitch, p_pitch, block, n, d, out + r * width, width,
+                                                 prefetcher);
+      };
+      int64_t d = 0;
+      for (; d + 4 * kLanes <= width; d += 4 * kLanes) mix(Count<4>{}, d);
+      for (; d < width; d += kLanes) mix(Count<1>{}, d);
+    });
   }
+}
+
+// out[r] += sum over j of p[r][j] * y[span.begin + j]. The rows of `out` are padded to whole vectors, and
+// `stage` holds kMixBlock of them.
+inline void mix_rows(const float* p, int64_t p_pitch, int64_t rows, const Rows& y, Range span, float* out,
+                     float* stage) {
+  reading(y, rows, stage, [&](auto t, auto lines, float* staged) {
+    mix_rows_of<decltype(t), lines.value>(p, p_pitch, rows, y, span, out, staged);
+  });
 }
 
 // The broadcast operand of `lane_product` must have a multiple of this many rows.
 constexpr int64_t kLaneRows = 8;
 
-// c[m] = init(c[m], i) + sum over k < depth of a[m * a_pitch + k * a_step] * b[k], for m < rows.
-// Rows of b and c are V vectors long, and `init` gets each vector of c with its index i < V.
-template <int V, class Init>
-__attribute__((noinline)) void lane_product(const float* a, int64_t a_pitch, int64_t a_step, int64_t rows,
-                                            const float* b, int64_t depth, float* c, Init init) {
+// c[m] = c[m] * keep + sum over k < depth of a[m * a_pitch + k * a_step] * b[k], for m < rows. Rows of b and
+// c are V vectors long, as is `keep`; if it is null, c is overwritten. Meanwhile `soon` of `next` is
+// prefetched.
+template <int V>
+UQ_NOINLINE void lane_product(const float* a, int64_t a_pitch, int64_t a_step, int64_t rows, const float* b,
+                              int64_t depth, float* c, const Vec* keep, const Rows& next, Range soon) {
   constexpr int M = kRegisters == 32 || V == 1 ? 8 : 4;
+  // Ticking slows the arithmetic by a sixth, which pays only when there is much to fetch.
+  const int64_t tiles = ceil_div(rows, M), share = ceil_div(soon.size(), tiles);
+  const bool ticking = soon.size() >= 24;
+  Prefetcher prefetcher(next, tiles * (depth / 2) / greatest<int64_t>(soon.size(), 1));
+  prefetcher.seek(soon.begin);
   for (int64_t first = 0; first < rows; first += M, a += M * a_pitch, c += M * V * kLanes) {
     Vec sum[M][V] = {};
-#pragma GCC unroll 2
-    for (int64_t k = 0; k < depth; ++k) {
+    auto multiply = [&](int64_t k) UQ_ALWAYS {
       Vec lanes[V];
       UQ_UNROLL for (int i = 0; i < V; ++i) lanes[i] = load(b + (k * V + i) * kLanes);
       UQ_UNROLL for (int m = 0; m < M; ++m) {
-        Vec x = splat(a[m * a_pitch + k * a_step]);
+        const Vec x = splat(a[m * a_pitch + k * a_step]);
         UQ_UNROLL for (int i = 0; i < V; ++i) sum[m][i] = fma(x, lanes[i], sum[m][i]);
       }
+    };
+    int64_t k = 0;
+    if (!ticking) next.prefetch({soon.begin, least(soon.begin + share, soon.end)});
+    soon.begin += share;
+    for (; ticking && k + 1 < depth; k += 2) {
+      prefetcher.tick<1>();
+      multiply(k);
+      multiply(k + 1);
     }
+#pragma GCC unroll 2
+    for (; k < depth; ++k) multiply(k);
     UQ_UNROLL for (int m = 0; m < M; ++m) {
       UQ_UNROLL for (int i = 0; i < V; ++i) {
         float* to = c + (m * V + i) * kLanes;
-        store(to, init(to, i, sum[m][i]));
+        store(to, keep ? fma(load(to), keep[i], sum[m][i]) : sum[m][i]);
       }
     }
   }
 }
-
-constexpr auto overwrite = [](const float*, int, Vec sum) { return sum; };
-constexpr auto accumulate = [](const float* c, int, Vec sum) { return load(c) + sum; };
 
 }  // namespace
 }  // namespace uq

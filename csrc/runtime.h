@@ -6,6 +6,8 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#else
+#include <pthread.h>
 #endif
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -30,26 +32,32 @@ constexpr T greatest(T a, T b) {
 constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
 constexpr int64_t round_up(int64_t n, int64_t d) { return ceil_div(n, d) * d; }
 
-// The size of part `i` when `n` things are cut into `parts` nearly equal ones.
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
 };
+
+// Part `i` of `n` things cut into `parts` nearly equal ones.
 inline Range part_of(int64_t n, int64_t parts, int64_t i) { return {n * i / parts, n * (i + 1) / parts}; }
+
+// `count` of the `parts` parts of `whole`, from part `first`.
+inline Range share_of(Range whole, int64_t parts, int64_t first, int64_t count) {
+  return {whole.begin + whole.size() * first / parts, whole.begin + whole.size() * (first + count) / parts};
+}
 
 template <class T>
 UQ_INLINE T& at(const View& x, int64_t i, int64_t j = 0, int64_t k = 0) {
   return static_cast<T*>(x.data)[i * x.stride[0] + j * x.stride[1] + k * x.stride[2]];
 }
 
-// Uninitialised rows of `length` elements, each on its own cache lines. Made outside parallel regions, so
-// that std::bad_alloc reaches Python.
+// Uninitialised rows of `length` elements, aligned to cache lines if T's size divides one. Made outside parallel
+// regions, so that std::bad_alloc reaches Python.
 template <class T>
 class Buffer {
  public:
   Buffer(int64_t rows, int64_t length)
       : pitch(round_up(length, kCacheLine / sizeof(T))),
-        data_(static_cast<T*>(operator new(rows * pitch * sizeof(T), std::align_val_t(kCacheLine)))) {}
+        data_(static_cast<T*>(operator new(rows* pitch * sizeof(T), std::align_val_t(kCacheLine)))) {}
   ~Buffer() { operator delete(data_, std::align_val_t(kCacheLine)); }
   Buffer(const Buffer&) = delete;
   T* operator[](int64_t row) const { return data_ + row * pitch; }
@@ -61,7 +69,7 @@ class Buffer {
 };
 
 template <class T>
-UQ_INLINE void fill(T* to, int64_t n, T value) {
+UQ_INLINE void fill(T* to, int64_t n, const T& value) {
   for (int64_t i = 0; i < n; ++i) to[i] = value;
 }
 
@@ -74,32 +82,49 @@ struct FlushSubnormals {
 #endif
 };
 
+#ifdef _OPENMP
+constexpr int64_t kWorthThreads = 1 << 16;
+#else
+constexpr int64_t kWorthThreads = 1 << 22;  // they are started anew each time
+#endif
+
 // All threads or one, never a few: libgomp ends the threads that a smaller team leaves out, and PyTorch,
 // whose pool this is, would have to start them again. `work` counts multiply-adds, roughly.
-inline int64_t threads_for([[maybe_unused]] int64_t work, [[maybe_unused]] int64_t threads) {
+inline int64_t threads_for(int64_t work, int64_t threads) { return work >= kWorthThreads ? threads : 1; }
+
+// Calls run(argument) on up to `threads` threads, this one among them.
+inline void on_threads(int64_t threads, void* (*run)(void*), void* argument) {
+  if (threads == 1) return void(run(argument));
 #ifdef _OPENMP
-  if (work >= 1 << 16) return threads;
+#pragma omp parallel num_threads(threads)
+  run(argument);
+#else
+  Buffer<pthread_t> others(1, threads);
+  int64_t started = 0;
+  while (started + 1 < threads && !pthread_create(others[0] + started, nullptr, run, argument)) ++started;
+  run(argument);
+  while (started) pthread_join(others[0][--started], nullptr);
 #endif
-  return 1;
 }
 
 // Calls body(task, thread). No result may depend on which thread takes which task.
 template <class Body>
-void parallel_for(int64_t tasks, [[maybe_unused]] int64_t threads, Body body) {
-#ifdef _OPENMP
-  if (threads > 1 && tasks > 1) {
-    const int64_t chunk = greatest<int64_t>(1, tasks / (16 * threads));
-#pragma omp parallel num_threads(threads)
-    {
-      [[maybe_unused]] FlushSubnormals flush;
-#pragma omp for schedule(dynamic, chunk) nowait
-      for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+void parallel_for(int64_t tasks, int64_t threads, Body body) {
+  struct Queue {
+    Body body;
+    const int64_t tasks, chunk;
+    int64_t next_task = 0, next_thread = 0;
+  } queue{body, tasks, greatest<int64_t>(1, tasks / (32 * threads))};
+  auto work = [](void* argument) -> void* {
+    [[maybe_unused]] FlushSubnormals flush;
+    Queue& q = *static_cast<Queue*>(argument);
+    const int64_t thread = __atomic_fetch_add(&q.next_thread, 1, __ATOMIC_RELAXED);
+    for (int64_t first; (first = __atomic_fetch_add(&q.next_task, q.chunk, __ATOMIC_RELAXED)) < q.tasks;) {
+      for (int64_t task = first; task < least(first + q.chunk, q.tasks); ++task) q.body(task, thread);
     }
-    return;
-  }
-#endif
-  [[maybe_unused]] FlushSubnormals flush;
-  for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return nullptr;
+  };
+  on_threads(tasks > 1 ? threads : 1, work, &queue);
 }
 
 // Into how many parts, from `fewest` to `most`, to cut each of `jobs` so that the threads finish together.
@@ -117,14 +142,26 @@ UQ_INLINE void with_type(int64_t dtype, Body body) {
   body(Float16{});
 }
 
+inline int64_t size_of(int64_t dtype) { return dtype == kFloat32 ? 4 : 2; }
+
+// The address of an element of a floating-point tensor.
+inline char* address(const View& x, int64_t dtype, int64_t i, int64_t j = 0, int64_t k = 0) {
+  return static_cast<char*>(x.data) + (i * x.stride[0] + j * x.stride[1] + k * x.stride[2]) * size_of(dtype);
+}
+
 // `n` elements, `step` apart, as floats.
 template <class T>
 UQ_INLINE void widen(const T* from, int64_t step, int64_t n, float* to) {
   int64_t i = 0;
   if (step == 1) {
+#pragma GCC unroll 4
     for (; i + kLanes <= n; i += kLanes) store(to + i, load(from + i));
   }
   for (; i < n; ++i) to[i] = to_float(from[i * step]);
+}
+
+UQ_NOINLINE void widen(const char* from, int64_t dtype, int64_t step, int64_t n, float* to) {
+  with_type(dtype, [&](auto x) { widen(reinterpret_cast<const decltype(x)*>(from), step, n, to); });
 }
 
 }  // namespace

@@ -5,17 +5,22 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(UQ_EMULATE_X86)
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
-#elif defined(UQ_AVX512) || defined(UQ_AVX2)
+#if defined(UQ_AVX512) || defined(UQ_AVX2)
+// GCC 12 warns about the deliberately undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(UQ_NEON)
 #include <arm_neon.h>
 #endif
 
-#define UQ_INLINE inline __attribute__((always_inline))
+#define UQ_ALWAYS __attribute__((always_inline))
+#define UQ_INLINE inline UQ_ALWAYS
+#define UQ_NOINLINE __attribute__((noinline))
 #define UQ_UNROLL _Pragma("GCC unroll 16")
 
 namespace uq {
@@ -119,6 +124,14 @@ UQ_INLINE Quad sum4(Vec a, Vec b, Vec c, Vec d) {
 }
 
 #endif
+
+// Stops the compiler from folding a load into each of its uses, which would repeat it.
+UQ_INLINE Vec in_register(Vec x) {
+#ifdef __AVX2__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 UQ_INLINE float lane_sum(Vec x) {
   float total = 0;

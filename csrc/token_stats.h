@@ -9,7 +9,7 @@ namespace uq {
 namespace {
 
 // With e = exp(x - top): sum of e, and moment, the sum of e * (x - top).
-struct alignas(32) Softmax {
+struct Softmax {
   double top = kLowest, sum = 0, moment = 0;
 
   void raise_to(double higher) {
@@ -30,7 +30,7 @@ struct alignas(32) Softmax {
 
   // Adds n logits, a multiple of kStep, and prefetches as many from `next`.
   template <class T>
-  void add(const T* x, int64_t n, const T* next) {
+  UQ_NOINLINE void add(const T* x, int64_t n, const T* next) {
     Vec tops[4] = {splat(top), splat(top), splat(top), splat(top)};
     for (int64_t j = 0; j < n; j += kStep) {
       UQ_UNROLL for (int i = 0; i < 4; ++i) tops[i] = max(load(x + j + i * kLanes), tops[i]);
@@ -61,7 +61,7 @@ struct alignas(32) Softmax {
     const double log_sum = __builtin_log(sum);
     at<float>(a.entropy, row) = log_sum - moment / sum;
     at<float>(a.logprob, row) = target_logit - top - log_sum;
-    at<float>(a.logsumexp, row) = top + log_sum;
+    at<float>(a.logsumexp, row) = top == kInf ? top : top + log_sum;
   }
 };
 

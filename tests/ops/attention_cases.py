@@ -75,6 +75,4 @@ def check_attention_mass(backend, q, k, v, *, mass="summed", layout=torch.clone,
     _assert_mass(got, start, exact, oracle.attention(q, k, v, torch.float32, **options)[2])
 
 
-both_ops = pytest.mark.parametrize(
-    "check", [check_attention, check_attention_mass], ids=["fused", "from_lse"]
-)
+both_ops = pytest.mark.parametrize("check", [check_attention, check_attention_mass], ids=["fused", "from_lse"])

@@ -90,9 +90,7 @@ def assert_accurate(got, exact, plain, what="result"):
     assert got.shape == exact.shape, what
     assert got.dtype == plain.dtype, what
     finite = exact.isfinite()
-    torch.testing.assert_close(
-        got[~finite].double(), exact[~finite], equal_nan=True, msg=f"{what}: inf or NaN"
-    )
+    torch.testing.assert_close(got[~finite].double(), exact[~finite], equal_nan=True, msg=f"{what}: inf or NaN")
     if not finite.any():
         return
     rounding = max(torch.finfo(got.dtype).eps / 2, 32 * torch.finfo(torch.float32).eps)

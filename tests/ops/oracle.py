@@ -13,9 +13,7 @@ def key_count(k, block_table=None, **_):
     return k.shape[2] if block_table is None else block_table.shape[1] * k.shape[1]
 
 
-def seen_keys(
-    q, k, *, key_mask=None, kv_len=None, causal=True, window=None, positions=None, block_table=None, **_
-):
+def seen_keys(q, k, *, key_mask=None, kv_len=None, causal=True, window=None, positions=None, block_table=None, **_):
     """For each sequence and row, the list of the slots that it sees."""
     rows, keys = q.shape[2], key_count(k, block_table)
     seen = []
@@ -30,9 +28,7 @@ def seen_keys(
         seen.append([])
         for own in range(length - rows, length):
             row = [j for j in slots if j <= own] if causal else slots
-            seen[b].append(
-                row if window is None else [j for j in row if position[own] - position[j] < window]
-            )
+            seen[b].append(row if window is None else [j for j in row if position[own] - position[j] < window])
     return seen
 
 
@@ -78,9 +74,7 @@ def token_stats(logits, targets):
     lse = logits.logsumexp(1)
     logp = logits - lse[:, None]
     entropy = -torch.where(logp == -math.inf, 0, logp.exp() * logp).sum(1)
-    logprob = [
-        row[t] if 0 <= t < len(row) else math.nan for row, t in zip(logp, targets.tolist(), strict=True)
-    ]
+    logprob = [row[t] if 0 <= t < len(row) else math.nan for row, t in zip(logp, targets.tolist(), strict=True)]
     return entropy, torch.tensor(logprob, dtype=logits.dtype), lse
 
 

@@ -147,21 +147,15 @@ def test_no_unit_stride_anywhere(backend, check, rows, mass):
         "sinks": rand(2),
     }
     options = {name: scattered(x) for name, x in options.items()}
-    check(
-        backend, *map(scattered, inputs(2, 1, rows=rows)), window=60, mass=mass, layout=scattered, **options
-    )
+    check(backend, *map(scattered, inputs(2, 1, rows=rows)), window=60, mass=mass, layout=scattered, **options)
 
 
 @every_row_count
 def test_cache_and_mask_expanded_over_the_batch(backend, rows):
     q, k, v = inputs(rows=rows)
     k, v, key_mask = k[:1], v[:1], random_mask(1, 90)
-    shared = backend(
-        "attention", q, k.expand(2, -1, -1, -1), v.expand(2, -1, -1, -1), key_mask=key_mask.expand(2, -1)
-    )
-    out, _ = check_attention(
-        backend, q, k.repeat(2, 1, 1, 1), v.repeat(2, 1, 1, 1), key_mask=key_mask.repeat(2, 1)
-    )
+    shared = backend("attention", q, k.expand(2, -1, -1, -1), v.expand(2, -1, -1, -1), key_mask=key_mask.expand(2, -1))
+    out, _ = check_attention(backend, q, k.repeat(2, 1, 1, 1), v.repeat(2, 1, 1, 1), key_mask=key_mask.repeat(2, 1))
     torch.testing.assert_close(shared, out)
 
 

@@ -39,9 +39,7 @@ def test_twenty_five_beams(backend, dtype, reduce):
 
 @seeded(20)
 @given(
-    shape=st.tuples(
-        st.integers(1, 3), st.sampled_from([1, 2, 5, 33, 70]), st.sampled_from([1, 2, 9, 64, 131])
-    ),
+    shape=st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 5, 33, 70]), st.sampled_from([1, 2, 9, 64, 131])),
     dtype=st.sampled_from(DTYPES),
     threshold=st.sampled_from([-inf, 0.05, 0.3, 0.9, inf]),
     reduce=st.sampled_from(["min", "mean"]),
@@ -50,9 +48,7 @@ def test_any_shape(backend, shape, dtype, threshold, reduce):
     check(backend, *inputs(*shape, dtype), threshold, reduce)
 
 
-@pytest.mark.parametrize(
-    ("reduce", "lowest", "index"), [("min", [0.25, 0.25, inf], 2), ("mean", [0.25, 0.5, inf], 1)]
-)
+@pytest.mark.parametrize(("reduce", "lowest", "index"), [("min", [0.25, 0.25, inf], 2), ("mean", [0.25, 0.5, inf], 1)])
 def test_worked_example(backend, reduce, lowest, index):
     confidence = torch.tensor([0.0, 0.25, 0.75, 1.0]).expand(1, 3, 4)
     span_ids = torch.tensor([[[-1, 0, 1, 1], [-1, 0, 0, -1], [-1, -1, -1, -1]]])

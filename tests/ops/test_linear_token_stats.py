@@ -19,9 +19,7 @@ from tests.ops.harness import (
 
 
 def inputs(rows, width, vocabulary, dtype=torch.float32):
-    return randn(rows, width, dtype=dtype, seed=1), (3 * width**-0.5 * randn(vocabulary, width, seed=2)).to(
-        dtype
-    )
+    return randn(rows, width, dtype=dtype, seed=1), (3 * width**-0.5 * randn(vocabulary, width, seed=2)).to(dtype)
 
 
 def check(backend, hidden, weight, targets=None, bias=None, softcap=None):
@@ -33,9 +31,7 @@ def check(backend, hidden, weight, targets=None, bias=None, softcap=None):
         return oracle.token_stats(logits if softcap is None else (logits / softcap).tanh() * softcap, targets)
 
     stats = backend("linear_token_stats", hidden, weight, targets, bias=bias, softcap=softcap)
-    for name, *values in zip(
-        stats._fields, stats, expected(torch.float64), expected(torch.float32), strict=True
-    ):
+    for name, *values in zip(stats._fields, stats, expected(torch.float64), expected(torch.float32), strict=True):
         assert_accurate(*values, name)
     return stats
 
@@ -65,9 +61,19 @@ def test_odd_vocabulary(backend):
     check(backend, *inputs(3, 16, 32001, torch.bfloat16), torch.tensor([0, 16000, 32000]))
 
 
-@pytest.mark.parametrize("shape", [(600, 24, 300), (20, 2100, 70)], ids=["many rows", "wide"])
-def test_large_dimensions(backend, shape):
-    check(backend, *inputs(*shape))
+def test_wide_hidden_state(backend):
+    check(backend, *inputs(20, 2100, 70))
+
+
+@pytest.mark.parametrize("softcap", [None, 8.0])
+def test_hundreds_of_rows(backend, softcap):
+    bias = randn(4200, dtype=torch.bfloat16)
+    bias[:2100] = -math.inf
+    hidden, weight = inputs(520, 16, 4200, torch.bfloat16)
+    with torch.autocast("cpu"):
+        stats = backend("linear_token_stats", hidden, weight, bias=bias, softcap=softcap)
+    expected = check(backend, hidden, weight, torch.arange(520) * 9 - 20, bias, softcap)
+    assert torch.equal(stats.entropy, expected.entropy)
 
 
 @pytest.mark.parametrize("rows", [2, 20])

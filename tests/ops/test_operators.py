@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.ops.attention_cases import inputs, int32, random_mask
 from tests.ops.harness import assert_same_bits, rand, randn
@@ -60,3 +62,12 @@ def test_inference_mode(backend):
     expected = backend("attention", q, k, v)
     with torch.inference_mode():
         assert torch.equal(backend("attention", q.clone(), k.clone(), v.clone()), expected)
+
+
+def test_an_eager_call_is_an_operator_to_whoever_watches(backend):
+    logits = backend.place(randn(2, 20))
+    graph = make_fx(lambda x: ops.token_stats(x, backend=backend.name).entropy)(logits).graph
+    assert torch.ops.uqkernels.token_stats.default in [node.target for node in graph.nodes]
+    with FakeTensorMode() as mode:
+        fake = mode.from_tensor(logits)
+    assert ops.token_stats(fake, backend=backend.name).entropy.shape == (2,)

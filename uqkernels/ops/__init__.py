@@ -108,7 +108,7 @@ def attention(
         window, positions, softcap, _float32(sinks), block_table,
     )  # fmt: skip
     out, lse = _library.attention(backend, _constant(q), _constant(k), _constant(v), *options)
-    return (out.transpose(1, 2), lse) if return_lse else out.transpose(1, 2)
+    return (out, lse) if return_lse else out
 
 
 def attention_mass(

@@ -1,7 +1,8 @@
 """The ops as `torch.ops.uqkernels.*`, so that `torch.compile` and CUDA graphs see one opaque call each.
 
 The arguments are checked here, behind the operator, so that no route reaches a kernel unchecked.
-`Library.impl` is used because `torch.library.custom_op` costs several times as much a call.
+`Library.impl` is used because `torch.library.custom_op` costs several times as much a call. Even so the
+trip into C++ and back costs as much as a short decode kernel, and a plain eager call skips it.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,21 @@ _OPTIONS = (
     "int? window, Tensor? positions, float? softcap, Tensor? sinks, Tensor? block_table"
 )
 
+_PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
+
+
+def _unwatched(args: tuple[Any, ...]) -> bool:
+    """Whether no compiler, tracer, profiler, mode or tensor subclass could tell that the dispatcher was skipped."""
+    return not (
+        torch.compiler.is_compiling()
+        or not _PLAIN.issuperset(map(type, args))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
+
 
 def _operator(signature: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,14 +44,20 @@ def _operator(signature: str, fake: Callable[..., Any]) -> Callable[[Callable[..
         _LIBRARY.define(name + signature)
         _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"uqkernels::{name}", fake, lib=_LIBRARY)
-        return getattr(torch.ops.uqkernels, name).default
+        operator = getattr(torch.ops.uqkernels, name).default
+
+        def call(*args: Any) -> Any:
+            return function(*args) if _unwatched(args) else operator(*args)
+
+        return call
 
     return register
 
 
 def _attention_outputs(backend: str | None, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, heads, rows, size = q.shape
-    return q.new_empty(batch, rows, heads, size), q.new_empty(batch, heads, rows, dtype=torch.float32)
+    out = q.new_empty(batch, rows, heads, size).transpose(1, 2)
+    return out, q.new_empty(batch, heads, rows, dtype=torch.float32)
 
 
 def _stats_outputs(backend: str | None, x: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -57,9 +79,9 @@ def _rerank_outputs(backend: str | None, confidence: Tensor, *_: Any) -> tuple[T
 
 @_operator(f"(str? backend, Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)", _attention_outputs)
 def attention(backend: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """`out` comes back as contiguous [B, Q, H, D], the order that the output projection reads.
+    """`out` [B, H, Q, D] lies in memory as [B, Q, H, D], the order that the output projection reads.
 
-    A backend returns [B, H, Q, D], and saves a copy here by laying it out in that order.
+    A backend saves a copy here by laying it out so.
     """
     options = AttentionOptions(*rest)
     _checks.attention(q, k, v, options)
@@ -67,7 +89,10 @@ def attention(backend: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) 
         out, lse = _attention_outputs(backend, q)
         return out.zero_(), lse.fill_(-torch.inf) if options.sinks is None else lse.copy_(options.sinks[:, None])
     out, lse = _dispatch.run("attention", backend, q, k, v, options)
-    return out.transpose(1, 2).contiguous(), lse.contiguous()
+    _, heads, rows, size = out.shape
+    if out.stride() != (rows * heads * size, size, heads * size, 1):
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)
+    return out, lse.contiguous()
 
 
 @_operator(f"(str? backend, Tensor q, Tensor k, Tensor lse, {_OPTIONS}) -> ()", lambda *_: None)

@@ -19,6 +19,10 @@ except ImportError as error:
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
+# The fused kernel reads all of `hidden` for every 64 tokens, which is cheap only while it stays in the cache.
+_MOST_FUSED_ROWS = 512
+_BLAS_TOKENS = 2048
+
 
 def instruction_set() -> str | None:
     """The kernels in use ("avx512", "avx2", "neon" or "portable"), or None where they are not built."""
@@ -44,20 +48,19 @@ def unsupported(op: str, first: Tensor, *rest: object) -> str | None:
     return None
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor | None, out: Tensor | None, lse: Tensor, o: AttentionOptions
-) -> None:
+def _attend(q: Tensor, k: Tensor, v: Tensor | None, out: Tensor | None, lse: Tensor, o: AttentionOptions) -> None:
     _C.attention(
         q, k, v, out, lse, o.key_mask, o.kv_len, o.mass, o.row_weight, o.positions, o.sinks, o.block_table,
-        o.scale, o.softcap or 0.0, o.causal, o.window or 0, _DTYPES[q.dtype], torch.get_num_threads(),
+        float(o.scale), float(o.softcap or 0), o.causal, o.window or 0, _DTYPES[q.dtype], torch.get_num_threads(),
     )  # fmt: skip
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
     batch, heads, rows, size = q.shape
-    out, lse = q.new_empty((batch, rows, heads, size)), q.new_empty((batch, heads, rows), dtype=torch.float32)
+    out = q.new_empty_strided((batch, heads, rows, size), (rows * heads * size, size, heads * size, 1))
+    lse = q.new_empty((batch, heads, rows), dtype=torch.float32)
     _attend(q, k, v, out, lse, o)
-    return out.transpose(1, 2), lse
+    return out, lse
 
 
 def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:
@@ -66,7 +69,7 @@ def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> No
 
 def topk_mask(scores: Tensor, eligible: Tensor, ratio: float) -> Tensor:
     mask = eligible.new_empty(eligible.shape)
-    _C.topk_mask(scores, eligible, mask, ratio, _DTYPES[scores.dtype], torch.get_num_threads())
+    _C.topk_mask(scores, eligible, mask, float(ratio), _DTYPES[scores.dtype], torch.get_num_threads())
     return mask
 
 
@@ -81,12 +84,39 @@ def token_stats(logits: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor,
     return stats
 
 
+def _linear_token_stats_by_blas(
+    hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """PyTorch multiplies one slice of the vocabulary at a time, and the slices merge by the chain rule."""
+    hidden = hidden.float()
+    target_logit = hidden.new_full((len(hidden),), torch.nan)
+    slices = []
+    for first in range(0, len(weight), _BLAS_TOKENS):
+        tokens = slice(first, first + _BLAS_TOKENS)
+        # Not `linear` or `@`, which an enclosing autocast would round to 16 bits.
+        logits = torch.mm(hidden, weight[tokens].float().T, out=hidden.new_empty(0))
+        if bias is not None:
+            logits += bias[tokens]
+        if softcap is not None:
+            logits.div_(softcap).tanh_().mul_(softcap)
+        if targets is not None:
+            inside = (targets - first).clamp(0, logits.shape[1] - 1)
+            target_logit = logits.gather(1, inside[:, None])[:, 0].where(inside + first == targets, target_logit)
+        slices.append(token_stats(logits, None))
+    entropies, _, lses = (torch.stack(column, dim=1) for column in zip(*slices, strict=True))
+    between, _, lse = token_stats(lses, None)
+    within = (lses.softmax(1) * entropies).where(lses != -torch.inf, 0.0).sum(1)
+    return between + within, target_logit - lse, lse
+
+
 def linear_token_stats(
     hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if len(hidden) > _MOST_FUSED_ROWS:
+        return _linear_token_stats_by_blas(hidden, weight, targets, bias, softcap)
     stats = _empty_stats(hidden)
     _C.linear_token_stats(
-        hidden, weight, targets, bias, *stats, softcap or 0.0, _DTYPES[hidden.dtype], torch.get_num_threads()
+        hidden, weight, targets, bias, *stats, float(softcap or 0), _DTYPES[hidden.dtype], torch.get_num_threads()
     )
     return stats
 
@@ -102,6 +132,6 @@ def beam_rerank(
     )
     _C.beam_rerank(
         confidence, span_ids, valid, *results,
-        threshold, reduce == "mean", _DTYPES[confidence.dtype], torch.get_num_threads(),
+        float(threshold), reduce == "mean", _DTYPES[confidence.dtype], torch.get_num_threads(),
     )  # fmt: skip
     return results

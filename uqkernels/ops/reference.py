@@ -1,5 +1,10 @@
 """The definition of each op in plain PyTorch. It runs on any device, and stores what the kernels do not."""
 
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, inf, nan
@@ -9,6 +14,19 @@ from uqkernels.ops._options import AttentionOptions, key_shape
 
 def unsupported(op: str, *args: object) -> str | None:
     return None
+
+
+def _in_float32(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a caller's autocast from rounding the matrix products to 16 bits."""
+
+    @functools.wraps(op)
+    def run(first: Tensor, *rest: Any, **named: Any) -> Any:
+        device = first.device.type
+        available = torch.amp.is_autocast_available(device)
+        with torch.autocast(device, enabled=False) if available else contextlib.nullcontext():
+            return op(first, *rest, **named)
+
+    return run
 
 
 def _per_head(x: Tensor, heads: int, block_table: Tensor | None) -> Tensor:
@@ -60,6 +78,7 @@ def _add_mass(p: Tensor, visible: Tensor, o: AttentionOptions) -> None:
     o.mass.add_(p.sum(2) if o.mass.dim() == 3 else p.sum((1, 2)))
 
 
+@_in_float32
 def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
     visible = _visible(q, k, o)
     scores = _scores(q, k, visible, o)
@@ -72,6 +91,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
     return (p @ values).to(q.dtype), lse
 
 
+@_in_float32
 def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:
     visible = _visible(q, k, o)
     _add_mass(_probabilities(_scores(q, k, visible, o), visible, lse), visible, o)
@@ -100,6 +120,7 @@ def token_stats(logits: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor,
     return entropy, logprob, logits.logsumexp(-1)
 
 
+@_in_float32
 def linear_token_stats(
     hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
