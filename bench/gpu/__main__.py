@@ -105,7 +105,7 @@ def main(argv: list[str] | None = None) -> int:
             parser.exit(2, "PyTorch finds no GPU here. --rehearse runs the same steps on the CPU.\n")
         out.write_text(json.dumps({"format": 1, "rehearsal": args.rehearse, "steps": outcomes}, indent=2) + "\n")
         _show(step, outcomes[step])
-    print(f"Wrote {out}" + (". A rehearsal's times are the interpreter's, and mean nothing." if args.rehearse else ""))
+    print(f"Wrote {out}" + (". A rehearsal's times mean nothing." if args.rehearse else ""))
     return int(any(outcome["status"] != "ok" for outcome in outcomes.values()))
 
 

@@ -28,5 +28,5 @@ def _search(rig: Rig, beams: int, tokens: int) -> dict[str, Any]:
 
 
 def measurements(rig: Rig) -> Measurements:
-    beams, tokens = rig.pick((25, 20), (3, 3))
+    beams, tokens = rig.pick((25, 20), (3, 2))
     yield f"{beams} beams of {tokens} tokens", partial(_search, rig, beams, tokens)

@@ -19,6 +19,10 @@ class Llava:
     def __init__(self, rig: Rig) -> None:
         self.rig = rig
         self.model = models.llava(rig.pick("7b", "toy"), torch.bfloat16, rig.device)
+        if rig.rehearse:  # The interpreter would spend most of its time on the vocabulary.
+            head = self.model.lm_head
+            head.weight.data = head.weight.data[:256]
+            head.out_features = self.model.config.text_config.vocab_size = 256
         self.inputs = models.prompt(self.model)
         self.prompt_length = self.inputs["input_ids"].shape[1]
 

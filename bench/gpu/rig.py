@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -81,10 +82,13 @@ class Rig:
 
     def race(self, timers: Mapping[str, Timer], rounds: int = 7) -> dict[str, float]:
         contest = Race(timers)
-        if not self.rehearse:
+        if self.rehearse:  # The checks have been through the interpreter, so a model need not go again.
+            with mock.patch.dict(_dispatch._PREFERENCE, cpu=("reference",)):
+                contest.round()
+        else:
             contest.warm_up()
-        for _ in range(self.pick(rounds, 1)):
-            contest.round()
+            for _ in range(rounds):
+                contest.round()
         return contest.medians()
 
     @functools.cached_property

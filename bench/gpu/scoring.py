@@ -170,7 +170,7 @@ def _in_graphs(llava: Llava, answer: uq.Answer) -> dict[str, Any]:
 
 def measurements(rig: Rig) -> Measurements:
     llava = Llava(rig)
-    (answer,) = uq.generate(llava.model, llava.inputs, max_new_tokens=rig.pick(32, 3))
+    (answer,) = uq.generate(llava.model, llava.inputs, max_new_tokens=rig.pick(32, 2))
     yield "eager", partial(_eager, llava, answer)
     # Last, since a capture that fails can leave the device unusable.
     yield "in CUDA graphs", partial(_in_graphs, llava, answer)

@@ -136,7 +136,7 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(gpu: Chip, groups: int, folded_rows: int, size: int, itemsize: int, paged: bool) -> _Plan:
+def _plan(gpu: Chip, groups: int, folded_rows: int, size: int, itemsize: int, paged: bool, elaborate: bool) -> _Plan:
     block_d = max(16, power_of_two(size))
     if itemsize == 4:  # No matrix units, and both operands pass through registers.
         block_m = 16 if folded_rows <= 16 or block_d > 128 else 32
@@ -145,9 +145,9 @@ def _plan(gpu: Chip, groups: int, folded_rows: int, size: int, itemsize: int, pa
         plenty = folded_rows > 64 and groups * cdiv(folded_rows, 128) >= 2 * gpu.multiprocessors
         block_m = 16 if folded_rows <= 16 else 128 if plenty and block_d <= 128 else 64
         warps = 8 if block_m * block_d > 64 * 128 or block_m == 128 else 4
-        # The most that does not spill. Only Hopper multiplies straight from shared memory, and paging costs a
-        # thread an address for each of its keys.
-        crowded = block_m > 16 and (gpu.capability != 90 or (paged and warps == 4))
+        # The most that does not spill. Only Hopper multiplies straight from shared memory, and pages,
+        # positions and a soft cap each take registers.
+        crowded = block_m > 16 and (gpu.capability != 90 or paged or elaborate)
         block_n = 32 if block_d > 128 or (block_d == 128 and crowded) else 64
     stages = gpu.stages(2 * block_n * block_d * itemsize, block_m * (block_d * itemsize + block_n * 4), 3)
     if paged:  # Triton gives half of the pipeline's depth to the page numbers.
@@ -165,7 +165,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
     kv_heads, keys = key_shape(k, o.block_table)
     group = heads // kv_heads
     page = page_size(k, o)
-    plan = _plan(chip(q.device), batch * kv_heads, rows * group, size, q.element_size(), page is not None)
+    elaborate = o.softcap is not None or (o.window is not None and o.positions is not None)
+    plan = _plan(chip(q.device), batch * kv_heads, rows * group, size, q.element_size(), page is not None, elaborate)
     block_m, block_n, _ = plan.blocks
     # A share is a whole block of keys if that fills the chip, and never has fewer keys than rows.
     splits = min(plan.most_splits, max(cdiv(keys, block_n), min(plan.splits_to_fill, cdiv(keys, block_m))))
