@@ -6,6 +6,7 @@ from uqkernels.hf import backend as _backend
 from uqkernels.tlc import TLCConfig, caption, token_confidence
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.api import generate, observe, prepare, score
+from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import VAUQConfig, preset
 from uqkernels.vauq.heatmap import heatmap
 from uqkernels.vauq.parts import Part, Parts
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Answer",
+    "Calibration",
     "InputError",
     "Part",
     "Parts",

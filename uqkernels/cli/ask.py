@@ -11,12 +11,13 @@ from PIL import Image
 from rich.table import Table
 from rich.text import Text
 
-from uqkernels.cli import _common, _vauq
+from uqkernels.cli import _calibration, _common, _vauq
 from uqkernels.errors import InputError
 from uqkernels.hf import loading
 from uqkernels.images import read_image
 from uqkernels.vauq import api, heatmap
 from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import check_depth
 from uqkernels.vauq.parts import Parts
 
@@ -35,7 +36,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
     _common.add_json_option(parser)
     _vauq.add_vauq_options(parser)
+    _calibration.add_option(parser)
     _common.add_model_options(parser)
+    _calibration.leave_model_open(parser)
     parser.set_defaults(run=run)
 
 
@@ -59,15 +62,18 @@ def _check(args: argparse.Namespace) -> None:
         check_depth(args.layers, config.get_text_config(decoder=True).num_hidden_layers)
 
 
-def _answer(args: argparse.Namespace, loaded: loading.Loaded, inputs: Any) -> tuple[Answer, dict[str, float]]:
+def _answer(
+    args: argparse.Namespace, loaded: loading.Loaded, inputs: Any, calibration: Calibration | None
+) -> tuple[Answer, dict[str, float]]:
     """The scored answer, and the seconds that each phase took."""
     config, start = _vauq.vauq_config(args), time.perf_counter()
     if args.answer is not None:
-        (answer,) = api.score(loaded.model, inputs, [loaded.answer_ids(args.question, args.answer)], config)
+        ids = loaded.answer_ids(args.question, args.answer)
+        (answer,) = api.score(loaded.model, inputs, [ids], config, calibration=calibration)
         return answer, {"scoring": time.perf_counter() - start}
     torch.manual_seed(args.seed % 2**64)
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    with api.observe(loaded.model, config) as observation:
+    with api.observe(loaded.model, config, calibration=calibration) as observation:
         output = loaded.model.generate(**inputs, max_new_tokens=args.max_new_tokens, **sampling).cpu()
     generated = time.perf_counter()
     (answer,) = observation.answers(output)
@@ -118,16 +124,26 @@ def _show(answer: Answer, parts: Parts, seconds: dict[str, float]) -> None:
 def run(args: argparse.Namespace) -> None:
     _vauq.vauq_config(args)
     images = [read_image(path) for path in args.images]
+    calibration = _calibration.adopt(args)
     _check(args)
+    if calibration is not None:
+        for name in ("layers", "mask_ratio", "alpha", "replay"):
+            setattr(args, name, calibration.adopt(name, getattr(args, name)))
+        args.question += f"\n{args.instruction}" if args.instruction else ""
     loaded = _common.load_model(args)
     with _common.status("Answering"):
-        answer, seconds = _answer(args, loaded, loaded.prompts([images], [args.question]))
+        answer, seconds = _answer(args, loaded, loaded.prompts([images], [args.question]), calibration)
     parts = Parts(answer, loaded.tokenizer)
     if args.heatmap is not None:
         heatmap.draw_answer(loaded, images, answer).save(args.heatmap)
+    verdict = {} if calibration is None or calibration.threshold is None else {"abstain": calibration.abstains(answer)}
     if args.json:
-        _common.print_json({"answer": parts.text.strip(), **answer.to_json(), "seconds": seconds})
+        _common.print_json({"answer": parts.text.strip(), **answer.to_json(), **verdict, "seconds": seconds})
         return
     _show(answer, parts, seconds)
+    if calibration is not None and verdict.get("abstain"):
+        _common.console().print(
+            f"\nHold this answer back: its risk is above the threshold, {calibration.threshold:.1%}."
+        )
     if args.heatmap is not None:
         _common.console().print(f"\nHeat map: {args.heatmap}", soft_wrap=True)

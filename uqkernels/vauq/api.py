@@ -1,46 +1,62 @@
 """`uq.observe`, `uq.generate`, `uq.score` and `uq.prepare`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.hf import compiled, trace
-from uqkernels.hf.anatomy import examine
+from uqkernels.hf.anatomy import Anatomy, examine
 from uqkernels.hf.capture import Recorder
 from uqkernels.hf.inputs import pad_left
 from uqkernels.hf.sums import Watch
 from uqkernels.vauq.answer import Answer, score_trace
+from uqkernels.vauq.calibration import Calibration, as_calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
+
+_Calibration = Calibration | str | os.PathLike[str] | None
+_Scoring = Callable[[trace.Trace], list[Answer]]
+
+
+def _plan(anatomy: Anatomy, config: VAUQConfig | None, calibration: _Calibration) -> tuple[Watch, _Scoring]:
+    """What to gather, and how it becomes answers."""
+    if calibration is not None:
+        fitted = as_calibration(calibration)
+        return fitted.resolve(anatomy, config)[1], fitted.score
+    resolved, layers = resolve(anatomy, config)
+    return Watch(layers), lambda gathered: score_trace(gathered, resolved)
 
 
 class Observation:
     """What `observe` yields."""
 
-    def __init__(self, recorder: Recorder, config: VAUQConfig) -> None:
+    def __init__(self, recorder: Recorder, scoring: _Scoring) -> None:
         self._recorder: Recorder | None = recorder
-        self._config = config
+        self._scoring = scoring
 
     def answers(self, output: Any) -> list[Answer]:
         """Score what `generate` returned, tensor or output object, and release the cache. Call it once."""
         if self._recorder is None:
             raise InputError("this observation is over: answers() works once, and not after a failed block")
-        answers = score_trace(trace.trace_generation(self._recorder, output), self._config)
+        answers = self._scoring(trace.trace_generation(self._recorder, output))
         self._recorder = None
         return answers
 
 
 @contextlib.contextmanager
-def observe(model: Any, config: VAUQConfig | None = None) -> Iterator[Observation]:
+def observe(model: Any, config: VAUQConfig | None = None, *, calibration: _Calibration = None) -> Iterator[Observation]:
     """Watch one `model.generate` call, made in this thread on a batch with no padding on the right.
 
     with uq.observe(model) as run:
         output = model.generate(**inputs, max_new_tokens=128)
     answers = run.answers(output)
+
+    With a `calibration`, or its file's path, each answer gets a `risk`, and the settings are the fitted ones.
     """
     anatomy = examine(model)
-    config, layers = resolve(anatomy, config)
-    run = Observation(Recorder(model, anatomy, Watch(layers)), config)
+    watch, scoring = _plan(anatomy, config, calibration)
+    run = Observation(Recorder(model, anatomy, watch), scoring)
     assert run._recorder is not None
     try:
         with run._recorder.attached():
@@ -51,10 +67,15 @@ def observe(model: Any, config: VAUQConfig | None = None) -> Iterator[Observatio
 
 
 def generate(
-    model: Any, inputs: Mapping[str, Any], config: VAUQConfig | None = None, **generate_kwargs: Any
+    model: Any,
+    inputs: Mapping[str, Any],
+    config: VAUQConfig | None = None,
+    *,
+    calibration: _Calibration = None,
+    **generate_kwargs: Any,
 ) -> list[Answer]:
     """Generate and score. `inputs` is the processor's output, padded on either side."""
-    with observe(model, config) as run:
+    with observe(model, config, calibration=calibration) as run:
         output = model.generate(**{**pad_left(inputs), **generate_kwargs})
     return run.answers(output)
 
@@ -64,15 +85,15 @@ def score(
     inputs: Mapping[str, Any],
     answer_ids: Sequence[Sequence[int]],
     config: VAUQConfig | None = None,
+    *,
+    calibration: _Calibration = None,
 ) -> list[Answer]:
     """Score given answers, one list of token ids for each prompt. No end token is added."""
     anatomy = examine(model)
-    config, layers = resolve(anatomy, config)
+    watch, scoring = _plan(anatomy, config, calibration)
     inputs = pad_left(inputs)
     answers = trace.check_answers(anatomy, answer_ids, len(inputs["input_ids"]))
-    return score_trace(
-        trace.read_answers(trace.prefill(model, anatomy, inputs, Watch(layers)), answers), config
-    )
+    return scoring(trace.read_answers(trace.prefill(model, anatomy, inputs, watch), answers))
 
 
 def prepare(model: Any, config: VAUQConfig | None = None) -> None:

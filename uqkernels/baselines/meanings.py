@@ -1,0 +1,41 @@
+"""Grouping answers by meaning, and the entropy of the groups."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from uqkernels.baselines.helpers import Entails
+
+
+def cluster(questions: Sequence[str], answers: Sequence[Sequence[str]], entails: Entails) -> list[list[int]]:
+    """For each question, each answer's cluster: the index of the first answer that it entails both ways.
+
+    Both are read after the question. All questions advance together, so that `entails` gets batches. It is not
+    asked about equal answers, nor about the second direction where the first fails.
+    """
+    texts = [[f"{question} {answer}" for answer in own] for question, own in zip(questions, answers, strict=True)]
+    plain = [[answer.strip().rstrip(".").casefold() for answer in own] for own in answers]
+    clusters = [[own.index(answer) for answer in own] for own in plain]
+    for head in range(max(map(len, answers), default=0)):
+        joining = [
+            (row, other)
+            for row, own in enumerate(clusters)
+            for other in range(head + 1, len(own))
+            if own[head] == head and own[other] == other
+        ]
+        for direction in (1, -1):
+            pairs = [(texts[row][head], texts[row][other])[::direction] for row, other in joining]
+            verdicts = entails(pairs) if pairs else []  # type: ignore[arg-type]
+            joining = [pair for pair, holds in zip(joining, verdicts, strict=True) if holds]
+        for row, other in joining:
+            clusters[row] = [head if number == other else number for number in clusters[row]]
+    return clusters
+
+
+def cluster_entropy(clusters: Sequence[int], weights: Sequence[float] | None = None) -> float:
+    """In nats, of each cluster's share of the weights, which are equal by default."""
+    totals: dict[int, float] = defaultdict(float)
+    for number, weight in zip(clusters, weights or [1.0] * len(clusters), strict=True):
+        totals[number] += weight
+    whole = sum(totals.values())
+    return sum(total / whole * math.log(whole / total) for total in sorted(totals.values()) if total > 0)

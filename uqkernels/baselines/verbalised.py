@@ -1,0 +1,35 @@
+"""Verbalised confidence: ask the model how sure it is."""
+
+import re
+from dataclasses import dataclass
+
+from uqkernels.baselines.batch import Batch
+
+PROMPT = (
+    "{question}\nProposed answer: {answer}\n"
+    "From 0 to 100, how confident are you that the proposed answer is correct? Answer with a number."
+)
+_REPLY_TOKENS = 12
+
+
+def stated_confidence(reply: str) -> float | None:
+    """The reply's first number, 0 to 100, as a share. Between 0 and 1 it is a share already, unless it has a %."""
+    found = re.search(r"(-?\d*\.?\d+)\s*(%?)", re.sub(r"\b0 to 100\b", "", reply))
+    if found is None or not 0 <= (value := float(found[1])) <= 100:
+        return None
+    return value if "." in found[1] and value <= 1 and not found[2] else value / 100
+
+
+@dataclass(frozen=True)
+class Verbalised:
+    """One less the stated confidence. A reply with no number gives no score."""
+
+    name = "verbalised"
+
+    def __call__(self, batch: Batch) -> list[float | None]:
+        pairs = zip(batch.questions, batch.answers, strict=True)
+        prompts = [PROMPT.format(question=question.text, answer=answer) for question, answer in pairs]
+        inputs = batch.loaded.prompts([question.images for question in batch.questions], prompts)
+        output = batch.loaded.model.generate(**inputs, max_new_tokens=_REPLY_TOKENS, do_sample=False, num_beams=1)
+        stated = (stated_confidence(batch.text(ids)) for ids in output[:, inputs["input_ids"].shape[1] :].tolist())
+        return [None if value is None else 1 - value for value in stated]

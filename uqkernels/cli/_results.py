@@ -1,0 +1,51 @@
+"""What `run`, `eval` and `fit` share: guarding an output file, and printing text that came from a file."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.table import Table
+
+from uqkernels.cli import _common
+from uqkernels.errors import InputError
+
+
+def check_output(path: Path, inputs: Sequence[Path]) -> None:
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent} to write {path.name} in")
+    if path.suffix == ".jsonl" or (path.exists() and any(x.exists() and path.samefile(x) for x in inputs)):
+        raise InputError(f"{path} is a name for results, which this would overwrite")
+
+
+def _printable(text: str) -> str:
+    """Without the control characters by which a file's text could drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+
+
+def say(text: str, style: str | None = None, gap: bool = False) -> None:
+    end = "\n\n" if gap else "\n"
+    _common.console().print(_printable(text), style=style, end=end, soft_wrap=not sys.stdout.isatty())
+
+
+def say_left_out(counts: Mapping[str, int]) -> None:
+    if counts:
+        say("Left out: " + ", ".join(f"{count} {reason}" for reason, count in counts.items()) + ".")
+
+
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A short row ends in a note, which goes under the table. No figure is ever cut to fit."""
+    table, console = Table(box=None, pad_edge=False, header_style="underline"), _common.console()
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index else "left")
+    for row in rows:
+        if len(row) == len(headings):
+            table.add_row(*map(_printable, row))
+    console.width = console.width if sys.stdout.isatty() and console.width >= 80 else 200
+    for column in table.columns:
+        column.overflow = "fold"
+    console.print(table)
+    for row in rows:
+        if len(row) < len(headings):
+            say(f"{row[0]}: {row[-1]}.")
+    console.print()

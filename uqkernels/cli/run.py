@@ -1,0 +1,192 @@
+"""`uqkernels run`: score a data set."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import rich.progress
+
+from uqkernels import baselines
+from uqkernels.cli import _calibration, _common, _results, _vauq
+from uqkernels.errors import InputError
+from uqkernels.evaluation import labels, layouts, ray_data
+from uqkernels.evaluation.data import COLUMNS, DataSet
+from uqkernels.evaluation.judge import KEY_VARIABLE, Judge
+from uqkernels.evaluation.runner import Run, Summary
+from uqkernels.evaluation.scorer import Options, Scorer
+from uqkernels.hf import loading
+from uqkernels.hf.features import FeatureStore
+from uqkernels.vauq.calibration import Calibration
+from uqkernels.vauq.config import DATASETS, VAUQConfig, check_depth, preset
+
+_ALWAYS = ("vauq", "entropy", "image_information")
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    ours, _, theirs = text.partition("=")
+    if ours.strip().lower() not in COLUMNS or not theirs.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not OURS=THEIRS, with OURS one of {', '.join(COLUMNS)}")
+    return ours.strip().lower(), theirs
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser("run", help="answer and score a data set; run it again to resume or add methods")
+    parser.add_argument("data", metavar="DATA", help="JSON Lines, JSON, CSV, Parquet, or a Hugging Face data set")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the results, a JSON line an item")
+    parser.add_argument("--batch-size", type=_common.positive, default=8, metavar="N", help="default: 8")
+    parser.add_argument("--features", type=Path, metavar="FOLDER", help="keep vision features here, between runs")
+    parser.add_argument("--seed", type=int, default=0, help="for the methods that sample (default: 0)")
+    _common.add_json_option(parser)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+    group = parser.add_argument_group("data")
+    group.add_argument("--layout", choices=list(layouts.LAYOUTS), help="default: what the columns show")
+    group.add_argument("--column", type=_renaming, metavar="OURS=THEIRS", help="such as image=photo", **several)
+    group.add_argument("--images", type=Path, metavar="FOLDER", help="where paths start (default: beside DATA)")
+    group.add_argument("--box-format", choices=("xywh", "xyxy"), default="xywh", help="in pixels (default: xywh)")
+    group.add_argument("--subset", metavar="NAME", help="a Hugging Face data set's configuration")
+    group.add_argument("--split", metavar="NAME", help="its split (default: the only one, or test)")
+    group.add_argument("--limit", type=_common.positive, metavar="N", help="only the first N items")
+
+    group = parser.add_argument_group("answers and labels")
+    group.add_argument("--instruction", metavar="TEXT", help="a line to put after each question that has no choices")
+    group.add_argument("--max-new-tokens", type=_common.positive, metavar="N", help="default: 128")
+    group.add_argument("--match", choices=labels.MATCHES, help="default: exact, after normalising")
+    group.add_argument("--judge", metavar="URL", help=f"an OpenAI-compatible address (its key: ${KEY_VARIABLE})")
+    group.add_argument("--judge-model", metavar="NAME", help="the model to ask there")
+
+    group = parser.add_argument_group("VAUQ (every combination is recorded for `fit`, and the first gives the score)")
+    group.add_argument("--layers", type=_vauq.layer_range, metavar="START:STOP", **several)
+    group.add_argument("--mask-ratio", type=float, metavar="R", **several)
+    group.add_argument("--replay", choices=("exact", "cached"), **several)
+    group.add_argument("--alpha", type=float, metavar="A", help="the weight of the image information")
+    group.add_argument("--preset", choices=DATASETS, help="take what is not given from the paper's settings for this")
+    _calibration.add_option(group)
+
+    group = parser.add_argument_group("other methods")
+    names = ", ".join([*baselines.METHODS, *baselines.GROUPS, "all"])
+    group.add_argument("--methods", metavar="NAME", help=f"{names}, or your own as MODULE:CLASS", **several)
+    group.add_argument("--samples", type=_common.positive, metavar="K", help="for eigenscore and semantic_entropy")
+    group.add_argument("--entailment-model", metavar="NAME", help=f"default: {baselines.helpers.ENTAILMENT_MODEL}")
+    group.add_argument("--rephrasing-model", metavar="NAME", help=f"default: {baselines.helpers.REPHRASING_MODEL}")
+    _common.add_ray_options(parser, "--workers")
+    _common.add_model_options(parser)
+    _calibration.leave_model_open(parser)
+    parser.set_defaults(run=run)
+
+
+def _own_method(name: str) -> baselines.Method:
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+        method = found() if isinstance(found, type) else found
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot load the method {name}: {error}") from None
+    if not callable(method) or not isinstance(getattr(method, "name", None), str):
+        raise InputError(f"{name} is not a method: it needs a `name`, and must be callable with a batch")
+    taken = {*_ALWAYS, "risk", "answer", *baselines.METHODS}
+    if method.name.removesuffix("_cached").removesuffix("_exact") in taken:
+        raise InputError(f"{name} has the name of a built-in score, {method.name}")
+    return method
+
+
+def _methods(args: argparse.Namespace) -> list[baselines.Method]:
+    known = {name: (kind,) for name, kind in baselines.METHODS.items()} | baselines.GROUPS
+    known |= {"all": tuple(baselines.METHODS.values()), "verbalized": known["verbalised"]} | dict.fromkeys(_ALWAYS, ())
+    methods = []
+    for name in (name for names in args.methods for name in names.split(",") if name):
+        if ":" in name:
+            methods.append(_own_method(name))
+        elif (kinds := known.get(name.lower().replace("-", "_"))) is None:
+            raise InputError(f"there is no method {name!r}: choose from {', '.join(known)}")
+        else:
+            for kind in kinds:
+                given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
+                methods.append(kind(**{option: value for option, value in given.items() if value is not None}))
+    return list({method.name: method for method in methods}.values())
+
+
+def _options(args: argparse.Namespace, calibration: Calibration | None) -> Options:
+    if (args.judge is None) != (args.judge_model is None):
+        raise InputError("--judge and --judge-model go together")
+    if args.samples == 1:
+        raise InputError("--samples must be 2 or more")
+    for ratio in args.mask_ratio or [None]:
+        VAUQConfig(mask_ratio=ratio, alpha=args.alpha)
+    layers, ratios, alpha = args.layers, args.mask_ratio, args.alpha
+    if args.preset or layers:
+        config = loading.load_config(args.model, args.revision)
+        for one in layers:
+            check_depth(one, config.get_text_config(decoder=True).num_hidden_layers)
+    if args.preset:
+        paper = preset(config, args.preset)
+        layers, ratios = layers or [paper.layers], ratios or [paper.mask_ratio]
+        alpha = paper.alpha if alpha is None else alpha
+    if calibration is not None:
+        for name, values in {"layers": layers, "mask_ratio": ratios, "alpha": [alpha], "replay": args.replay}.items():
+            for value in values:
+                calibration.adopt(name, value)
+    limit = args.max_new_tokens or (calibration and calibration.settings.get("max_new_tokens")) or 128
+    judge = args.judge and Judge(args.judge, args.judge_model)
+    return Options(
+        layers, ratios, args.replay, alpha, args.instruction, limit, args.match, judge, args.seed, args.revision
+    )
+
+
+def build_scorer(args: argparse.Namespace) -> Scorer:
+    """`args` is plain data, so another process can build the same scorer from it."""
+    calibration = _calibration.adopt(args)
+    options, methods = _options(args, calibration), _methods(args)
+    features = FeatureStore(args.features, max_bytes=32 << 20)
+    return Scorer(_common.load_model(args), options, methods, calibration, features)
+
+
+def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_data.Scoring]:
+    if args.ray:
+        return ray_data.spread(functools.partial(build_scorer, args), args.ray, args.copies, args.device)
+    scorer = build_scorer(args)
+    return contextlib.nullcontext(
+        (lambda jobs: (scorer(*job) for job in jobs), scorer.settings, scorer.method_settings)
+    )
+
+
+def _show(summary: Summary, out: Path) -> None:
+    right = f"{summary.correct} of {summary.labelled} labelled answers are right" if summary.labelled else "no labels"
+    _results.say(f"{summary.items} items in {out}: {right}.")
+    if summary.failed:
+        _results.say(f"{summary.failed} failed, and the next run tries them again. First, {summary.first_failure}")
+
+
+def run(args: argparse.Namespace) -> None:
+    corners = args.box_format == "xyxy"
+    data = DataSet(args.data, args.layout, dict(args.column), args.images, corners, args.subset, args.split, args.limit)
+    total = data.count()
+    if args.out.is_dir() or (args.out.exists() and Path(args.data).exists() and args.out.samefile(args.data)):
+        raise InputError(f"--out must name a file for the results, and {args.out} is a folder or the data itself")
+    columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
+    with (
+        _scoring(args) as scoring,
+        rich.progress.Progress(*columns, console=_common.console(stderr=True)) as bar,
+    ):
+        task = bar.add_task("Scoring", total=total)
+        summary = Run(
+            args.out,
+            data,
+            *scoring,
+            args.batch_size,
+            lambda done: bar.update(task, completed=done),
+        ).finish()
+    if summary.failed == summary.items:
+        raise InputError(f"every item failed; {summary.first_failure}")
+    if args.json:
+        _common.print_json({"out": str(args.out), **vars(summary)})
+    else:
+        _show(summary, args.out)
