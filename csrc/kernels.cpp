@@ -16,14 +16,22 @@ void attention(const Attention& a) {
   ManyRows(problem).run();
 }
 
+void any_token_stats(const TokenStats& a) {
+  with_type(a.dtype, [&](auto x) { token_stats<decltype(x)>(a); });
+}
+
+void linear_token_stats(const LinearTokenStats& a) { Linear(a).run(); }
+
+void any_topk_mask(const TopkMask& a) {
+  with_type(a.dtype, [&](auto x) { topk_mask<decltype(x)>(a); });
+}
+
+void any_beam_rerank(const BeamRerank& a) {
+  with_type(a.dtype, [&](auto x) { beam_rerank<decltype(x)>(a); });
+}
+
 }  // namespace
 
-const Kernels UQ_SET = {
-    attention,
-    [](const TokenStats& a) { with_type(a.dtype, [&](auto x) { token_stats<decltype(x)>(a); }); },
-    [](const LinearTokenStats& a) { Linear(a).run(); },
-    [](const TopkMask& a) { with_type(a.dtype, [&](auto x) { topk_mask<decltype(x)>(a); }); },
-    [](const BeamRerank& a) { with_type(a.dtype, [&](auto x) { beam_rerank<decltype(x)>(a); }); },
-};
+const Kernels UQ_SET = {attention, any_token_stats, linear_token_stats, any_topk_mask, any_beam_rerank};
 
 }  // namespace uq
