@@ -4,15 +4,16 @@ import resource
 import sys
 
 import uqkernels as uq
-from bench import authors, models
+from uqkernels.baselines.three_passes import three_passes
+from uqkernels.hf import random_llava
 
 TOKENS = 32
 CONFIG = uq.VAUQConfig(range(10, 25), 0.6)
 
 
 def peak_mebibytes(work: str, images: int) -> float:
-    model = models.llava("quarter")
-    inputs = models.prompt(model, images)
+    model = random_llava.llava("quarter")
+    inputs = random_llava.prompt(model, images)
     if work == "scored":
         (answer,) = uq.generate(model, inputs, CONFIG, max_new_tokens=TOKENS)
         assert len(answer.core) == int(576 * images * 0.6)
@@ -21,7 +22,7 @@ def peak_mebibytes(work: str, images: int) -> float:
         model.generate(**inputs, max_new_tokens=TOKENS)
     else:
         model.set_attn_implementation("eager")
-        authors.three_passes(model, inputs, range(3, 3 + TOKENS), range(10, 25), 0.6)
+        three_passes(model, inputs, range(3, 3 + TOKENS), range(10, 25), 0.6)
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 

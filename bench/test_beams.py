@@ -2,8 +2,8 @@
 
 import torch
 
-from bench import models, timing
-from uqkernels.hf import beams
+from bench import timing
+from uqkernels.hf import beams, random_llava
 from uqkernels.hf.anatomy import CACHE
 from uqkernels.hf.prefill import Prompts
 
@@ -24,8 +24,8 @@ def stock(model, inputs, tokens=TOKENS, count=BEAMS):
 
 
 def test_shared_prefix_search(benchmark):
-    model = models.llava("quarter")
-    inputs, results, seconds = models.prompt(model), {}, {}
+    model = random_llava.llava("quarter")
+    inputs, results, seconds = random_llava.prompt(model), {}, {}
     stock(model, inputs, tokens=2, count=2)  # a warm-up: a whole one would take minutes
 
     def timed(search):

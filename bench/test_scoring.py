@@ -5,7 +5,9 @@ import itertools
 import pytest
 
 import uqkernels as uq
-from bench import authors, models, timing
+from bench import timing
+from uqkernels.baselines.three_passes import three_passes
+from uqkernels.hf import random_llava
 
 TOKENS = 32
 LAYERS, RATIO = range(10, 25), 0.6
@@ -13,7 +15,7 @@ LAYERS, RATIO = range(10, 25), 0.6
 
 @pytest.fixture(scope="module")
 def model():
-    return models.llava("quarter")
+    return random_llava.llava("quarter")
 
 
 def generate(model, inputs):
@@ -26,7 +28,7 @@ def test_scoring(race, model):
 
     def ours(replay):
         model.set_attn_implementation("uqkernels")
-        inputs = models.prompt(model, seed=next(seeds[replay]))
+        inputs = random_llava.prompt(model, seed=next(seeds[replay]))
         with uq.observe(model, uq.VAUQConfig(LAYERS, RATIO, replay=replay)) as run:
             output = generate(model, inputs)
         return timing.seconds(lambda: found.update({replay: (inputs, *run.answers(output))}))
@@ -35,9 +37,7 @@ def test_scoring(race, model):
         model.set_attn_implementation("eager")
         inputs, answer = found["exact"]
         values = []
-        taken = timing.seconds(
-            lambda: values.extend(authors.three_passes(model, inputs, answer.token_ids, LAYERS, RATIO))
-        )
+        taken = timing.seconds(lambda: values.extend(three_passes(model, inputs, answer.token_ids, LAYERS, RATIO)))
         assert values[:2] == pytest.approx([answer.entropy, answer.masked_entropy], abs=1e-3)
         assert len(set(values[2]) - set(answer.core)) <= 1  # near-uniform attention can tie at the core's edge
         return taken
@@ -48,7 +48,7 @@ def test_scoring(race, model):
 
 
 def test_generation(race, model):
-    inputs, outputs = models.prompt(model), {}
+    inputs, outputs = random_llava.prompt(model), {}
 
     def plain(attention):
         model.set_attn_implementation(attention)

@@ -1,28 +1,22 @@
 """Interleaved timing, and the files under `bench/results/`. Needs no pytest, so that any script can use it."""
 
 import json
-import platform
 import statistics
-import time
 from collections.abc import Callable, Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import torch
+from uqkernels.evaluation.timing import machine, now
 
 RESULTS = Path(__file__).parent / "results"
 
 
 def seconds(work: Callable[[], object], calls: int = 1) -> float:
     """The time of one call, averaged over `calls` in a row."""
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
-    start = time.perf_counter()
+    start = now()
     for _ in range(calls):
         work()
-    wait()
-    return (time.perf_counter() - start) / calls
+    return (now() - start) / calls
 
 
 class Race:
@@ -48,16 +42,6 @@ class Race:
 
     def medians(self) -> dict[str, float]:
         return {name: statistics.median(times) for name, times in self.times.items()}
-
-
-def machine() -> dict[str, Any]:
-    return {
-        "architecture": platform.machine(),
-        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-        "threads": torch.get_num_threads(),
-        "python": platform.python_version(),
-        **{name: metadata.version(name) for name in ("torch", "transformers")},
-    }
 
 
 def save(name: str, figures: Mapping[str, Any]) -> None:

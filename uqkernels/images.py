@@ -1,11 +1,10 @@
 """Photos, read as a viewer shows them."""
 
 import os
-import warnings
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 
 from uqkernels.errors import InputError
 
@@ -22,21 +21,33 @@ def as_shown(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = None) -> Image.Image:
+def read_image(
+    source: str | os.PathLike[str] | IO[bytes],
+    name: str | None = None,
+    max_pixels: int = MAX_PIXELS,
+    formats: tuple[str, ...] | None = None,
+) -> Image.Image:
     """Open a path or a binary file. `name` is what an error calls it, the path by default."""
     name = name or str(source)
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(source)
-        with image:
-            if image.width * image.height <= MAX_PIXELS:
+        with Image.open(source, formats=formats) as image:
+            if image.width * image.height <= max_pixels:
                 return as_shown(image)
     except FileNotFoundError:
         raise InputError(f"there is no image at {name}") from None
     except UnidentifiedImageError:
-        raise InputError(f"{name} is not an image in a format that Pillow reads") from None
+        kinds = ", ".join(formats) if formats else "a format that Pillow reads"
+        raise InputError(f"{name} is not an image in {kinds}") from None
     except Image.DecompressionBombError:
         pass
     except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"cannot read the image {name}: {error}") from None
-    raise InputError(f"the image {name} has more than {MAX_PIXELS:,} pixels")
+        raise InputError(f"cannot read {name}: {error}") from None
+    raise InputError(f"{name} has more than the {max_pixels:,} pixels that there is room for")
+
+
+def drawn_shapes() -> Image.Image:
+    """A picture for checks and warm-ups that were given none."""
+    picture = Image.linear_gradient("L").resize((448, 336)).convert("RGB")
+    ImageDraw.Draw(picture).ellipse((40, 60, 200, 220), fill="red")
+    ImageDraw.Draw(picture).rectangle((260, 150, 400, 290), fill="blue")
+    return picture

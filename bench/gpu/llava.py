@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from bench import models
 from bench.gpu.rig import Rig, Timer, Work
+from uqkernels.hf import random_llava
 
 # In nats, on average. bfloat16 moves a log-probability by hundredths, and wrong attention by about one.
 _ROUNDING = 0.25
@@ -18,21 +18,22 @@ class Llava:
 
     def __init__(self, rig: Rig) -> None:
         self.rig = rig
-        self.model = models.llava(rig.pick("7b", "toy"), torch.bfloat16, rig.device)
+        self.model = random_llava.llava(rig.pick("7b", "toy"), torch.bfloat16, rig.device)
         if rig.rehearse:  # The interpreter would spend most of its time on the vocabulary.
             head = self.model.lm_head
             head.weight.data = head.weight.data[:256]
             head.out_features = self.model.config.text_config.vocab_size = 256
-        self.inputs = models.prompt(self.model)
+        self.inputs = random_llava.prompt(self.model)
         self.prompt_length = self.inputs["input_ids"].shape[1]
 
     @contextlib.contextmanager
     def under(self, implementation: str) -> Iterator[None]:
+        before = self.model.config._attn_implementation
         self.model.set_attn_implementation(implementation)
         try:
             yield
         finally:
-            self.model.set_attn_implementation("uqkernels")
+            self.model.set_attn_implementation(before)
 
     def timed_under(self, implementation: str, work: Work) -> Timer:
         def timer() -> float:

@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers import StaticCache
 
 import uqkernels as uq
-from bench import authors, models
 from bench.gpu.llava import Llava
 from bench.gpu.rig import Measurements, Rig, Timer, check
 from bench.timing import seconds
 from uqkernels import ops
+from uqkernels.baselines.three_passes import three_passes
+from uqkernels.hf import random_llava
 from uqkernels.hf.anatomy import CACHE
 from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.mask import Mask
@@ -30,7 +31,7 @@ def _observed(llava: Llava, tokens: int, mode: str) -> tuple[Any, Tensor]:
 
 def _three_passes(llava: Llava, answer: uq.Answer) -> tuple[float, float, list[int]]:
     config = answer.config
-    return authors.three_passes(llava.model, llava.inputs, answer.token_ids, config.layers, config.mask_ratio)
+    return three_passes(llava.model, llava.inputs, answer.token_ids, config.layers, config.mask_ratio)
 
 
 def _agreement(llava: Llava, answer: uq.Answer) -> dict[str, Any]:
@@ -61,7 +62,7 @@ def _eager(llava: Llava, answer: uq.Answer) -> dict[str, Any]:
         return seconds(partial(run.answers, output))
 
     # Five perturbed images and questions, sampled as one batch. Its helper models are left out.
-    five = [models.prompt(llava.model, seed=seed) for seed in range(5)]
+    five = [random_llava.prompt(llava.model, seed=seed) for seed in range(5)]
     batch = {name: torch.cat([inputs[name] for inputs in five]) for name in five[0]}
     timers: dict[str, Timer] = {
         "first token, sdpa": llava.timed_under("sdpa", partial(llava.generate, 1)),
@@ -106,7 +107,8 @@ def _graphed_step(llava: Llava, tokens: int, layers: range | None = None) -> Tim
     """One decode step against a static cache, under the current attention; observed if there are `layers`."""
     model, start = llava.model, llava.prompt_length
     cache = StaticCache(config=model.config, max_cache_len=start + tokens)
-    token = model(**llava.inputs, **{CACHE: cache}, logits_to_keep=1).logits.argmax(-1)
+    with llava.under("sdpa"):
+        token = model(**llava.inputs, **{CACHE: cache}, logits_to_keep=1).logits.argmax(-1)
     inputs = {"input_ids": token, "position_ids": torch.full_like(token, start), CACHE: cache}
     if layers is not None:
         inputs[TAP] = _Watching(layers, torch.zeros(1, start + tokens, device=token.device))

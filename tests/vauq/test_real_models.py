@@ -7,6 +7,7 @@ from transformers.video_utils import VideoMetadata
 
 import uqkernels as uq
 from tests.vauq.checks import assert_same
+from uqkernels.hf.features import FeatureStore
 from uqkernels.hf.loading import load
 from uqkernels.hf.stock import definition
 from uqkernels.images import read_image
@@ -34,13 +35,9 @@ def words(text):
 
 def assert_real_definition(model, inputs):
     # The tower is no part of what is compared, and on a CPU it is most of the time: run it once.
-    tower, outputs = model.model.get_image_features, []
-    model.model.get_image_features = lambda *a, **k: (outputs or outputs.append(tower(*a, **k)) or outputs)[0]
-    try:
+    with FeatureStore().attach(model):
         (answer,) = uq.generate(model, inputs, max_new_tokens=10)
         expected = definition(model, inputs, answer.token_ids, answer.config.layers, answer.config.mask_ratio)
-    finally:
-        del model.model.get_image_features
     assert_same(answer, expected, tolerance=1e-3)
     return answer
 

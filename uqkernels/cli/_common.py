@@ -4,12 +4,14 @@ import argparse
 import json
 import math
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import rich.markup
 import rich.progress
 import transformers
+from PIL import Image
 from rich.console import Console
 
 from uqkernels.hf import loading
@@ -18,6 +20,7 @@ T = TypeVar("T")
 
 
 def quiet_libraries() -> None:
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `read_image` refuses such an image itself
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -55,17 +58,31 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = loa
     group.add_argument("--system", metavar="TEXT", help="a system prompt")
 
 
+def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """What `loading.load` takes."""
+    names = ("device", "dtype", "revision", "resolution", "system")
+    return {"name": args.model, **{name: getattr(args, name) for name in names}}
+
+
 def load_model(args: argparse.Namespace, **options: Any) -> loading.Loaded:
     with status(f"Loading {args.model}"):
-        return loading.load(
-            args.model,
-            device=args.device,
-            dtype=args.dtype,
-            revision=args.revision,
-            resolution=args.resolution,
-            system=args.system,
-            **options,
-        )
+        return loading.load(**model_arguments(args), **options)
+
+
+def add_ray_options(parser: argparse.ArgumentParser, copies: str) -> None:
+    """`copies` is the option for the number of copies of the model."""
+    group = parser.add_argument_group("Ray (the ray extra)")
+    group.add_argument(
+        "--ray", nargs="?", const="local", metavar="ADDRESS", help="run on this Ray, or start a local one"
+    )
+    group.add_argument(
+        copies,
+        dest="copies",
+        type=positive,
+        default=2,
+        metavar="N",
+        help="copies of the model, with --ray (default: 2)",
+    )
 
 
 def _finite(value: Any) -> Any:

@@ -14,12 +14,14 @@ def layer_range(text: str) -> range:
     return range(int(found[1]), int(found[2]))
 
 
-def add_vauq_options(parser: argparse.ArgumentParser) -> None:
+def add_vauq_options(parser: argparse.ArgumentParser, replay: bool = True) -> None:
     group = parser.add_argument_group("VAUQ (default: the model's preset)")
     group.add_argument("--layers", type=layer_range, metavar="START:STOP", help="the layers that pick the core")
     group.add_argument("--mask-ratio", type=float, metavar="R", help="the share of image tokens to hide, 0 to 1")
     group.add_argument("--alpha", type=float, metavar="A", help="the weight of the image information")
-    group.add_argument("--replay", choices=("exact", "cached"), help="exact (default), or a faster approximation")
+    parser.set_defaults(replay=None)
+    if replay:
+        group.add_argument("--replay", choices=("exact", "cached"), help="exact (default), or a faster approximation")
 
 
 def vauq_config(args: argparse.Namespace) -> VAUQConfig:

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jinja2
 import torch
 from PIL import Image, ImageOps
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
@@ -14,6 +15,12 @@ from uqkernels.hf.backend import NAME
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_TEXT_OF = {"system": "system prompt", "user": "question", "assistant": "answer"}
+
+
+class Turn(NamedTuple):
+    role: str
+    parts: Sequence[str | Image.Image]
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -54,32 +61,38 @@ class Loaded:
             return ImageOps.contain(image, (side, side))
         return image
 
-    def _plain(self, what: str, text: str) -> dict[str, str]:
+    def _part(self, role: str, part: str | Image.Image) -> dict[str, str]:
+        if not isinstance(part, str):
+            return {"type": "image"}
         for token in self.tokenizer.added_tokens_decoder.values():
-            if token.special and token.content in text:
+            if token.special and token.content in part:
                 raise InputError(
-                    f"the {what} holds {token.content}, which this model reads as a control token"
+                    f"the {_TEXT_OF[role]} holds {token.content}, which this model reads as a control token"
                 )
-        return {"type": "text", "text": text}
+        return {"type": "text", "text": part}
 
-    def _chat(self, images: int, question: str, answer: str | None = None) -> str:
+    def _render(self, turns: Sequence[Turn], open_answer: bool = True) -> str:
         if not getattr(self.processor, "chat_template", None):
             raise UnsupportedError(f"{self.model.name_or_path} has no chat template to put a question in")
-        turns = {
-            "system": [self._plain("system prompt", self.system)] if self.system else None,
-            "user": [*({"type": "image"} for _ in range(images)), self._plain("question", question)],
-            "assistant": None if answer is None else [self._plain("answer", answer)],
-        }
-        messages = [{"role": role, "content": content} for role, content in turns.items() if content]
-        return self.processor.apply_chat_template(messages, add_generation_prompt=answer is None)
+        if self.system and turns[0].role != "system":
+            turns = [Turn("system", [self.system]), *turns]
+        messages = [{"role": role, "content": [self._part(role, part) for part in parts]} for role, parts in turns]
+        try:
+            return self.processor.apply_chat_template(messages, add_generation_prompt=open_answer)
+        except jinja2.TemplateError as error:
+            raise InputError(f"this model's chat template refuses the conversation: {error}") from None
 
-    def prompts(self, images: Sequence[Sequence[Image.Image]], questions: Sequence[str]) -> Any:
-        """A left-padded batch on the model's device. Each prompt has its images, then its question."""
-        texts = [self._chat(len(own), question) for own, question in zip(images, questions, strict=True)]
+    def encode(self, conversations: Sequence[Sequence[Turn]]) -> Any:
+        """A left-padded batch on the model's device."""
+        texts = list(map(self._render, conversations))
+        images = [
+            [self.fit(part) for turn in turns for part in turn.parts if not isinstance(part, str)]
+            for turns in conversations
+        ]
         start = self.tokenizer.bos_token
         inputs = self.processor(
             text=texts,
-            images=[[self.fit(image) for image in own] for own in images] if any(images) else None,
+            images=images if any(images) else None,
             add_special_tokens=not (start and texts[0].startswith(start)),
             padding=True,
             padding_side="left",
@@ -88,24 +101,27 @@ class Loaded:
         )
         return inputs.to(self.model.device, self.model.dtype)
 
-    def answer_ids(self, question: str, answer: str) -> list[int]:
-        """`answer` as the model would have produced it after `question`, end token included."""
+    def prompts(self, images: Sequence[Sequence[Image.Image]], questions: Sequence[str]) -> Any:
+        """`encode` for prompts that each have their images, then their question."""
+        return self.encode([[Turn("user", [*own, text])] for own, text in zip(images, questions, strict=True)])
+
+    def reply_ids(self, turns: Sequence[Turn], answer: str, ended: bool = True) -> list[int]:
+        """`answer` as the model would have produced it after `turns`, with its end token if it `ended`."""
         if not answer.strip():
             raise InputError("the answer is empty")
-        prompt, whole = (
-            self.tokenizer(self._chat(0, question, text).rstrip(" "), add_special_tokens=False).input_ids
-            for text in (None, answer.strip())
-        )
+        texts = (self._render(turns), self._render([*turns, Turn("assistant", [answer.strip()])], open_answer=False))
+        prompt, whole = (self.tokenizer(text.rstrip(" "), add_special_tokens=False).input_ids for text in texts)
         if whole[: len(prompt)] != prompt:
             raise UnsupportedError("this model's chat template does not put an answer right after its prompt")
         ids, ends = whole[len(prompt) :], end_tokens(self.model)
-        for index, token in enumerate(ids):
-            if token in ends:
-                return ids[: index + 1]
-        return ids + ends[:1]
+        count = next((index for index, token in enumerate(ids) if token in ends), len(ids))
+        return ids[:count] + ((ids[count : count + 1] or ends[:1]) if ended else [])
+
+    def answer_ids(self, question: str, answer: str) -> list[int]:
+        return self.reply_ids([Turn("user", [question])], answer)
 
 
-def _device(name: str | None) -> torch.device:
+def pick_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).item()
@@ -138,7 +154,7 @@ def load(
     attention: str | None = NAME,
 ) -> Loaded:
     """By default on a GPU if there is one, in the checkpoint's dtype there and in float32 on a CPU."""
-    place = _device(device)
+    place = pick_device(device)
     config = load_config(name, revision)
     if type(config) not in AutoModelForImageTextToText._model_mapping:
         raise UnsupportedError(f"{name} is a {config.model_type} model, which does not turn images into text")

@@ -32,6 +32,22 @@ def eager_decoder(model: Any) -> Iterator[None]:
         config._attn_implementation = before
 
 
+def with_answer(model: Any, inputs: Mapping[str, Any], answer_ids: Sequence[int]) -> dict[str, Any]:
+    """The inputs of one pass over an unpadded prompt and its answer."""
+    ids = torch.cat([inputs["input_ids"], inputs["input_ids"].new_tensor([answer_ids])], dim=1)
+    whole = {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    whole.update(
+        {name: F.pad(x, (0, len(answer_ids))) for name, x in inputs.items() if name.endswith("token_type_ids")}
+    )
+    # Left to itself, Qwen would derive a masked pass's positions from its mask.
+    return {**whole, "position_ids": model._prepare_position_ids_for_generation(ids, dict(whole))}
+
+
+def image_columns(model: Any, prompt: Tensor) -> list[int]:
+    marks = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    return [column for column, token in enumerate(prompt[0].tolist()) if token in marks]
+
+
 @torch.no_grad()
 def definition(
     model: Any,
@@ -42,15 +58,8 @@ def definition(
     core: Sequence[int] | None = None,
 ) -> Definition:
     """For one unpadded prompt. `core` replaces the choice by attention."""
-    prompt, count = inputs["input_ids"], len(answer_ids)
-    ids = torch.cat([prompt, prompt.new_tensor([answer_ids])], dim=1)
-    whole = {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    whole.update(
-        {name: F.pad(x, (0, count)) for name, x in inputs.items() if name.endswith("token_type_ids")}
-    )
-    # Left to itself, Qwen would derive the second pass's positions from its mask.
-    whole["position_ids"] = model._prepare_position_ids_for_generation(ids, dict(whole))
-
+    whole, count = with_answer(model, inputs, answer_ids), len(answer_ids)
+    ids = whole["input_ids"]
     received = torch.zeros(ids.shape[1], dtype=torch.float64)
 
     def note_weights(module: Any, args: Any, output: Any) -> None:
@@ -68,8 +77,7 @@ def definition(
                 if type(module).__name__.endswith("Attention") and getattr(module, "layer_idx", -1) in layers:
                     hooks.callback(module.register_forward_hook(note_weights).remove)
             plain = stats(whole["attention_mask"])
-        marks = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
-        image = [column for column, token in enumerate(prompt[0].tolist()) if token in marks]
+        image = image_columns(model, inputs["input_ids"])
         if core is None:
             size = max(1, int(len(image) * mask_ratio)) if mask_ratio else 0
             core = sorted(sorted(image, key=lambda column: -received[column].item())[:size])

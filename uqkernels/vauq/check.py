@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
 
 from uqkernels.hf.loading import Loaded
 from uqkernels.hf.stock import definition
+from uqkernels.images import drawn_shapes
 from uqkernels.vauq import api
 
 # In 16 bits, two correct passes differ by their rounding.
@@ -15,17 +15,10 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 _FIELDS = ("token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob", "image_attention")
 
 
-def _picture() -> Image.Image:
-    picture = Image.linear_gradient("L").resize((448, 336)).convert("RGB")
-    ImageDraw.Draw(picture).ellipse((40, 60, 200, 220), fill="red")
-    ImageDraw.Draw(picture).rectangle((260, 150, 400, 290), fill="blue")
-    return picture
-
-
 def check_model(loaded: Loaded) -> list[dict[str, Any]]:
     """One result for each per-token field of `uq.generate` and `uq.score`, with the model's preset."""
     model = loaded.model
-    inputs = loaded.prompts([[_picture()]], ["What shapes are in this image?"])
+    inputs = loaded.prompts([[drawn_shapes()]], ["What shapes are in this image?"])
     (generated,) = api.generate(model, inputs, max_new_tokens=8, do_sample=False, num_beams=1, disable_compile=True)
     (given,) = api.score(model, inputs, [generated.token_ids])
     config, results, expected = generated.config, [], None

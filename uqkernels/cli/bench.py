@@ -1,0 +1,83 @@
+"""`uqkernels bench`: latency and memory beside the other methods."""
+
+import argparse
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from uqkernels.baselines import helpers
+from uqkernels.cli import _common, _vauq
+from uqkernels.errors import InputError
+from uqkernels.evaluation import latency
+from uqkernels.hf import loading, random_llava
+from uqkernels.images import drawn_shapes, read_image
+
+_SHAPES = {"llava-1.5-7b": "7b", "llava-1.5-13b": "13b", "llava-1.5-quarter": "quarter"}
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser("bench", help="measure latency and memory beside the other methods")
+    parser.add_argument("image", nargs="?", metavar="IMAGE", help="default: a drawing of two shapes")
+    parser.add_argument("question", nargs="?", default="What is in this image?", metavar="QUESTION")
+    parser.add_argument("--shape", choices=list(_SHAPES), help="random weights at this shape, in place of --model")
+    parser.add_argument(
+        "--methods", nargs="+", choices=list(latency.METHODS), metavar="NAME", help="of %(choices)s (default: all)"
+    )
+    parser.add_argument("--tokens", type=_common.positive, default=32, metavar="N", help="per answer (default: 32)")
+    parser.add_argument("--rounds", type=_common.positive, default=5, metavar="N", help="after a warm-up (default: 5)")
+    parser.add_argument("--entailment-model", default=helpers.ENTAILMENT_MODEL, metavar="NAME")
+    parser.add_argument("--rephrasing-model", default=helpers.REPHRASING_MODEL, metavar="NAME")
+    _common.add_json_option(parser)
+    _vauq.add_vauq_options(parser, replay=False)
+    _common.add_model_options(parser)
+    parser.set_defaults(run=run)
+
+
+def _requests(args: argparse.Namespace, methods: list[str]) -> latency.RandomRequests | latency.PhotoRequests:
+    if args.shape is None:
+        image = drawn_shapes() if args.image is None else read_image(args.image)
+        helper_models = (args.entailment_model, args.rephrasing_model)
+        requests = latency.PhotoRequests(_common.load_model(args), image, args.question, *helper_models)
+        with _common.status("Loading the helper models"):
+            requests.load_helpers(methods)
+        return requests
+    if args.image is not None or args.model != loading.DEFAULT_MODEL:
+        raise InputError("--shape makes its own model and images: give it no --model and no IMAGE")
+    device = loading.pick_device(args.device)
+    dtype = loading.DTYPES[args.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
+    with _common.status("Making the model"):
+        return latency.RandomRequests(random_llava.llava(_SHAPES[args.shape], dtype, str(device)))
+
+
+def _show(report: dict[str, Any]) -> None:
+    table = Table("Method", box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in ("Total s", "p95", "Added s", "p95", "Helpers s", "Peak MiB"):
+        table.add_column(title, justify="right")
+    for name, found in report["methods"].items():
+        times = [f"{found[kind][part]:.3f}" for kind in ("total", "added") for part in ("median", "p95")]
+        helping = f"{found['helpers']['median']:.3f}" if "helpers" in found and not report["random_weights"] else ""
+        peak = "" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 2**20:,.0f}"
+        table.add_row(name, *(times[:2] + ["", ""] if name == "plain" else times), helping, peak)
+    console = _common.console()
+    console.print(
+        "{model} on {device} in {dtype}: {prompt_tokens} prompt tokens, {answer_tokens} answer tokens, "
+        "medians of {rounds} rounds".format(**report)
+    )
+    console.print(table)
+    console.print("Added is beyond the plain answer, and includes the helper models' time. Peak is beyond the weights.")
+    if report["random_weights"]:
+        console.print("Random weights give no text, so the rephrasing and entailment models were left out.")
+
+
+def run(args: argparse.Namespace) -> None:
+    config, methods = _vauq.vauq_config(args), list(dict.fromkeys(args.methods or latency.METHODS))
+    requests = _requests(args, methods)
+    figures = latency.measure(
+        requests, methods, config, args.tokens, args.rounds, lambda turns: _common.progress(turns, "Timing")
+    )
+    report = {"model": args.shape or args.model, "random_weights": args.shape is not None, **figures}
+    if args.json:
+        _common.print_json(report)
+    else:
+        _show(report)
