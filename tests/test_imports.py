@@ -5,7 +5,15 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "uqkernels"
 # A module may import from its own level or a lower one.
-LEVELS = [{"errors"}, {"ops", "images"}, {"hf"}, {"vauq", "tlc"}, {"baselines"}, {"evaluation", "serving"}, {"cli"}]
+LEVELS = [
+    {"errors"},
+    {"ops", "images", "_ray"},
+    {"hf"},
+    {"vauq", "tlc"},
+    {"baselines"},
+    {"evaluation", "serving"},
+    {"cli"},
+]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 
 

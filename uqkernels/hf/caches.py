@@ -17,9 +17,7 @@ def check_usable(anatomy: Anatomy, cache: Any) -> None:
     """Before the prefill."""
     if cache is None:
         raise anatomy.refuse("no cache (use_cache=False)")
-    kinds = {
-        type(cache.layers[index]).__name__ for index in anatomy.attention_layers if index < len(cache.layers)
-    }
+    kinds = {type(cache.layers[index]).__name__ for index in anatomy.attention_layers if index < len(cache.layers)}
     if any("Quantized" in kind for kind in kinds):
         raise anatomy.refuse("a quantised cache")
     if unknown := kinds - set(_READABLE):
@@ -30,20 +28,22 @@ def check_usable(anatomy: Anatomy, cache: Any) -> None:
         raise anatomy.refuse("a prefilled cache: pass the whole conversation, with an empty cache or none")
 
 
-def stored(cache: Any, layer: int, length: int) -> tuple[Tensor, Tensor, int]:
+def stored(cache: Any, layer: int, length: int, rows: Tensor | None) -> tuple[Tensor, Tensor, int]:
     """Keys and values of a cache that has seen `length` tokens, and the first column that it still holds."""
     keys, values = cache.layers[layer].keys, cache.layers[layer].values
-    count = min(length, keys.shape[2])
-    return keys[:, :, :count], values[:, :, :count], length - count
+    count, chosen = min(length, keys.shape[2]), slice(None) if rows is None else rows
+    return keys[chosen, :, :count], values[chosen, :, :count], length - count
 
 
-def fork_states(anatomy: Anatomy, cache: Any) -> Any:
+def fork_states(anatomy: Anatomy, cache: Any, rows: Tensor | None) -> Any:
     """A cache with copies of the recurrent layers' states, and no keys."""
     fork = copy.copy(cache)
     fork.layers = [
         cache_utils.DynamicLayer() if index in anatomy.attention_layers else copy.deepcopy(layer)
         for index, layer in enumerate(cache.layers)
     ]
+    if rows is not None:
+        fork.reorder_cache(rows)
     return fork
 
 
@@ -79,6 +79,4 @@ class Seal:
             and torch.allclose(self._read_witness(), self._witness, rtol=1e-2, atol=1e-2, equal_nan=True)
         )
         if not intact:
-            raise InputError(
-                "the cache has changed since generate() returned: call answers() before reusing it"
-            )
+            raise InputError("the cache has changed since generate() returned: call answers() before reusing it")

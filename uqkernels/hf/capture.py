@@ -62,6 +62,7 @@ class Recorder:
 
     def __init__(self, model: Any, anatomy: Anatomy, watch: Watch, prefill_only: bool = False) -> None:
         self.anatomy, self.watch, self.prefill_only = anatomy, watch, prefill_only
+        self.after_step: Callable[[], None] | None = None  # called once a step's tokens are recorded
         self.started = False
         self.forwards = 0
         self.beams = 1
@@ -209,3 +210,5 @@ class Recorder:
         self.ended.append(ended.to(device))
         self.stats.append(ops.token_stats(self._logits, token))
         self._running, self._logits = self._running & ~done.to(device), None
+        if self.after_step is not None:
+            self.after_step()

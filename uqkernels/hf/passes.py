@@ -93,9 +93,7 @@ class Passes:
         steps = torch.arange(self.tokens.shape[1] - short_by, device=self.tokens.device)
         return steps < self.lengths[:, None] - short_by
 
-    def _plan(
-        self, reused: Tensor, fresh: Tensor, visible: Tensor, answer: Tensor, answer_start: int = 0
-    ) -> _Pass:
+    def _plan(self, reused: Tensor, fresh: Tensor, visible: Tensor, answer: Tensor, answer_start: int = 0) -> _Pass:
         """A pass over the prompt's `fresh` columns [B, P] and the answer's tokens from `answer_start` on.
 
         `reused` [B, L] are the cached columns that it sees, `visible` [B, P] the fresh columns that it sees,
@@ -103,9 +101,7 @@ class Passes:
         """
         prompt, (batch, cached), count = self.prompt, reused.shape, answer.shape[1]
         columns, real = _pack(fresh)
-        embeds = self.anatomy.model.get_input_embeddings()(
-            self.tokens[:, answer_start : answer_start + count]
-        )
+        embeds = self.anatomy.model.get_input_embeddings()(self.tokens[:, answer_start : answer_start + count])
         inputs = prompt.decoder_inputs(columns, embeds.to(prompt.embeds.dtype), answer_start)
         own = torch.cat([real & visible.gather(1, columns), answer], dim=1)
         # Attention takes its mask from the tap; recurrent layers read this one.
@@ -122,7 +118,7 @@ class Passes:
 
         def past(layer: int) -> tuple[Tensor, Tensor, int]:
             if cached > prompt.length:
-                return caches.stored(prompt.cache, layer, cached)
+                return caches.stored(prompt.cache, layer, cached, prompt.rows)
             return (*prompt.keys(layer, cached), 0)
 
         return _Pass(prompt, inputs, past, None if key_mask.all() else key_mask, slots.int(), blocks)
@@ -153,7 +149,7 @@ class Passes:
         one = torch.ones_like(reused[:, :1])
         plan = self._plan(reused, torch.zeros_like(prompt.present), prompt.present, one, fed)
         if self.anatomy.recurrent:
-            plan.inputs.update({CACHE: caches.fork_states(self.anatomy, prompt.cache), "use_cache": True})
+            plan.inputs.update({CACHE: caches.fork_states(self.anatomy, prompt.cache, prompt.rows), "use_cache": True})
         mass = self._new_mass(watch, plan)
         plan.watch, plan.gathered, plan.stop_early = watch, [(mass, None)], not watch.detail
         plan.inputs["output_hidden_states"] = watch.detail

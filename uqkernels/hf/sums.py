@@ -36,6 +36,9 @@ class Sums(NamedTuple):
     mass: Tensor  # `Watch.mass_shape` over the prompt's P columns
     states: Tensor | None = None  # float32 [B, depth + 1, hidden]: the embeddings, then each layer's output
 
+    def select(self, rows: Tensor) -> "Sums":
+        return Sums(self.mass[rows], None if self.states is None else self.states[rows])
+
     def plus(self, other: "Sums", where: Tensor) -> "Sums":
         """Add `other` in the rows `where` [B]. The other rows may hold anything, NaN too."""
 

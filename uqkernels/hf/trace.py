@@ -138,18 +138,14 @@ def _beam_trace(recorder: Recorder, generated: Tensor) -> Trace:
             raise _not_ours()
         answers.append(found[1])
         truncated.append(not recorder.finished[found])
-    return read_answers(
-        recorder, answers, [row // each * recorder.beams for row in range(len(answers))], truncated
-    )
+    return read_answers(recorder, answers, [row // each * recorder.beams for row in range(len(answers))], truncated)
 
 
 @torch.no_grad()
 def trace_generation(recorder: Recorder, output: Any) -> Trace:
     """For the output, tensor or object, of the `generate` call that `recorder` watched."""
     if not hasattr(recorder, "seal"):
-        raise InputError(
-            "no generate() call was observed: make it inside the block, in the thread that entered it"
-        )
+        raise InputError("no generate() call was observed: make it inside the block, in the thread that entered it")
     sequences = getattr(output, "sequences", output)
     if not isinstance(sequences, Tensor) or sequences.dim() != 2:
         raise InputError("answers() takes what generate() returned")
@@ -169,12 +165,30 @@ def trace_generation(recorder: Recorder, output: Any) -> Trace:
 
     if len(recorder.tokens) < count or each != 1:
         raise _not_ours()
-    tokens, alive, ended = (torch.stack(x, dim=1) for x in (recorder.tokens, recorder.alive, recorder.ended))
+    tokens, alive = torch.stack(recorder.tokens, dim=1), torch.stack(recorder.alive, dim=1)
     if not tokens[:, :count].equal(generated) or alive[:, count:].any():
         raise _not_ours()
+    return trace_steps(recorder, count)
+
+
+def trace_steps(recorder: Recorder, count: int, rows: Sequence[int] | None = None) -> Trace:
+    """The answers within the first `count` steps. From `after_step`, `rows` picks some while the others go on."""
+    prompt, body, last, states = recorder.prompt, recorder.body, recorder.last, recorder.prompt_states
+    entropy, logprob, _ = zip(*recorder.stats, strict=True)
+    steps = [torch.stack(x[:count], dim=1) for x in (recorder.tokens, recorder.alive, recorder.ended, entropy, logprob)]
+    if rows is not None and list(rows) != list(range(len(prompt.ids))):
+        index = torch.tensor(rows, device=prompt.ids.device)
+        prompt, body, last, steps = (
+            prompt.select(index),
+            body.select(index),
+            last.select(index),
+            [x[index] for x in steps],
+        )
+        states = None if states is None else states[index]
+    tokens, alive, ended, *stats = steps
     lengths = alive.sum(1)
-    entropy, logprob = (torch.stack([step[i] for step in recorder.stats[:count]], dim=1) for i in (0, 1))  # type: ignore[misc]
-    passes = _passes(recorder.anatomy, prompt, generated.where(alive[:, :count], 0), lengths)
+    passes = _passes(recorder.anatomy, prompt, tokens.where(alive, 0), lengths)
     truncated = (~(ended & alive).any(1)).tolist()
-    sums = (recorder.body, recorder.last, lengths > fed)
-    return Trace(passes, recorder.watch, entropy, logprob, truncated, recorder.prompt_states, *sums)
+    return Trace(
+        passes, recorder.watch, stats[0], stats[1], truncated, states, body, last, lengths >= recorder.forwards
+    )

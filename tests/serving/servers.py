@@ -1,0 +1,125 @@
+"""Real server processes on loopback, and requests for them."""
+
+import base64
+import contextlib
+import io
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import httpx
+import numpy as np
+import openai
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log: Path
+
+    def client(self, key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=300)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", timeout=60).text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == name and s.labels.items() >= labels.items())
+
+
+@contextlib.contextmanager
+def running(*command, ready="/ready"):
+    port = free_port()
+    with tempfile.NamedTemporaryFile() as log:
+        arguments = [sys.executable, "-m", *map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=Path(__file__).parents[2])
+        server = Server(process, f"http://127.0.0.1:{port}", Path(log.name))
+
+        def is_ready():
+            assert process.poll() is None, server.log.read_text()
+            with contextlib.suppress(httpx.HTTPError):
+                return httpx.get(server.url + ready).is_success
+
+        try:
+            wait_until(is_ready, 600)
+            yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(120)
+            finally:
+                process.kill()
+                print(server.log.read_text())
+
+
+def serve(model, *options):
+    return running("uqkernels", "serve", "--model", model, *options)
+
+
+def transformers_serve(model, *options):
+    return running("transformers.cli.transformers", "serve", model, "--device", "cpu", *options, ready="/health")
+
+
+@contextlib.contextmanager
+def stand_in(respond):
+    """A loopback server whose `respond(path, body)` gives a status, headers and a body. Yields its host and port."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = respond(self.path, self.rfile.read(int(self.headers.get("content-length", 0))))
+            with contextlib.suppress(ConnectionError):
+                self.send_response(status)
+                for name, value in headers.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def photo(seed=0, side=48):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (6, 6, 3), dtype=np.uint8)).resize((side, side))
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def question(*images, text="What?"):
+    """One user turn. An image is a Pillow image or a URL."""
+    urls = [image if isinstance(image, str) else data_url(png(image)) for image in images]
+    parts = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
+    return [{"role": "user", "content": parts}]

@@ -1,0 +1,261 @@
+"""A real server process, through the official client."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from PIL import Image
+
+import uqkernels as uq
+from tests import tiny
+from tests.serving.servers import data_url, photo, png, question, serve, stand_in, wait_until
+from uqkernels.hf.loading import Turn
+from uqkernels.vauq.calibration import SETTINGS, Calibration, describe_model
+
+SCORES = ("vauq", "entropy", "image_information")
+KEY = {"Authorization": "Bearer secret"}
+DETAIL = {"uncertainty": {"tokens": True}}
+
+
+@pytest.fixture(scope="module")
+def image_host():
+    pages = {
+        "/photo": (200, {}, png(photo())),
+        "/moved": (302, {"Location": "/photo"}, b""),
+        "/huge": (200, {}, bytes(10**6)),
+    }
+    with stand_in(lambda path, _: pages[path]) as host:
+        yield host
+
+
+@pytest.fixture(scope="module")
+def expected(loaded):
+    return lambda seed, count=6: uq.generate(
+        loaded.model, loaded.prompts([[photo(seed)]], ["What?"]), max_new_tokens=count
+    )[0]
+
+
+@pytest.fixture(scope="module")
+def server(folder, loaded, image_host, expected, tmp_path_factory):
+    """Its calibration's threshold lies between the risks of photos 0 and 1."""
+    first, second = expected(0), expected(1)
+    settings = {**dict.fromkeys(SETTINGS), "model": folder, **describe_model(loaded.model)}
+    slope = 1.0 if first.vauq < second.vauq else -1.0
+    path = tmp_path_factory.mktemp("calibration") / "fit.json"
+    Calibration(first.config, settings, (slope,), -slope * (first.vauq + second.vauq) / 2, threshold=0.5).save(path)
+    limits = ("--max-bytes", 200_000, "--max-images", 2, "--max-pixels", 10**6, "--max-prompt-tokens", 300)
+    with serve(folder, "--api-key", "secret", "--image-host", image_host, "--calibration", path, *limits) as running:
+        yield running
+
+
+@pytest.fixture
+def chat(server, folder):
+    create = server.client("secret").chat.completions.create
+    return lambda messages=None, **options: create(
+        **{"model": folder, "messages": messages or question(photo()), "max_tokens": 6, **options}
+    )
+
+
+def assert_scores(found, answer):
+    assert [found[name] for name in SCORES] == pytest.approx([getattr(answer, name) for name in SCORES], abs=1e-4)
+
+
+def test_answer_and_score(chat, expected, loaded):
+    reply, answer = chat(), expected(0)
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (loaded.tokenizer.decode(answer.token_ids), "length")
+    assert set(choice.message.uncertainty) == {*SCORES, "risk"}
+    assert_scores(choice.message.uncertainty, answer)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len("user: What? assistant:") + 16, 6)
+    assert not hasattr(chat(extra_body={"uncertainty": False}).choices[0].message, "uncertainty")
+
+
+def test_models_and_the_key(server, folder):
+    assert [model.id for model in server.client("secret").models.list()] == [folder]
+    with pytest.raises(openai.AuthenticationError):
+        server.client("wrong").models.list()
+
+
+def test_stream(chat, expected):
+    *chunks, counts = chat(stream=True, stream_options={"include_usage": True})
+    *tokens, last = (chunk.choices[0] for chunk in chunks)
+    assert "".join(token.delta.content for token in tokens) == chat().choices[0].message.content
+    assert [(token.finish_reason, hasattr(token.delta, "uncertainty")) for token in tokens] == [(None, False)] * 6
+    assert (last.finish_reason, last.delta.content, counts.usage.completion_tokens) == ("length", None, 6)
+    assert_scores(last.delta.uncertainty, expected(0))
+    assert all(chunk.choices for chunk in chat(stream=True))
+
+
+def test_several_turns_and_images(chat, loaded):
+    first = chat().choices[0].message
+    messages = [*question(photo()), first, *question(photo(1), text="And?")]
+    found = chat(messages, extra_body=DETAIL).choices[0].message.uncertainty
+    turns = [Turn("user", [photo(), "What?"]), Turn("assistant", [first.content]), Turn("user", [photo(1), "And?"])]
+    assert_scores(found, uq.score(loaded.model, loaded.encode([turns]), [found["token_ids"]])[0])
+
+
+def test_n_seed_and_logprobs(chat, loaded):
+    options = {"n": 3, "temperature": 1.0, "top_p": 0.9, "logprobs": True, "top_logprobs": 2, "extra_body": DETAIL}
+    reply, again, other = ([c.message.content for c in r.choices] for r in (chat(seed=s, **options) for s in (1, 1, 2)))
+    assert reply == again != other
+    assert len(set(reply)) == 3
+    for choice in chat(seed=1, **options).choices:
+        found = choice.message.uncertainty
+        (answer,) = uq.score(loaded.model, loaded.prompts([[photo()]], ["What?"]), [found["token_ids"]])
+        assert_scores(found, answer)
+        entries = choice.logprobs.content
+        assert [e.logprob for e in entries] == pytest.approx(answer.token_logprob[: len(entries)], abs=1e-4)
+        assert all(e.top_logprobs[0].logprob >= max(e.logprob, e.top_logprobs[1].logprob) for e in entries)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_stop(chat, stream):
+    options = {"temperature": 1.0, "seed": 3, "max_tokens": 8}
+    text = chat(**options).choices[0].message.content
+    reply = chat(stop=["\x00", text[3:6]], stream=stream, **options)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    assert "".join((c.delta if stream else c.message).content or "" for c in choices) == text[:3]
+    assert choices[-1].finish_reason == "stop"
+
+
+def test_concurrent_requests_score_as_they_do_alone(chat, server):
+    def ask(seed):
+        messages = question(*[photo(seed)] * (seed % 3), text="What?" * (1 + seed % 4))
+        return chat(messages, max_tokens=3 + 5 * seed, temperature=seed % 2, seed=seed).choices[0].message
+
+    def batches():
+        return server.metric("uqkernels_batch_size_count")
+
+    alone, before = list(map(ask, range(10))), batches()
+    with ThreadPoolExecutor(10) as pool:
+        together = list(pool.map(ask, reversed(range(10))))[::-1]
+    assert batches() - before < 10
+    for one, other in zip(alone, together, strict=True):
+        assert one.content == other.content
+        assert one.uncertainty == pytest.approx(other.uncertainty, abs=1e-4)
+    assert server.metric("uqkernels_feature_cache_hits") > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_abstaining(chat, stream):
+    def ask(seed):
+        reply = chat(
+            question(photo(seed)),
+            stream=stream,
+            logprobs=True,
+            extra_body={"uncertainty": {"abstain": True, "tokens": True}},
+        )
+        (choice,) = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+        return choice.delta if stream else choice.message, choice.logprobs
+
+    (shown, _), (held, logprobs) = ask(0), ask(1)
+    assert (len(shown.content), shown.uncertainty["abstained"]) == (6, False)
+    assert (held.content, logprobs, set(held.uncertainty)) == (None, None, {*SCORES, "risk", "abstained"})
+    assert held.refusal and shown.uncertainty["risk"] < 0.5 < held.uncertainty["risk"]
+
+
+def test_score_route(server, loaded):
+    body = {"messages": question(photo()), "answer": '{"a": 12}', "uncertainty": {"fields": True}}
+    found = httpx.post(f"{server.url}/v1/score", json=body, headers=KEY, timeout=60).json()["uncertainty"]
+    ids = [*loaded.tokenizer(' {"a": 12}').input_ids, tiny.END]
+    (answer,) = uq.score(loaded.model, loaded.prompts([[photo()]], ["What?"]), [ids])
+    assert_scores(found, answer)
+    assert found["fields"]["a"]["entropy"] == pytest.approx(sum(answer.token_entropy[7:9]) / 2, abs=1e-4)
+
+
+def test_image_from_a_listed_host(chat, image_host, expected):
+    assert_scores(chat(question(f"http://{image_host}/photo")).choices[0].message.uncertainty, expected(0))
+    for path, cause in (("moved", "answered 302"), ("huge", "over the limit")):
+        with pytest.raises(openai.APIStatusError, match=cause):
+            chat(question(f"http://{image_host}/{path}"))
+
+
+def test_no_other_host_and_no_local_file(chat, tmp_path):
+    visits = []
+    photo().save(path := tmp_path / "photo.png")
+    with stand_in(lambda path, _: visits.append(path)) as host:
+        for url in (f"http://{host}/photo", str(path), path.as_uri()):
+            with pytest.raises(openai.BadRequestError, match="host that this server lists"):
+                chat(question(url))
+    assert not visits
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "cause"),
+    [
+        ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"temperature": 3}, 400, "temperature"),
+        ({"top_logprobs": 2}, 400, "top_logprobs"),
+        ({"n": 9}, 400, "limit is 8"),
+        ({"max_tokens": 10**6}, 400, "limit is 1024"),
+        ({"model": "another"}, 404, "only the model"),
+        ({"messages": [{"role": "tool", "content": "1"}]}, 400, "role"),
+        ({"messages": [{"role": "system", "content": "Hi"}, *question()]}, 400, "calibration was fitted with system"),
+        ({"messages": question(text="<image>")}, 400, "control token"),
+        ({"messages": question(text="a" * 400)}, 400, "limit is 300"),
+        ({"messages": question(text="a" * 100_000)}, 400, "limit is 300"),
+        ({"messages": question(text="a" * 300_000)}, 413, "bytes"),
+        ({"messages": question(*[photo()] * 3)}, 400, "3 images"),
+        ({"messages": question(*[Image.new("1", (800, 800))] * 2)}, 400, "image 2 has more than"),
+        ({"messages": question(data_url(b"text"))}, 400, "not an image"),
+        ({"messages": question(data_url(png(photo())[:200]))}, 400, "truncated"),
+        ({"messages": question("data:image/png;base64,a")}, 400, "base64"),
+    ],
+)
+def test_refusals(chat, options, status, cause):
+    with pytest.raises(openai.APIStatusError, match=cause) as refusal:
+        chat(**options)
+    assert (refusal.value.status_code, set(refusal.value.body)) == (status, {"message", "type", "param", "code"})
+
+
+def test_neutral_values_are_accepted(chat):
+    assert chat(frequency_penalty=0, tools=None, user="me", stop=None, response_format={"type": "text"}).choices
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b'{"user": ' + b"[" * 50_000 + b"]" * 50_000 + b"}"], ids=len
+)
+def test_broken_json(server, body):
+    reply = httpx.post(f"{server.url}/v1/chat/completions", content=body, headers=KEY)
+    assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A model that never ends an answer."""
+    folder = tiny.save_llava(tmp_path_factory.mktemp("endless"))
+    settings = tiny.build().generation_config
+    settings.suppress_tokens += [tiny.END]
+    settings.save_pretrained(folder)
+    return folder
+
+
+def test_overload_leaving_and_draining(endless):
+    with serve(endless, "--max-requests", 2, "--max-tokens", 2000) as server:
+
+        def stream(count):
+            chunks = server.client().chat.completions.create(
+                model=endless, messages=question(photo()), max_tokens=count, stream=True
+            )
+            return chunks
+
+        next(running := stream(2000))
+        queued = stream(2000)
+        with pytest.raises(openai.RateLimitError) as refusal:
+            stream(1)
+        assert refusal.value.response.headers["retry-after"] == "1"
+        assert server.metric("uqkernels_queue_depth") == 1
+        queued.close()
+        running.close()
+        wait_until(lambda: server.metric("uqkernels_requests_total", status="499") == 2)
+        assert len(list(stream(1))) == 2
+        assert server.metric("uqkernels_generated_tokens_total") < 1000
+
+        next(last := stream(100))
+        server.process.send_signal(signal.SIGTERM)
+        assert list(last)[-1].choices[0].delta.uncertainty["vauq"] is not None
+        assert server.process.wait(60) == 0

@@ -1,0 +1,61 @@
+"""Connecting to Ray, or starting it. Import this before Ray itself."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from uqkernels.errors import InputError
+
+# Ray reads the second of these when it is imported. Despite its name, it keeps Ray on loopback on Linux too.
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def _start_local(stack: contextlib.ExitStack) -> None:
+    """A Ray that talks to nothing beyond this machine.
+
+    Even with its usage statistics off, Ray asks the clouds' metadata services where it runs, unless it finds a
+    cluster file in the home folder. So it starts in a home of its own, and its workers get the real one back.
+    """
+    home = stack.enter_context(tempfile.TemporaryDirectory())
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    workers = {"env_vars": {"HOME": str(Path.home())}}
+    with mock.patch.dict(os.environ, _PRIVATE, HOME=home):
+        import ray
+
+        ray.init(
+            "local", include_dashboard=False, runtime_env=workers, logging_level=logging.ERROR, log_to_driver=False
+        )
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """Yields the `ray` module. With the address "local", a new Ray lives as long as the block."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if address == "local":
+                _start_local(stack)
+            import ray
+
+            if address != "local":
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except ModuleNotFoundError:
+            raise InputError('--ray needs the ray extra: pip install ".[ray]" in a clone') from None
+        except (ConnectionError, ValueError) as error:
+            raise InputError(f"cannot reach Ray at {address}: {error}") from None
+        stack.callback(ray.shutdown)
+        yield ray
+
+
+def resources(ray: Any, workers: int, device: str | None) -> dict[str, float]:
+    """For each of `workers` copies of a model: a GPU if there are any, and otherwise its share of the CPUs."""
+    cluster = ray.cluster_resources()
+    if cluster.get("GPU") and device != "cpu":
+        return {"num_gpus": min(1.0, cluster["GPU"] / workers), "num_cpus": 0}
+    smallest = min(node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"])
+    share = min(smallest, cluster["CPU"] / workers)
+    return {"num_cpus": int(share) or int(share * 100) / 100}

@@ -1,0 +1,88 @@
+"""`uqkernels serve`: an OpenAI-compatible server with a score on every response."""
+
+import argparse
+import dataclasses
+import importlib.util
+import os
+import signal
+import socket
+from typing import Any
+from urllib.parse import urlsplit
+
+from uqkernels.cli import _calibration, _common, _vauq
+from uqkernels.errors import InputError
+from uqkernels.serving.settings import Limits, Settings
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser("serve", help="serve the OpenAI API, with a score on every response")
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="ask clients for it (default: $UQKERNELS_API_KEY, or none)")
+    parser.add_argument(
+        "--image-host", action="append", default=[], metavar="HOST[:PORT]", help="fetch image URLs from it; repeatable"
+    )
+    parser.add_argument(
+        "--upstream", metavar="URL", help="let this engine generate; its key is $UQKERNELS_UPSTREAM_KEY"
+    )
+    parser.add_argument(
+        "--drain", type=_common.positive, default=60, metavar="S", help="seconds to finish in on SIGTERM"
+    )
+    _common.add_ray_options(parser, "--replicas")
+    limits = parser.add_argument_group("limits")
+    for limit in dataclasses.fields(Limits):
+        flag, meaning = "--" + limit.name.replace("_", "-"), limit.metadata["help"] + " (default: %(default)s)"
+        limits.add_argument(flag, type=_common.positive, default=limit.default, metavar="N", help=meaning)
+    _vauq.add_vauq_options(parser)
+    _calibration.add_option(parser)
+    _common.add_model_options(parser)
+    _calibration.leave_model_open(parser)
+    parser.set_defaults(run=run)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    if args.upstream is not None and urlsplit(args.upstream).scheme not in ("http", "https"):
+        raise InputError(f"--upstream must start with http:// or https://, unlike {args.upstream}")
+    for host in args.image_host:
+        if "/" in host or not host:
+            raise InputError(f"--image-host takes a host, with its port if that is not the usual one, not {host!r}")
+    calibration = _calibration.adopt(args)
+    for name in ("layers", "mask_ratio", "alpha", "replay") if calibration else ():
+        setattr(args, name, calibration and calibration.adopt(name, getattr(args, name)))
+    return Settings(
+        _common.model_arguments(args),
+        _vauq.vauq_config(args),
+        calibration,
+        Limits(**{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(Limits)}),
+        args.api_key or os.environ.get("UQKERNELS_API_KEY"),
+        tuple(host.lower() for host in args.image_host),
+        args.upstream,
+        os.environ.get("UQKERNELS_UPSTREAM_KEY"),
+    )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error}") from None
+
+
+def run(args: argparse.Namespace) -> None:
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httpx", "prometheus_client"))):
+        raise InputError('serving needs the serve extra: pip install ".[serve]" in a clone')
+    import uvicorn
+
+    from uqkernels.serving import app, ray_serve
+
+    settings = _settings(args)
+    with _listen(args.host, args.port) as listener:  # before the model loads, so that a taken port is told at once
+        port = listener.getsockname()[1]
+        _common.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)
+        if not args.ray:
+            application = app.create_app(_common.load_model(args), settings)
+            config = uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=args.drain)
+            signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained
+            uvicorn.Server(config).run([listener])
+            return
+    ray_serve.run(settings, args.host, port, args.ray, args.copies, args.drain)

@@ -1,0 +1,79 @@
+"""The routes."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from uqkernels.hf.loading import Loaded
+from uqkernels.serving import completions
+from uqkernels.serving.gate import EXCHANGE, Gate
+from uqkernels.serving.protocol import ApiError, ChatRequest, ScoreRequest, Wanted, parse
+from uqkernels.serving.proxy import Proxy
+from uqkernels.serving.service import Service
+from uqkernels.serving.settings import Settings
+
+
+def create_app(loaded: Loaded, settings: Settings) -> FastAPI:
+    service, created = Service(loaded, settings), int(time.time())
+    proxy = Proxy(service) if settings.upstream else None
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with service.running(), proxy.client if proxy else contextlib.nullcontext():
+            yield
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.service = service
+    app.add_middleware(Gate, settings=settings, metrics=service.metrics, is_ready=lambda: service.ready)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(_: Request, error: HTTPException) -> Response:
+        return ApiError(error.status_code, error.detail).response()
+
+    @app.post("/v1/chat/completions")
+    async def chat(http: Request) -> Response:
+        exchange = http.scope[EXCHANGE]
+        request = parse(ChatRequest, exchange.body)
+        service.scoring.check(request.uncertainty)
+        if request.n > settings.limits.max_batch:
+            raise ApiError(400, f"n is {request.n}, and the limit is {settings.limits.max_batch}", "n")
+        return await (proxy.complete(request, exchange) if proxy else completions.complete(service, request, exchange))
+
+    @app.post("/v1/score")
+    async def score(http: Request) -> Response:
+        request, scoring = parse(ScoreRequest, http.scope[EXCHANGE].body), service.scoring
+        if proxy is None:
+            service.check_model(request.model)
+        scoring.check(wanted := request.uncertainty or Wanted())
+        conversation = await service.read(request.messages)
+        ids = await service.intake.reply_ids(conversation, request.answer)
+        found = await service.worker.call(lambda: scoring.given(scoring.prefill(conversation), ids, wanted))
+        counts = {"prompt_tokens": conversation.length, "completion_tokens": len(ids)}
+        usage = {**counts, "total_tokens": sum(counts.values())}
+        return JSONResponse({"object": "score", "model": service.name, "uncertainty": found, "usage": usage})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        own = {"id": service.name, "object": "model", "created": created, "owned_by": "uqkernels"}
+        return await proxy.models() if proxy else JSONResponse({"object": "list", "data": [own]})
+
+    def probe(holds: Callable[[], bool]) -> Callable[[], Awaitable[Any]]:
+        async def route() -> Response:
+            return JSONResponse({"ok": holds()}, 200 if holds() else 503)
+
+        return route
+
+    app.get("/health")(probe(service.is_alive))
+    app.get("/ready")(probe(lambda: service.ready and service.is_alive()))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app

@@ -1,0 +1,116 @@
+"""What every API request passes first: the key, the bound on requests, the size limit, and a watch on the client."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from uqkernels.serving.metrics import Metrics
+from uqkernels.serving.protocol import ApiError
+from uqkernels.serving.settings import Settings
+
+EXCHANGE = "uqkernels.exchange"
+_CLIENT_LEFT = 499
+
+
+class Exchange(NamedTuple):
+    """A route finds this in its scope. `cleanup` runs when the response ends or the client leaves."""
+
+    body: bytes
+    cleanup: contextlib.AsyncExitStack
+
+
+def report(error: Exception) -> ApiError:
+    reply = ApiError.of(error)
+    if reply is not error and reply.status >= 500:
+        logging.getLogger("uqkernels").error("a request failed", exc_info=error)
+    return reply
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, is_ready: Callable[[], bool]) -> None:
+        self._app, self._key, self._limits = app, settings.api_key, settings.limits
+        self._metrics, self._is_ready, self._held = metrics, is_ready, 0
+        metrics.held.set_function(lambda: self._held)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not scope["path"].removeprefix(scope.get("root_path", "")).startswith("/v1"):
+            return await self._app(scope, receive, send)
+        status, ended = None, False
+
+        async def noting(message: Message) -> None:
+            nonlocal status, ended
+            status = message.get("status", status)
+            ended = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        try:
+            self._admit(Headers(scope=scope))
+            async with contextlib.AsyncExitStack() as cleanup:
+                self._held += 1
+                cleanup.callback(self._release)
+                cleanup.enter_context(self._metrics.seconds.labels("request").time())
+                scope[EXCHANGE] = Exchange(await self._body(Request(scope, receive)), cleanup)
+                await self._until_client_leaves(scope, receive, noting)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if status is None:
+                await report(error).response()(scope, receive, noting)
+        finally:
+            scope.pop(EXCHANGE, None)
+            self._metrics.requests.labels(status if ended else _CLIENT_LEFT).inc()
+        return None
+
+    def _release(self) -> None:
+        self._held -= 1
+
+    def _too_large(self) -> ApiError:
+        return ApiError(413, f"the request is over the limit of {self._limits.max_bytes} bytes")
+
+    def _admit(self, headers: Headers) -> None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if self._key and not (scheme.lower() == "bearer" and hmac.compare_digest(key.encode(), self._key.encode())):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        if not self._is_ready():
+            raise ApiError(503, "the server is warming up")
+        if self._held >= self._limits.max_requests:
+            raise ApiError(429, f"the server already holds {self._held} requests", code="rate_limit_exceeded")
+        if int(headers.get("content-length", 0)) > self._limits.max_bytes:
+            raise self._too_large()
+
+    async def _body(self, request: Request) -> bytes:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(self._limits.read_timeout):
+                async for piece in request.stream():
+                    body += piece
+                    if len(body) > self._limits.max_bytes:
+                        raise self._too_large()
+        except TimeoutError:
+            raise ApiError(408, f"the request took over {self._limits.read_timeout} s to arrive") from None
+        return bytes(body)
+
+    async def _until_client_leaves(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def left() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async def nothing_more() -> Message:
+            return await asyncio.Future()
+
+        route, watch = asyncio.ensure_future(self._app(scope, nothing_more, send)), asyncio.create_task(left())
+        try:
+            await asyncio.wait((route, watch), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            route.cancel()
+            watch.cancel()
+            await asyncio.wait((route, watch))
+        if not route.cancelled():
+            route.result()

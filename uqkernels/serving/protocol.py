@@ -1,0 +1,153 @@
+"""Requests and errors in OpenAI's shapes."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from uqkernels.errors import UQKernelsError
+
+# Parameters that we do not implement, with the values that ask for nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "logit_bias": [{}],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "store": [False],
+    "service_tier": ["auto", "default"],
+}
+_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # they do not bear on the answer
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        """Our own refusals are the request's fault; anything else is ours, and its details stay in the log."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, UQKernelsError):
+            return cls(400, str(error))
+        return cls(500, f"the server failed with {type(error).__name__}")
+
+    def body(self) -> dict[str, Any]:
+        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status in (429, 503) else None)
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class _Lenient(_Object):
+    """A null is the same as no value."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {name: x for name, x in given.items() if x is not None} if isinstance(given, dict) else given
+
+
+class TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(_Lenient):
+    url: str
+    detail: Literal["auto"] = "auto"  # the operator sets the resolution
+
+
+class ImagePart(_Object):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Message(_Lenient):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        Field(min_length=1, fail_fast=True),
+        BeforeValidator(_as_parts),
+    ]
+    # Clients send our own replies back as history.
+    uncertainty: Any = None
+    annotations: Any = None
+    tool_calls: list[Any] = Field([], max_length=0)
+
+
+class Wanted(_Lenient):
+    """The request's `uncertainty` object."""
+
+    tokens: bool = False
+    fields: bool = False
+    abstain: bool = False
+
+
+class _Request(_Lenient):
+    model: str | None = None
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    uncertainty: Annotated[Wanted | None, BeforeValidator(lambda x: {} if x is True else None if x is False else x)] = (
+        Wanted()
+    )
+
+
+class ScoreRequest(_Request):
+    answer: str
+
+
+class StreamOptions(_Lenient):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class ChatRequest(_Request):
+    model_config: ClassVar[ConfigDict] = ConfigDict(extra="allow")  # an upstream may know more parameters
+
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    n: int = Field(1, ge=1)
+    seed: int | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]],
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    ] = Field([], max_length=4)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def unhonoured(self) -> list[str]:
+        """The parameters that ask for something which we do not implement."""
+        extras = (self.model_extra or {}).items()
+        return [name for name, x in extras if name not in _LABELS and x not in _NEUTRAL.get(name, ())]
+
+
+R = TypeVar("R", bound=_Request)
+
+
+def parse(kind: type[R], body: bytes) -> R:
+    """pydantic's parser stops at 200 levels of nesting."""
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as invalid:
+        error = invalid.errors(include_input=False)[0]
+    param = ".".join(map(str, error["loc"]))[:200] or None
+    cause = "this parameter is not supported" if error["type"] == "extra_forbidden" else error["msg"][:200]
+    raise ApiError(400, f"{param}: {cause}" if param else cause, param)

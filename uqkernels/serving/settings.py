@@ -1,0 +1,39 @@
+"""What an operator chooses. Plain data, so that it can be sent to a Ray replica."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from uqkernels.vauq.calibration import Calibration
+from uqkernels.vauq.config import VAUQConfig
+
+
+def _limit(default: int, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each field is an option of `uqkernels serve`."""
+
+    max_bytes: int = _limit(20 << 20, "bytes in a request, and in a fetched image")
+    max_images: int = _limit(8, "images in a request")
+    max_pixels: int = _limit(25_000_000, "pixels in all of a request's images")
+    max_prompt_tokens: int = _limit(8192, "tokens in a prompt")
+    max_tokens: int = _limit(1024, "tokens in an answer")
+    max_batch: int = _limit(8, "sequences that run together, and so the largest n")
+    max_requests: int = _limit(64, "requests held at once, running or queued; the next gets 429")
+    read_timeout: int = _limit(30, "seconds to receive a request, or fetch an image")
+    upstream_timeout: int = _limit(600, "seconds of silence from the upstream")
+    feature_cache: int = _limit(256, "MiB of vision features kept for repeated images")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: dict[str, Any]  # the arguments of `loading.load`
+    config: VAUQConfig | None = None
+    calibration: Calibration | None = None
+    limits: Limits = field(default_factory=Limits)
+    api_key: str | None = field(default=None, repr=False)
+    image_hosts: tuple[str, ...] = ()
+    upstream: str | None = None
+    upstream_key: str | None = field(default=None, repr=False)

@@ -1,0 +1,118 @@
+"""The one thread that runs the model, and the queue in front of it."""
+
+import asyncio
+import collections
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from uqkernels.serving.decoding import Choice
+from uqkernels.serving.intake import Conversation
+from uqkernels.serving.metrics import Metrics
+from uqkernels.serving.protocol import Wanted
+
+
+class Mailbox:
+    """Carries events from the model's thread to the request's task. An exception is raised where it is received."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
+
+    def send(self, event: Any) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def receive(self) -> Any:
+        if isinstance(event := await self._events.get(), Exception):
+            raise event
+        return event
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    mailbox: Mailbox = field(default_factory=Mailbox)
+    queued_at: float = field(default_factory=time.perf_counter)
+    cancelled: bool = False
+
+
+@dataclass(eq=False)
+class Errand(Job):
+    """Any work that needs the model. Its result is sent to the mailbox."""
+
+    work: Callable[[], Any]
+
+
+@dataclass(eq=False)
+class Generation(Job):
+    conversation: Conversation
+    choices: list[Choice]
+    wanted: Wanted | None  # None for no score
+
+
+class Worker:
+    """Runs jobs in order. The generations that are waiting when it comes free form a batch; none waits for company."""
+
+    def __init__(self, generate: Callable[[Sequence[Generation]], None], max_batch: int, metrics: Metrics) -> None:
+        self._generate, self._max_batch, self._metrics = generate, max_batch, metrics
+        self._queue: collections.deque[Job] = collections.deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        metrics.queue_depth.set_function(lambda: len(self._queue))
+        self.thread = threading.Thread(target=self._loop, name="uqkernels-model", daemon=True)
+        self.thread.start()
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            self._queue.append(job)
+            self._changed.notify()
+
+    def cancel(self, job: Job) -> None:
+        with self._changed:
+            job.cancelled = True
+            if job in self._queue:
+                self._queue.remove(job)
+
+    async def call(self, work: Callable[[], Any]) -> Any:
+        self.submit(errand := Errand(work))
+        try:
+            return await errand.mailbox.receive()
+        finally:
+            self.cancel(errand)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self.thread.join()
+
+    def _take(self) -> list[Any]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            if self._closed:
+                return []
+            jobs = [self._queue.popleft()]
+            room = self._max_batch - len(jobs[0].choices) if isinstance(jobs[0], Generation) else 0
+            while self._queue and isinstance(job := self._queue[0], Generation) and len(job.choices) <= room:
+                jobs.append(self._queue.popleft())
+                room -= len(job.choices)
+            return jobs
+
+    def _loop(self) -> None:
+        while self._run(self._take()):  # no local here, so that an idle worker holds no request's tensors
+            pass
+
+    def _run(self, jobs: list[Any]) -> bool:
+        for job in jobs:
+            self._metrics.seconds.labels("queue").observe(time.perf_counter() - job.queued_at)
+        try:
+            if jobs and isinstance(jobs[0], Errand):
+                jobs[0].mailbox.send(jobs[0].work())
+            elif jobs:
+                self._generate(jobs)
+        except Exception as error:
+            for job in jobs:
+                job.mailbox.send(error)
+        return bool(jobs)
