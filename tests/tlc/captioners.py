@@ -4,6 +4,7 @@ import copy
 import functools
 
 import numpy as np
+import pytest
 import torch
 import transformers as hf
 from PIL import Image
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from tests import tiny
 from tests.tiny import END, IMAGE, PAD, VOCAB
+from uqkernels.hf.prefill import GIT_RESUMES
 
 START = 1
 _IDS = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": START, "eos_token_id": END}
@@ -55,6 +57,7 @@ _FLORENCE = {
     "forced_eos_token_id": END,
     "no_repeat_ngram_size": 3,
     "early_stopping": True,
+    "num_beams": 3,
 }
 
 
@@ -71,7 +74,13 @@ def _pristine(family, attention):
     return model
 
 
+def skip_if_refused(family):
+    if family == "git" and not GIT_RESUMES:
+        pytest.skip("GIT is refused under this version of transformers")
+
+
 def build(family, attention="uqkernels"):
+    skip_if_refused(family)
     if family not in CONFIGS:
         return tiny.build(family, attention)
     return copy.deepcopy(_pristine(family, "eager" if family == "git" else attention))
@@ -111,7 +120,7 @@ PIECES = """[PAD] [CLS] [SEP] [UNK] a the on in with and . , dog cat hot bear te
 sit ##ting walk car cow cup bed bowl book cake fork vase boat bird sink oven tie tv pizza chair couch clock apple"""
 
 
-def tokenizer():
+def tokenizer(**more):
     """WordPiece over the tiny vocabulary, in which about a third of the tokens name a COCO category."""
     pieces = PIECES.split()
     pieces += [f"w{index}" for index in range(len(pieces), VOCAB)]
@@ -120,11 +129,11 @@ def tokenizer():
     core.decoder = decoders.WordPiece()
     core.post_processor = processors.BertProcessing(("[SEP]", END), ("[CLS]", START))
     special = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **special, **more)
 
 
 def save(family, folder):
-    """A folder that the command line can load: "blip", "blip_itm", "git" or "vit_gpt2"."""
+    """A folder that the command line can load: "blip", "blip_itm", "florence2", "git" or "vit_gpt2"."""
     size = {"height": 32, "width": 32}
     if family == "blip_itm":
         torch.manual_seed(0)
@@ -133,11 +142,15 @@ def save(family, folder):
             if weight.dim() > 1:
                 weight.data.normal_(std=weight[0].numel() ** -0.5)
     else:
-        model = build(family, "eager")
+        model = _pristine(family, "eager")
     model.save_pretrained(folder)
     if family == "vit_gpt2":
         hf.ViTImageProcessor(size=size).save_pretrained(folder)
         tokenizer().save_pretrained(folder)
+    elif family == "florence2":
+        special = {"bos_token": "[CLS]", "eos_token": "[SEP]", "extra_special_tokens": {"image_token": f"w{IMAGE}"}}
+        images = hf.CLIPImageProcessor(size=size, do_center_crop=False, image_seq_length=17)
+        hf.Florence2Processor(images, tokenizer(**special)).save_pretrained(folder)
     else:
         processor = hf.GitProcessor if family == "git" else hf.BlipProcessor
         processor(hf.BlipImageProcessor(size=size), tokenizer()).save_pretrained(folder)

@@ -20,7 +20,7 @@ SEARCH = "--beams 4 --max-new-tokens 5"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tlc")
-    for family in ("blip", "blip_itm", "git", "vit_gpt2"):
+    for family in ("blip", "blip_itm", "florence2", "git", "vit_gpt2"):
         captioners.save(family, folder / family)
     tiny.save_llava(folder / "llava")
     (folder / "images").mkdir()
@@ -58,8 +58,9 @@ def run(folder, capsys, monkeypatch):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("model", ["blip", "git", "vit_gpt2", "llava"])
+@pytest.mark.parametrize("model", ["blip", "florence2", "git", "vit_gpt2", "llava"])
 def test_caption_gives_the_stock_top_beam_when_nothing_is_rejected(run, model):
+    captioners.skip_if_refused(model)
     record = run(f"caption images/0.png --model {model} --device cpu {SEARCH} --threshold 0 --json")
     captioner = Captioner.load(model, device="cpu")
     stock = captioner.model.generate(
@@ -88,6 +89,7 @@ def test_train_fit_caption_and_measure(run, folder):
 
     run(f"caption images/0.png --model blip {learned} --threshold 0 --out out.jsonl")
     assert run(f"caption images --model blip {learned} --threshold 0 --out out.jsonl --json")["added"] == 2
+    assert "another --threshold" in run(f"caption images --model blip {learned} --threshold 1 --out out.jsonl", 2)
     records = [json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]
     # Everything is there but the most confident word, so no threshold is precise enough.
     spans = [(span["confidence"], one["image"], span["concept"]) for one in records for span in one["spans"]]
@@ -105,7 +107,7 @@ def test_train_fit_caption_and_measure(run, folder):
     assert measured["novel"] == 100
 
 
-@pytest.mark.parametrize("model", ["blip", "blip --blank", "blip_itm --itm"])
+@pytest.mark.parametrize("model", ["blip", "florence2", "llava --blank", "blip_itm --itm"])
 def test_match_counts_one_of_two_orders_and_no_tie(run, model):
     kinds = run(f"match pairs.jsonl --model {model} --json")["kinds"]
     assert kinds["there"]["accuracy"] + kinds["[back]"]["accuracy"] == 100
@@ -144,7 +146,7 @@ def test_the_matching_head_is_the_stock_models(run):
         ("caption words.txt", "not an image"),
         ("caption images", "need --out"),
         ("caption images/0.png --confidence logit", "no default threshold"),
-        ("caption images/0.png --out captions.json", "has no 'caption'"),
+        ("caption images/0.png --out captions.json", "name another file"),
         ("caption images/0.png --model git --prompt hello", "takes no prompt"),
         ("match pairs.jsonl --model blip --itm", "no image-text matching head"),
         ("match pairs.jsonl --images elsewhere", "line 1: there is no image"),

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from uqkernels.cli import _captioning
 from uqkernels.cli._captioning import printable
 from uqkernels.cli._common import console, print_json, progress, status
 from uqkernels.errors import InputError
-from uqkernels.evaluation.caption_data import read_captions
+from uqkernels.evaluation.caption_data import read_rows
 from uqkernels.hf.captioner import MatchingHead
 from uqkernels.images import read_image
 from uqkernels.tlc.config import SOFTMAX_THRESHOLD, threshold_of
@@ -45,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--itm chooses the beam itself, without --estimator, --threshold or --abstain")
     config = _captioning.read_config(args, threshold=args.threshold, abstain=args.abstain)
     threshold_of(config)
-    done = _captioned(args.out)
+    done = _captioned(args.out, _settings(args))
     if len(images) == 1:
         read_image(images[0])  # before the weights are loaded
     head = args.itm and MatchingHead.load(args.itm, device=args.device, dtype=args.dtype)
@@ -71,30 +70,32 @@ def run(args: argparse.Namespace) -> None:
             (print_json if args.json else _show)(record)
             return
         todo = [path for path in dict.fromkeys(images) if str(path) not in done]
-        _write(args.out, todo, describe)
+        with args.out.open("a", encoding="utf-8") as file:
+            for path in progress(todo, "Captioning"):
+                print(json.dumps(describe(path) | {"settings": _settings(args)}), file=file, flush=True)
     if args.json:
         print_json({"out": str(args.out), "added": len(todo)})
     else:
         print(f"Added {len(todo)} captions to {args.out}, which held {len(done)}")
 
 
-def _captioned(out: Path | None) -> set[str | None]:
-    if out is None:
-        return set()
-    out.touch()
-    if not out.stat().st_size:
-        return set()
-    done = {row.file for row in read_captions(out)}
-    if None in done or not out.read_bytes().endswith(b"}\n"):
-        raise InputError(f"{out} was not written by `uqkernels caption`: name another file")
-    return done
+def _settings(args: argparse.Namespace) -> dict[str, str]:
+    """The options that decide a caption."""
+    other = ("images", "out", "json", "features", "device", "run")
+    return {name: str(value) for name, value in vars(args).items() if name not in other and value is not None}
 
 
-def _write(out: Path, images: list[Path], describe: Callable[[Path], dict[str, Any]]) -> None:
-    for path in progress(images, "Captioning"):
-        record = describe(path)
-        with out.open("a", encoding="utf-8", newline="\n") as file:
-            file.write(json.dumps(record) + "\n")
+def _captioned(out: Path | None, settings: dict[str, str]) -> set[str]:
+    if out is None or not out.exists() or not out.stat().st_size:
+        return set()
+    rows = read_rows(out)
+    if not all("settings" in row for row in rows) or not out.read_bytes().endswith(b"\n"):
+        raise InputError(f"{out} is not as `uqkernels caption` left it: name another file")
+    for row in rows:
+        if changed := sorted(row.get("settings", dict).items() ^ settings.items()):
+            option = changed[0][0].replace("_", "-")
+            raise InputError(f"{out} holds captions made with another --{option}: name another file")
+    return {row.text("image") for row in rows}
 
 
 def _record(path: Path, result: tlc.Reranking, rejected: list[list[tlc.Span]]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import transformers
 from PIL import Image
-from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer, BlipForImageTextRetrieval
 
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf import loading
@@ -38,8 +38,8 @@ class Captioner:
         loaded = loading.load(name, attention=None if kind == "git" else NAME, **options)  # GIT refuses backends
         if not hasattr(loaded.processor, "image_processor"):  # VisionEncoderDecoder has two separate halves
             halves = SimpleNamespace(
-                tokenizer=AutoTokenizer.from_pretrained(name, revision=revision),
-                image_processor=AutoImageProcessor.from_pretrained(name, revision=revision),
+                tokenizer=transformers.AutoTokenizer.from_pretrained(name, revision=revision),
+                image_processor=transformers.AutoImageProcessor.from_pretrained(name, revision=revision),
             )
             loaded = replace(loaded, processor=halves)
         return cls(loaded, prompt)
@@ -98,11 +98,14 @@ class MatchingHead:
     ) -> "MatchingHead":
         config = loading.load_config(name, revision)
         # A captioning checkpoint would load too, with a random head.
-        if BlipForImageTextRetrieval.__name__ not in (config.architectures or ()):
+        if "BlipForImageTextRetrieval" not in (config.architectures or ()):
             raise UnsupportedError(f"{name} has no image-text matching head; a BlipForImageTextRetrieval has one")
         precision = loading.DTYPES[dtype or "float32"]
-        model = BlipForImageTextRetrieval.from_pretrained(name, revision=revision, dtype=precision)
-        return cls(model.to(loading._device(device)).eval(), AutoProcessor.from_pretrained(name, revision=revision))
+        model = transformers.BlipForImageTextRetrieval.from_pretrained(name, revision=revision, dtype=precision)
+        return cls(
+            model.to(loading.pick_device(device)).eval(),
+            transformers.AutoProcessor.from_pretrained(name, revision=revision),
+        )
 
     @torch.no_grad()
     def score(self, image: Image.Image, captions: Sequence[str]) -> list[float]:

@@ -168,7 +168,10 @@ class FeatureStore:
         found = features is not None
         if features is None:
             output = compute(**arguments | {"return_dict": True})
-            kept = {name: value for name, value in output.items() if name not in _DROPPED}
+            # Not `items()`, which in transformers 5.17 misses a field that was assigned afterwards.
+            kept = {name: x for name, x in vars(output).items() if x is not None and name not in _DROPPED}
+            if "pooler_output" not in kept:
+                raise UnsupportedError("this model's get_image_features returns no pooler_output to store")
             features = _map(lambda x: x.to("cpu", copy=True).contiguous(), kept)
             self._write(key, features)
         self._remember(key, features, found)

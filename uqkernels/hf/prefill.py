@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
 
 from uqkernels.errors import InputError, UnsupportedError
@@ -20,6 +21,8 @@ from uqkernels.hf.anatomy import CACHE
 from uqkernels.hf.backend import NAME, TAP
 from uqkernels.hf.inputs import pad_left
 from uqkernels.hf.shared_cache import Probe, SharedCache, halves, holds_only_keys
+
+GIT_RESUMES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 # Read by the first forward pass alone, and too large to repeat for each branch.
 _PREFILL_ONLY = ("pixel_", "inputs_embeds", "mm_encoder_outputs")
@@ -85,7 +88,8 @@ class Prompts:
         if refused := sorted(options.keys() & _UNSUPPORTED):
             raise UnsupportedError(f"beam search for TLC does not support {refused[0]}")
         # transformers would warn that this means nothing with one beam.
-        self.early_stopping = options.pop("early_stopping", model.generation_config.early_stopping) or False
+        defaults = options.get("generation_config") or model.generation_config
+        self.early_stopping = options.pop("early_stopping", defaults.early_stopping) or False
         self.max_new_tokens = max_new_tokens
         model.generate(
             **_generation_inputs(model, inputs), **options, **fixed, do_sample=False, early_stopping=False,
@@ -160,6 +164,8 @@ class Prompts:
 def _generation_inputs(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must be the processor's output, not {type(inputs).__name__}")
+    if model.config.model_type == "git" and not GIT_RESUMES:
+        raise UnsupportedError("GIT needs transformers 5.27: in 5.17 its cached steps get the wrong positions")
     mask = inputs.get("attention_mask")
     padded = mask is not None and not mask.all()
     if model.config.model_type == "blip":
