@@ -1,6 +1,7 @@
 """The language models that the sampling methods lean on: one to judge entailment, and one to rephrase."""
 
 import functools
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from uqkernels.errors import InputError
+from uqkernels.hf.anatomy import CACHE
 from uqkernels.hf.sampling import sample
 
 ENTAILMENT_MODEL = "facebook/bart-large-mnli"
@@ -77,14 +79,28 @@ class Rephraser:
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in texts]
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
+    @torch.no_grad()
+    def _inputs(self, questions: Sequence[str]) -> dict[str, Any]:
+        """The worked examples, which are most of each prompt, are read once. Padding goes after them."""
+        rows = self.tokenizer(list(map(self._chat, questions)), add_special_tokens=False).input_ids
+        common = min(len(os.path.commonprefix(rows)), min(map(len, rows)) - 1)
+        own = self.tokenizer.pad(
+            {"input_ids": [row[common:] for row in rows]}, padding_side="left", return_tensors="pt"
+        )
+        head = torch.tensor([rows[0][:common]] * len(rows), dtype=torch.long)
+        inputs = {
+            "input_ids": torch.cat([head, own.input_ids], 1).to(self.model.device),
+            "attention_mask": torch.cat([torch.ones_like(head), own.attention_mask], 1).to(self.model.device),
+        }
+        cache = self.model(inputs["input_ids"][:1, :common], use_cache=True, logits_to_keep=1)[CACHE]
+        cache.batch_repeat_interleave(len(rows))
+        return {**inputs, CACHE: cache}
+
     def __call__(self, prompts: Sequence[str], temperatures: Sequence[float], seeds: Sequence[int]) -> list[str]:
         """One rewording for each prompt, at its own temperature. A reply that is no question leaves it as it was."""
         asked = [prompt[: prompt.find("?") + 1] or prompt.partition("\n")[0] for prompt in prompts]
-        inputs = self.tokenizer(
-            list(map(self._chat, asked)), add_special_tokens=False, padding=True, return_tensors="pt"
-        )
         limits = [8 + 2 * len(ids) for ids in self.tokenizer(asked, add_special_tokens=False).input_ids]
-        drawn = sample(self.model, inputs.to(self.model.device), seeds, 1, temperatures, max(limits))
+        drawn = sample(self.model, self._inputs(asked), seeds, 1, temperatures, max(limits))
         reworded = []
         for prompt, old, (ids,), limit in zip(prompts, asked, drawn.token_ids, limits, strict=True):
             new = self.tokenizer.decode(ids[:limit], skip_special_tokens=True).strip()

@@ -10,7 +10,7 @@ from uqkernels import __version__
 from uqkernels.cli._common import quiet_libraries
 from uqkernels.errors import InputError, UQKernelsError
 
-_COMMANDS = ("ask", "run", "doctor", "caption", "tlc", "match", "chair", "bench", "serve")
+_COMMANDS = ("ask", "run", "eval", "fit", "doctor", "caption", "tlc", "match", "chair", "bench", "serve")
 
 
 class _Parser(argparse.ArgumentParser):

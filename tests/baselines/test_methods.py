@@ -1,0 +1,132 @@
+"""The methods on a tiny model, against plain forward passes of the stock one."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+
+import uqkernels as uq
+from tests import tiny
+from tests.evaluation.conftest import photo
+from uqkernels.baselines import METHODS, Batch, Question, helpers, sampled
+from uqkernels.baselines.masking import blank_boxes
+from uqkernels.hf.loading import load
+from uqkernels.hf.sampling import sample
+
+QUESTIONS = [Question([photo(0)], "What?", [(0, 0, 0.5, 0.5)], 1), Question([photo(1)], "And what is this?", (), 2)]
+ANSWERS = [[5, 9, 7, tiny.END], [11, 12]]
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    return load(tiny.save_llava(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def batch(loaded):
+    return Batch(loaded, QUESTIONS, uq.VAUQConfig(range(1, 3), 0.5, 2.0), ANSWERS, max_new_tokens=4)
+
+
+@torch.no_grad()
+def stock(loaded, images, text, answer, hide_image=False):
+    inputs = loaded.prompts([images], [text])
+    ids = torch.cat([inputs["input_ids"], torch.tensor([answer])], 1)
+    output = tiny.build("llava", "eager")(
+        input_ids=ids,
+        pixel_values=inputs["pixel_values"],
+        attention_mask=((ids != tiny.IMAGE) | (not hide_image)).long(),
+        position_ids=torch.arange(ids.shape[1])[None],
+        output_attentions=True,
+        output_hidden_states=True,
+    )
+    return output, torch.distributions.Categorical(logits=output.logits[0, -len(answer) - 1 : -1]), ids[0] == tiny.IMAGE
+
+
+def test_the_single_pass_and_masking_methods(loaded, batch):
+    for row, (question, answer) in enumerate(zip(QUESTIONS, ANSWERS, strict=True)):
+        output, steps, image = stock(loaded, question.images, question.text, answer)
+        states = torch.cat(output.hidden_states)
+        path = states[:, -len(answer) :].mean(1)
+        unit = path / path.norm(dim=1, keepdim=True)
+
+        def vauq(images, entropy=steps.entropy().mean(), asked=(question.text, answer), **options):  # noqa: B008
+            return 3 * entropy - 2 * stock(loaded, images, *asked, **options)[1].entropy().mean()
+
+        expected = {
+            "perplexity": (-steps.log_prob(torch.tensor(answer)).mean()).exp(),
+            "svar": -torch.cat(output.attentions[:3])[:, :, -len(answer) :, image].sum((0, 3)).mean(),
+            "contextual_lens": -(states[2, image] @ unit[2] / states[2, image].norm(dim=1)).max(),
+            "chain_of_embeddings": -(path.diff(dim=0).norm(dim=1) - (unit[1:] * unit[:-1]).sum(1).acos()).mean(),
+            "vauq_knockout": vauq(question.images, hide_image=True),
+            "vauq_blank": vauq([Image.new("RGB", (48, 40))]),
+            "vauq_boxes": vauq([blank_boxes(question.images[0], question.boxes)]) if question.boxes else None,
+        }
+        for name, value in expected.items():
+            assert batch.timed(METHODS[name]())[0][row] == (value and pytest.approx(float(value), rel=1e-4)), name
+
+
+def test_the_random_mask_has_the_cores_size_and_depends_on_the_seed_alone(batch, monkeypatch):
+    masks = []
+    monkeypatch.setattr(Batch, "masked_entropy", lambda self, hidden, exact: masks.append(hidden) or torch.zeros(2))
+    swapped = Batch(batch.loaded, QUESTIONS[::-1], batch.config, ANSWERS[::-1])
+    for one in (batch, swapped):
+        one.timed(METHODS["vauq_random"]())
+    own = masks[0][batch.trace.prompt.is_image].view(2, 16)
+    assert masks[0].sum(1).tolist() == own.sum(1).tolist() == [8, 8]
+    assert masks[0].equal(masks[1].flip(0)) and not own[0].equal(own[1])
+
+
+@pytest.mark.smoke
+def test_samples_have_the_stock_models_probabilities_and_states_in_any_batch(loaded, batch, monkeypatch):
+    monkeypatch.setattr(loaded.model.generation_config, "suppress_tokens", None)
+    monkeypatch.setattr(loaded.model.generation_config, "eos_token_id", [*range(25), *range(90, 97)])
+    drawn = sample(loaded.model, batch.inputs(), [1, 2], 3, 2.0, 4, state_layer=2)
+    alone = sample(loaded.model, replace(batch, questions=QUESTIONS[1:]).inputs(), [2], 3, 2.0, 4)
+    assert alone.token_ids[0] == drawn.token_ids[1] and len({len(x) for own in drawn.token_ids for x in own}) > 1
+    for row, question in enumerate(QUESTIONS):
+        for k, ids in enumerate(drawn.token_ids[row]):
+            output, steps, _ = stock(loaded, question.images, question.text, [*ids[:-1], 3])
+            torch.testing.assert_close(drawn.logprob[row, k], steps.log_prob(torch.tensor(ids)).mean())
+            torch.testing.assert_close(drawn.states[row, k], output.hidden_states[2][0, -2], rtol=1e-4, atol=1e-4)
+
+
+def test_samples_follow_the_distribution_at_their_temperature():
+    model, inputs = tiny.build("llama", "sdpa"), {"input_ids": torch.tensor([[5]])}
+    model.generation_config.update(suppress_tokens=None, top_k=2, do_sample=True)
+    tokens = torch.tensor(sample(model, inputs, [0], 3000, 0.5, 1).token_ids).flatten()
+    expected = (model(**inputs).logits[0, -1] / 0.5).softmax(-1)
+    assert (tokens.bincount(minlength=tiny.VOCAB) / 3000 - expected).abs().max() < 0.025
+
+
+def test_the_sampling_methods_with_stand_ins_for_their_helpers(batch, monkeypatch):
+    calls, agree = [], [False]
+    monkeypatch.setattr(helpers, "entailment", lambda *_: lambda pairs: agree * len(pairs))
+    monkeypatch.setattr(helpers, "rephraser", lambda *_: lambda texts, heats, seeds: list(map(str, heats)))
+    monkeypatch.setattr(sampled, "sample", lambda *a, **k: calls.append((a[1], sample(*a, **k))) or calls[-1][1])
+    semantic, eigen, vl = (METHODS[name]()(batch) for name in ("semantic_entropy", "eigenscore", "vl_uncertainty"))
+    (_, shared), (perturbed, _) = calls
+    weights = shared.logprob.softmax(-1)
+    assert semantic == pytest.approx(torch.special.entr(weights).sum(1).tolist(), abs=1e-5)
+    assert eigen == sampled.eigenscore(shared.states).tolist() and vl == pytest.approx([math.log(5)] * 2)
+    assert perturbed["pixel_values"][:5].flatten(1).std(1).diff().lt(0).all()  # ever more blurred
+    assert all(f"0.{n + 1}" in batch.text(perturbed["input_ids"][n]) for n in range(5))
+    agree[0] = True
+    assert METHODS["semantic_entropy"]()(batch) == METHODS["vl_uncertainty"]()(batch) == [0, 0]
+
+
+def test_verbalised_confidence_reads_only_the_reply(batch, monkeypatch):
+    replies = batch.loaded.tokenizer(["80%", "Hmm"], add_special_tokens=False, return_tensors="pt").input_ids
+    monkeypatch.setattr(batch.loaded.model, "generate", lambda input_ids, **_: torch.cat([input_ids, replies], 1))
+    assert METHODS["verbalised"]()(batch) == [pytest.approx(0.2), None]
+
+
+def test_each_method_is_charged_for_the_work_that_it_shares(batch):
+    now = [0.0]
+    batch.clock = lambda: now[0]
+
+    def method(batch):
+        return [batch.shared("key", lambda: now.__setitem__(0, now[0] + 6)) for _ in range(2)]
+
+    assert [batch.timed(method)[1] for _ in range(2)] == [3, 3] and now == [6]

@@ -1,0 +1,47 @@
+"""`uqkernels eval`: compare the methods in results files."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from uqkernels.cli import _common, _results
+from uqkernels.evaluation.tables import require
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser("eval", help="compare the methods in the results of `run`")
+    parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS")
+    parser.add_argument("--by", metavar="COLUMN", help="also for each value of this column, such as kind or file")
+    parser.add_argument("--report", "--out", type=Path, metavar="FILE", help="write an HTML page, with the curves")
+    _common.add_json_option(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    require("sklearn")
+    from uqkernels.evaluation import compare, labelled, report
+
+    if args.report is not None:
+        _results.check_output(args.report, args.results)
+    with _common.status("Comparing"):
+        data = labelled.read_labelled(args.results, free=["instruction"])
+        figures = compare.compare(data, args.by, curves=args.report is not None)
+        if args.report is not None:
+            args.report.write_text(report.render(data, figures), encoding="utf-8", errors="replace")
+    if args.json:
+        for method in figures["methods"].values():
+            method.pop("curves", None)
+        _common.print_json(figures)
+        return
+    parts = {"All": figures} | {f"{args.by} = {value}": part for value, part in figures["parts"].items()}
+    for title, part in parts.items():
+        _results.say(f"{title}: {compare.headline(part)}", style="bold")
+        if "note" in part:
+            _results.say(f"No figures, with {part['note']}.", gap=True)
+        else:
+            _results.show_table(compare.HEADINGS, compare.table(part))
+    if figures["methods"]:
+        _results.say(compare.LEGEND, style="dim")
+    _results.say_left_out(figures["left_out"])
+    if args.report is not None:
+        _results.say(f"Report: {args.report}")

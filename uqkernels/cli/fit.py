@@ -1,0 +1,130 @@
+"""`uqkernels fit`: tune VAUQ and calibrate a risk, from labelled results."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from uqkernels.cli import _common
+from uqkernels.cli._results import check_output, say, say_left_out, show_table
+from uqkernels.errors import InputError
+from uqkernels.evaluation.tables import require
+from uqkernels.vauq.calibration import Calibration
+
+_NAMES = {
+    "risk": "risk",
+    "entropy": "entropy",
+    "tuned_vauq": "tuned VAUQ",
+    "probe": "probe",
+    "kind_and_answer": "control: kind and answer text",
+}
+
+
+def _share(text: str) -> float:
+    """An argparse type."""
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = 0
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and below 1, such as 0.1 or 10%")
+    return value
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser("fit", help="tune VAUQ and calibrate a risk, from the results of `run`")
+    parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS")
+    parser.add_argument(
+        "--out", type=Path, default=Path("calibration.json"), metavar="FILE", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--max-error", type=_share, default=0.1, metavar="SHARE", help="wrong among the answers shown (default: 0.1)"
+    )
+    parser.add_argument("--confidence", type=_share, default=0.9, metavar="SHARE", help="in that bound (default: 0.9)")
+    parser.add_argument("--replay", choices=("exact", "cached"), help="default: the first that the run recorded")
+    parser.add_argument("--by", metavar="COLUMN", help="the kinds of question for the controls (default: kind)")
+    parser.add_argument("--no-probe", action="store_true", help="calibrate the VAUQ score alone")
+    parser.add_argument("--seed", type=int, default=0, help="for the folds (default: 0)")
+    _common.add_json_option(parser)
+    parser.set_defaults(run=run)
+
+
+def _show_figures(measured: dict[str, Any]) -> None:
+    from uqkernels.evaluation.compare import headline, with_interval
+
+    say(f"Out of fold, grouped by image: {headline(measured)}, {measured['images']} images", "bold")
+    overall = measured["out_of_fold"]
+    rows = [
+        [title, with_interval(overall[name]), "" if name == "entropy" else with_interval(overall[name], True)]
+        for name, title in _NAMES.items()
+        if name in overall
+    ]
+    show_table(("Score", "AUROC (95%)", "Less entropy's (95%)"), rows)
+    floor = measured["calibration_floor"]
+    say(
+        f"The risk's calibration error is {measured['calibration_error']:.1%}. An exactly calibrated score shows "
+        f"{floor['mean']:.1%} on this many items, and up to {floor['p95']:.1%} in 19 of 20 samples.",
+        gap=True,
+    )
+    if not measured["unseen_kind"]:
+        say("Control: no unseen kind of question can be tried, since the results have one kind (see --by).", gap=True)
+        return
+    name = "probe" if "probe" in overall else "tuned_vauq"
+    say(f"Control: the {_NAMES[name]}'s AUROC on each kind of question, fitted with that kind and without it", "bold")
+    rows = []
+    for kind, unseen in measured["unseen_kind"].items():
+        seen = measured["within_kind"][kind]
+        if note := seen.get("note") or unseen.get("note"):
+            rows.append([kind, note])
+        else:
+            areas = (f"{100 * x['auroc']:.1f}" for x in (seen["entropy"], seen[name], unseen[name]))
+            rows.append([kind, *areas, with_interval(unseen[name], True)])
+    show_table(("Kind", "Entropy", "Kind seen", "Kind unseen", "Unseen, less entropy's (95%)"), rows)
+
+
+def _show_choices(calibration: Calibration, tried_probe: bool) -> None:
+    config, measured = calibration.config.to_json(), calibration.measured
+    say(
+        "Tuned: layers {layers[0]}:{layers[1]}, mask ratio {mask_ratio:g}, alpha {alpha:g}, {replay} replay.".format(
+            **config
+        )
+    )
+    if calibration.state_layer is not None:
+        say(
+            "The risk comes from the probe, which won out of fold. A probe learns this model's habits on this task, as "
+            "the controls show: on another kind of question it can be worse than entropy. Fit on questions like yours."
+        )
+    else:
+        say("The risk comes from tuned VAUQ" + (": the probe did not win out of fold." if tried_probe else "."))
+    most, sure = (f"{100 * (x or 0):g}%" for x in (calibration.max_error, calibration.confidence))
+    goal = f"at most {most} of the answers shown are wrong, with {sure} confidence"
+    if calibration.threshold is None:
+        say(f"The data cannot support a threshold at which {goal}. It takes more images, or a higher --max-error.")
+        return
+    test = measured["threshold_test"]
+    say(
+        f"Threshold: show an answer when its risk is at most {calibration.threshold:.3f}. Then {goal}, for new images "
+        f"and questions like these. Of {test['items']} held-out images' answers it shows {test['shown']}, "
+        f"{test['wrong']} of them wrong. The risk was fitted on the other images' {measured['trained_on']} items."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    require("sklearn")
+    from uqkernels.evaluation import fitting, labelled
+
+    check_output(args.out, args.results)
+    with _common.status("Fitting"):
+        data = labelled.read_labelled(args.results, features=True, free=["alpha", "calibration"])
+        if args.by is not None and args.by != "file" and not data.has_column(args.by):
+            raise InputError(f"the results have no column {args.by!r}")
+        options = (args.max_error, args.confidence, args.by or "kind", args.seed % 2**32, not args.no_probe)
+        calibration = fitting.fit(data, args.replay, *options)
+    calibration.save(args.out)
+    if args.json:
+        content = {name: value for name, value in calibration.to_json().items() if name != "weights"}
+        _common.print_json({"out": str(args.out), **content, "left_out": dict(data.left_out)})
+        return
+    _show_figures(calibration.measured)
+    _show_choices(calibration, not args.no_probe)
+    say_left_out(data.left_out)
+    say(f"Calibration: {args.out}")
