@@ -76,9 +76,7 @@ def install():
 
     # It rebuilds a table of types for nearly every operation.
     numpy_type, known = interpreter._get_np_dtype, {}
-    interpreter._get_np_dtype = lambda t: (
-        known.get(t.scalar.name) or known.setdefault(t.scalar.name, numpy_type(t))
-    )
+    interpreter._get_np_dtype = lambda t: known.get(t.scalar.name) or known.setdefault(t.scalar.name, numpy_type(t))
 
     # As on hardware, where Triton 3.6's interpreter would pass a NaN on.
     Builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
@@ -112,9 +110,7 @@ def install():
     @_wraps(Builder, "cast_impl")
     def cast(original, self, source, to):
         if source.dtype.scalar == tl.bfloat16 and to.scalar == tl.float32:  # Only for speed.
-            return interpreter.TensorHandle(
-                (source.data.astype(np.uint32) << 16).view(np.float32), tl.float32
-            )
+            return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
         return original(self, source, to)
 
     @_wraps(interpreter.InterpretedFunction, "__call__")

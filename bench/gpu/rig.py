@@ -18,13 +18,14 @@ Timer = Callable[[], float]
 Measurements = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
 
 _COLD_BYTES = 256 << 20  # several times any L2 cache
+_WAITS = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "lift_fresh")  # The last is torch.tensor.
 
 
 class _NoWaiting(TorchDispatchMode):
     """Stands in for a graph's capture on the CPU, by refusing what would wait for a GPU."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__.partition(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "masked_select"):
+        if func.__name__.partition(".")[0] in _WAITS:
             raise RuntimeError(f"{func} would wait for the device, which a CUDA graph cannot capture")
         return func(*args, **kwargs or {})
 

@@ -41,9 +41,7 @@ def _flash_attn_func() -> Callable[..., Any] | None:
 
 @functools.cache
 def _capable(device: torch.device) -> bool:
-    return (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def provider() -> str | None:
@@ -71,9 +69,7 @@ def _pytorch_flash(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tupl
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
     operator = torch.ops.aten._scaled_dot_product_cudnn_attention
-    out, lse, *_ = operator(
-        q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=o.causal, scale=o.scale
-    )
+    out, lse, *_ = operator(q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=o.causal, scale=o.scale)
     return out, lse.reshape(q.shape[:3])
 
 
@@ -84,8 +80,7 @@ def _choose(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> _Kernel | N
     if (
         (not o.causal or q.shape[2] == k.shape[2])  # cuDNN aligns the diagonal top left.
         and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, o.causal, grouped))
-        and torch._fused_sdp_choice(q, k, v, is_causal=o.causal, enable_gqa=grouped)
-        == SDPBackend.CUDNN_ATTENTION.value
+        and torch._fused_sdp_choice(q, k, v, is_causal=o.causal, enable_gqa=grouped) == SDPBackend.CUDNN_ATTENTION.value
     ):
         return _cudnn
     # Asked as if not causal, since SDPA refuses the alignment that we want.
