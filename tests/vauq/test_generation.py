@@ -90,13 +90,13 @@ def test_prompt_that_ends_in_the_core(model):
 
 def test_sampling_reads_raw_logits_and_leaves_the_tokens_alone(model):
     options = {"do_sample": True, "temperature": 0.5, "top_k": 5, "repetition_penalty": 2.0, "num_return_sequences": 2}
-    inputs = tiny.batch(counts=(1, 2))
+    inputs = tiny.batch(counts=(1, 1))  # transformers 5.17 mixes up a prompt's several images when it repeats them
     torch.manual_seed(1)
     plain = tiny.build(attention="sdpa").generate(**inputs, max_new_tokens=5, min_new_tokens=5, **options)
     torch.manual_seed(1)
     answers = uq.generate(model, inputs, CONFIG, max_new_tokens=5, min_new_tokens=5, **options)
     assert [answer.token_ids for answer in answers] == plain[:, -5:].tolist()
-    assert_defined(answers, "llava", (1, 1, 2, 2), (0, 0, 1, 1))
+    assert_defined(answers, "llava", (1, 1, 1, 1), (0, 0, 1, 1))
 
 
 @pytest.mark.parametrize("beams", [1, 3])

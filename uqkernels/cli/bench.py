@@ -58,7 +58,7 @@ def _show(report: dict[str, Any]) -> None:
         times = [f"{found[kind][part]:.3f}" for kind in ("total", "added") for part in ("median", "p95")]
         helping = f"{found['helpers']['median']:.3f}" if "helpers" in found and not report["random_weights"] else ""
         peak = "" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 2**20:,.0f}"
-        table.add_row(name, *(times[:2] + ["", ""] if name == "plain" else times), helping, peak)
+        table.add_row(name, *([*times[:2], "", ""] if name == "plain" else times), helping, peak)
     console = _common.console()
     console.print(
         "{model} on {device} in {dtype}: {prompt_tokens} prompt tokens, {answer_tokens} answer tokens, "

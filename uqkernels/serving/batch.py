@@ -42,7 +42,7 @@ class Batcher:
         self.loaded, self.scoring, self.metrics = loaded, scoring, metrics
 
     def __call__(self, jobs: Sequence[Generation]) -> None:
-        """After a failure each request runs alone, and one that fails again runs unobserved. Each picks up where it was."""
+        """After a failure each request resumes alone, and one that fails again resumes unobserved."""
         jobs = [job for job in jobs if not job.cancelled and not all(choice.delivered for choice in job.choices)]
         if not jobs:
             return
