@@ -1,5 +1,6 @@
 """Scoring and generation on LLaVA-1.5 at a quarter of its width, in float32."""
 
+import functools
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ import uqkernels as uq
 from bench import timing
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.hf import random_llava
+from uqkernels.ops import cpu
 
 TOKENS = 32
 LAYERS, RATIO = range(10, 25), 0.6
@@ -26,11 +28,15 @@ def test_scoring(race, model):
     """Ours is all the work after `generate` returns. Every round has a new image."""
     seeds, found = {name: itertools.count() for name in ("exact", "cached")}, {}
 
-    def ours(replay):
+    def observed(replay):
         model.set_attn_implementation("uqkernels")
         inputs = random_llava.prompt(model, seed=next(seeds[replay]))
         with uq.observe(model, uq.VAUQConfig(LAYERS, RATIO, replay=replay)) as run:
             output = generate(model, inputs)
+        return inputs, run, output
+
+    def ours(replay):
+        inputs, run, output = observed(replay)
         return timing.seconds(lambda: found.update({replay: (inputs, *run.answers(output))}))
 
     def theirs():
@@ -42,9 +48,27 @@ def test_scoring(race, model):
         assert len(set(values[2]) - set(answer.core)) <= 1  # near-uniform attention can tie at the core's edge
         return taken
 
+    def profile(replay):
+        """The share of scoring that goes to the linear layers' products, and to attention."""
+        spent = {"linear": 0.0, "linear_token_stats": 0.0, "attention": 0.0}
+
+        def timed(name, kernel, *args):
+            start = timing.now()
+            result = kernel(*args)
+            spent[name] += timing.now() - start
+            return result
+
+        run, output = observed(replay)[1:]
+        with pytest.MonkeyPatch.context() as patch:
+            for name in spent:
+                patch.setattr(cpu, name, functools.partial(timed, name, getattr(cpu, name)))
+            whole = timing.seconds(lambda: run.answers(output))
+        return {name: seconds / whole for name, seconds in spent.items()}
+
     medians = race({"exact": lambda: ours("exact"), "authors": theirs, "cached": lambda: ours("cached")}, rounds=3)
     speedups = {replay: medians["authors"] / medians[replay] for replay in ("exact", "cached")}
-    timing.save("scoring", {"seconds": medians, "times_faster": speedups})
+    shares = {replay: profile(replay) for replay in speedups}
+    timing.save("scoring", {"seconds": medians, "times_faster": speedups, "share_of_time": shares})
 
 
 def test_generation(race, model):

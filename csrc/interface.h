@@ -31,8 +31,9 @@ struct TokenStats {
   int64_t dtype, threads;
 };
 
+// With `product`, float32 [rows, V], this stores the logits there in place of their statistics.
 struct LinearTokenStats {
-  View hidden, weight, targets, bias, entropy, logprob, logsumexp;
+  View hidden, weight, targets, bias, entropy, logprob, logsumexp, product;
   double softcap;
   int64_t dtype, threads;
 };

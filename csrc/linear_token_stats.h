@@ -24,6 +24,7 @@ class Linear {
         fold(tokens, logits[thread], parts[split]);
       }
     });
+    if (a.product.data) return;
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t split = 1; split < splits; ++split) parts[0][row].merge(parts[split][row]);
       parts[0][row].write(a, row, target_logit[0][row]);
@@ -105,6 +106,10 @@ class Linear {
     for (int64_t row = 0; row < rows; ++row, x += kBlock) {
       for (int64_t j = 0; a.bias.data && j < n; ++j) x[j] += bias[j];
       for (int64_t j = 0; a.softcap && j < n; j += kLanes) store(x + j, soft_cap(load(x + j), a.softcap));
+      if (a.product.data) {
+        __builtin_memcpy(&at<float>(a.product, row, tokens.begin), x, n * sizeof(float));
+        continue;
+      }
       const int64_t target = target_of(a.targets, row, vocabulary);
       if (target >= tokens.begin && target < tokens.end) target_logit[0][row] = x[target - tokens.begin];
       softmax[row].add_padding(x, n);

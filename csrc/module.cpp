@@ -78,7 +78,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("instruction_set") = set.name;
   define<V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I>(module, "attention", kernels.attention);
   define<V, V, V, V, V, I, I>(module, "token_stats", kernels.token_stats);
-  define<V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
+  define<V, V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
   define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);
   define<V, V, V, V, V, V, double, I, I, I>(module, "beam_rerank", kernels.beam_rerank);
 }

@@ -20,6 +20,16 @@ from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.prompt import Prompt
 from uqkernels.hf.sums import Sums, Watch, sum_states
+from uqkernels.ops import cpu
+
+
+class _FewRowProducts(torch.overrides.TorchFunctionMode):
+    """Gives a pass's linear layers to the CPU kernel where they suit it. A mode affects its own thread only."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and cpu.suits_linear(*args):
+            return cpu.linear(*args)
+        return func(*args, **(kwargs or {}))
 
 
 class _NothingLeftToWatch(Exception):
@@ -123,11 +133,15 @@ class Passes:
 
         return _Pass(prompt, inputs, past, None if key_mask.all() else key_mask, slots.int(), blocks)
 
+    def _decode(self, plan: _Pass) -> Any:
+        with _FewRowProducts() if self.tokens.is_cpu else contextlib.nullcontext():
+            return self.anatomy.decoder(**plan.inputs, **{TAP: plan})
+
     def _predict(self, plan: _Pass, rows: int, targets: Tensor) -> tuple[ops.TokenStats, Any]:
         """Run `plan`. Its last `rows` rows predict `targets` [B, <= rows]. Also returns the hidden states."""
         head, count = self.anatomy.plain_head(), targets.shape[1]
         if head is not None:
-            output = self.anatomy.decoder(**plan.inputs, **{TAP: plan})
+            output = self._decode(plan)
             hidden = output.last_hidden_state[:, -rows:][:, :count].to(head.weight.dtype)
             return ops.linear_token_stats(hidden, head.weight, targets, bias=head.bias), output.hidden_states
         # The outer model only has to reach its decoder, where the hook swaps in `plan.inputs`.
@@ -155,7 +169,7 @@ class Passes:
         plan.inputs["output_hidden_states"] = watch.detail
         states = None
         with contextlib.suppress(_NothingLeftToWatch):
-            states = sum_states(self.anatomy.decoder(**plan.inputs, **{TAP: plan}).hidden_states, one)
+            states = sum_states(self._decode(plan).hidden_states, one)
         return Sums(mass[..., : prompt.length], states)
 
     def read(self, watch: Watch) -> tuple[ops.TokenStats, Sums, Sums]:

@@ -21,6 +21,7 @@ _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 # The fused kernel reads all of `hidden` for every 64 tokens, which is cheap only while it stays in the cache.
 _MOST_FUSED_ROWS = 512
+_MOST_CACHED_VALUES = 1 << 20
 _BLAS_TOKENS = 2048
 
 
@@ -116,9 +117,32 @@ def linear_token_stats(
         return _linear_token_stats_by_blas(hidden, weight, targets, bias, softcap)
     stats = _empty_stats(hidden)
     _C.linear_token_stats(
-        hidden, weight, targets, bias, *stats, float(softcap or 0), _DTYPES[hidden.dtype], torch.get_num_threads()
+        hidden, weight, targets, bias, *stats, None, float(softcap or 0), _DTYPES[hidden.dtype], torch.get_num_threads()
     )
     return stats
+
+
+def suits_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether `linear` takes these. It is used only where it was timed against BLAS: in float32, with AVX2."""
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    return (
+        instruction_set() == "avx2"
+        and all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
+        and weight.dim() == 2
+        and weight.numel() > 0
+        and weight.stride(1) == 1
+        and x.shape[-1:] == weight.shape[1:]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and 0 < x.numel() <= min(_MOST_FUSED_ROWS * weight.shape[1], _MOST_CACHED_VALUES)
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for few rows. BLAS repacks the weight at every call, which few rows do not repay."""
+    rows = x.reshape(-1, x.shape[-1])
+    product = rows.new_empty(len(rows), len(weight))
+    _C.linear_token_stats(rows, weight, None, bias, None, None, None, product, 0.0, 0, torch.get_num_threads())
+    return product.view(*x.shape[:-1], len(weight))
 
 
 def beam_rerank(
