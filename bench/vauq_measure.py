@@ -28,7 +28,7 @@ FILES = ("objects", "aokvqa")
 SUBSET, SEED = 150, 0
 _COMMON: dict[str, Any] = {"replays": ["exact", "cached"], "alpha": 0.1, "max_new_tokens": 16, "seed": SEED}
 _ONE = Options([range(10, 25)], [0.6], **_COMMON)
-_GRID = Options([range(10, 25), range(15, 30)], [0.6, 0.2, 0.4, 0.8, 1.0], **_COMMON)
+_GRID = Options([range(10, 25), range(21, 27)], [0.6, 0.2, 0.4, 0.8, 1.0], **_COMMON)
 _SINGLE_PASS = [kind.name for kind in GROUPS["single_pass"]]
 # The settings, the methods and the batch size. All but the first run on the subset.
 STAGES = {

@@ -106,6 +106,14 @@ def test_hugging_face_data_with_renamed_columns_and_class_labels(tmp_path):
     assert len(read(tmp_path / "saved", columns=columns, split="train")) == 2
 
 
+@pytest.mark.parametrize("name", ["data.json", "data.jsonl"])
+def test_a_json_list_and_json_lines_are_read_under_either_name(tmp_path, name):
+    rows, path = [{"image": "a.png", "question": "Why?"}] * 2, tmp_path / name
+    expected = read(write_lines(path, rows))
+    path.write_text(json.dumps(rows, indent=1))
+    assert read(path) == expected == [Item(n, (tmp_path / "a.png",), "Why?") for n in (0, 1)]
+
+
 def test_vilp(tmp_path):
     row = {"question": "Q?"} | {f"image{n}": PNG for n in (1, 2, 3)} | {f"answer{n}": n + 3 for n in (1, 2, 3)}
     items = read(path := parquet(tmp_path / "ViLP.parquet", [row, row]))

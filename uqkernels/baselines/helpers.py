@@ -1,7 +1,6 @@
 """The language models that the sampling methods lean on: one to judge entailment, and one to rephrase."""
 
 import functools
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,7 +82,8 @@ class Rephraser:
     def _inputs(self, questions: Sequence[str]) -> dict[str, Any]:
         """The worked examples, which are most of each prompt, are read once. Padding goes after them."""
         rows = self.tokenizer(list(map(self._chat, questions)), add_special_tokens=False).input_ids
-        common = min(len(os.path.commonprefix(rows)), min(map(len, rows)) - 1)
+        last = min(map(len, rows)) - 1
+        common = next((index for index in range(last) if len({row[index] for row in rows}) > 1), last)
         own = self.tokenizer.pad(
             {"input_ids": [row[common:] for row in rows]}, padding_side="left", return_tensors="pt"
         )

@@ -54,6 +54,11 @@ def _json(path: Path) -> Iterator[Record]:
     yield from ((f"entry {n}", x) for n, x in enumerate(content if isinstance(content, list) else [content], 1))
 
 
+def _lines_or_list(path: Path) -> Iterator[Record]:
+    with path.open(encoding="utf-8-sig") as file:
+        return _json(path) if file.read(100).lstrip().startswith("[") else _json_lines(path)
+
+
 def _header(lines: Iterable[str], column: str) -> tuple[int, str] | None:
     """The first line that has `column` among other cells, and its separator. A title may stand above it."""
     for (number, line), separator in itertools.product(enumerate(lines), ",;\t|"):
@@ -131,7 +136,7 @@ def _hugging_face(source: str, subset: str | None, split: str | None) -> Iterato
 def records(source: str, question: str, subset: str | None = None, split: str | None = None) -> Iterator[Record]:
     """`source` is a file, a data set's folder or a name on the hub. `question` marks a CSV file's header."""
     path = Path(source)
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".parquet": _parquet}
+    readers = {".jsonl": _lines_or_list, ".ndjson": _lines_or_list, ".json": _json, ".parquet": _parquet}
     readers |= dict.fromkeys((".csv", ".tsv"), lambda path: _csv(path, question))
     reader = readers.get(path.suffix.lower())
     if path.is_dir() or (reader is None and not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):

@@ -1,0 +1,191 @@
+"""From the runs of `vauq_measure` to bench/results/vauq.json, the example calibration and docs/vauq-results.md.
+
+python -m bench.vauq_tables WORK [PART ...]
+
+A PART is all, fit or subset; the others keep their saved figures. A table in the page stands between two
+comments that name it.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from bench.vauq_measure import FILES, STAGES
+from uqkernels.evaluation import compare, fitting, metrics, results, training
+from uqkernels.evaluation.compare import with_interval
+from uqkernels.evaluation.labelled import Labelled, read_labelled
+
+ROOT = Path(__file__).parent.parent
+SAVED, PAGE = ROOT / "bench/results/vauq.json", ROOT / "docs/vauq-results.md"
+MAX_ERROR = 0.2
+MODES, KINDS = ("exact", "cached"), ("presence", "count", "aokvqa")
+Figures = dict[str, Any]
+
+
+def _everything(work: Path) -> Labelled:
+    return read_labelled([work / "all" / f"{name}.jsonl" for name in FILES], features=True)
+
+
+def _rank(data: Labelled, scores: np.ndarray) -> Figures:
+    has = np.isfinite(scores)
+    if note := metrics.shortfall(data.wrong[has], data.groups[has]):
+        return {"note": note}
+    return compare.ranking(data.wrong[has], scores[has], data.scores("entropy")[has], data.groups[has])
+
+
+def all_items(work: Path) -> Figures:
+    data = _everything(work)
+    entropy, alphas = data.scores("entropy"), (0.05, 0.1, 0.2, 0.3, 0.6, 1.2)
+    information = {"exact": data.scores("image_information"), "cached": data.scores("image_information_cached")}
+    return compare.compare(data, "kind") | {
+        "alpha": {str(a): {mode: _rank(data, entropy + a * x) for mode, x in information.items()} for a in alphas},
+        "rank_correlation": float(stats.spearmanr(data.scores("vauq"), data.scores("vauq_cached")).statistic),
+    }
+
+
+def fits(work: Path) -> Figures:
+    data = _everything(work)
+    fitted = {mode: fitting.fit(data, mode, MAX_ERROR) for mode in MODES}
+    fitted["exact"].save(ROOT / "examples/smolvlm-256m.calibration.json")
+    return {
+        mode: {"alpha": x.config.alpha, "probe": x.state_layer is not None, "threshold": x.threshold, **x.measured}
+        for mode, x in fitted.items()
+    }
+
+
+def subset(work: Path) -> Figures:
+    """A stage that is not finished counts with the items that it has."""
+    data, whole = read_labelled([work / "sampling.jsonl"]), _everything(work)
+    kinds = dict(zip((row["id"] for row in whole.rows), whole.column("kind"), strict=True))
+    by_id = {row["id"]: row | {"columns": {"kind": str(kinds[row["id"]])}} for row in data.rows}
+    for stage in STAGES.keys() - {"all", "grid"}:
+        for row in (row for path in work.glob(f"{stage}.jsonl*") for row in results.read(path)):
+            for field in ("scores", "seconds"):
+                by_id[row["id"]][field] |= row[field]
+    data.rows = list(by_id.values())
+    figures, entropy, alpha = compare.compare(data, "kind"), data.scores("entropy"), data.settings["alpha"]
+    variants = {name: (data.scores(name) - entropy) / alpha for name in figures["methods"] if name.startswith("vauq")}
+    figures["information_alone"] = {name: _rank(data, scores) for name, scores in variants.items()}
+
+    grid = read_labelled(list(work.glob("grid.jsonl")))
+    if not metrics.shortfall(grid.wrong, grid.groups):
+        entropy, masked = grid.scores("entropy"), np.array([row["masked_entropy"] for row in grid.rows])
+        figures["grid_items"], figures["grid"] = len(entropy), []
+        for point, information in zip(grid.settings["grid"], masked.T - entropy, strict=True):
+            best = max(training.ALPHAS, key=lambda a, x=information: metrics.auroc(grid.wrong, entropy - a * x))
+            figures["grid"].append({"point": point, "best_alpha": best, **_rank(grid, entropy - alpha * information)})
+    return figures
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    padded = ([*row, *[""] * (len(headings) - len(row))] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *padded))
+
+
+def _methods(part: Figures) -> str:
+    rows = ([f"`{name}`", *cells] for name, *cells in compare.table(part))
+    return f"{compare.headline(part)}.\n\n{_table(compare.HEADINGS, rows)}"
+
+
+def _cell(figures: Figures | None, difference: bool = False) -> str:
+    return with_interval(figures or {}, difference) or "too few"
+
+
+def _by_kind(figures: Figures) -> str:
+    parts = [figures["parts"][kind] for kind in KINDS]
+    headings = ["Method", *(f"{kind}: {compare.headline(part)}" for kind, part in zip(KINDS, parts, strict=True))]
+    names = (row[0] for row in compare.table(figures))
+    return _table(headings, ([f"`{name}`", *(_cell(part["methods"].get(name)) for part in parts)] for name in names))
+
+
+def _fit_tables(fitted: Figures) -> dict[str, str]:
+    def row(title: str, cell: Any) -> list[str]:
+        return [title, *(cell(fitted[mode]) for mode in MODES)]
+
+    def threshold(x: Figures) -> str:
+        shown = "risk {threshold:.3f}: shows {shown} of {items} held-out answers, {wrong} of them wrong"
+        return "not supported" if x["threshold"] is None else shown.format(**x | x["threshold_test"])
+
+    def error(x: Figures) -> str:
+        own, mean, top = (100 * v for v in (x["calibration_error"], *x["calibration_floor"].values()))
+        return f"{own:.1f} ({mean:.1f}; {top:.1f})"
+
+    def over_vauq(x: Figures) -> str:
+        return "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * value for value in x["risk_versus_tuned_vauq"]))
+
+    scores = {
+        "`risk`": "risk",
+        "Entropy": "entropy",
+        "Tuned VAUQ": "tuned_vauq",
+        "Kind and answer text": "kind_and_answer",
+    }
+    rows = [row(title, lambda x, name=name: _cell(x["out_of_fold"][name])) for title, name in scores.items()]
+    rows += [
+        row("`risk` less entropy", lambda x: _cell(x["out_of_fold"]["risk"], True)),
+        row("`risk` less tuned VAUQ", over_vauq),
+        row("Calibration error (an exactly calibrated score's mean; 95th percentile)", error),
+        row(
+            "Saved model",
+            lambda x: f"{'probe' if x['probe'] else 'VAUQ'}, alpha {x['alpha']:g}, {x['trained_on']} items",
+        ),
+        row(f"Threshold for at most {MAX_ERROR:.0%} wrong, 90% confidence", threshold),
+    ]
+    seen, unseen = fitted["exact"]["within_kind"], fitted["exact"]["unseen_kind"]
+    columns = [(seen, "entropy"), (seen, "kind_and_answer"), (seen, "probe"), (unseen, "probe")]
+    controls = ([kind, *(_cell(source[kind].get(name)) for source, name in columns)] for kind in KINDS)
+    return {
+        "fit": _table(["", "Exact replay", "Cached replay"], rows),
+        "controls": _table(["Kind", "Entropy", "Answer text", "Probe, kind seen", "Probe, kind unseen"], controls),
+    }
+
+
+def _subset_tables(some: Figures) -> dict[str, str]:
+    alone = ([f"`{name}`", _cell(x)] for name, x in some["information_alone"].items())
+    made = {"subset": _methods(some), "subset-kinds": _by_kind(some)}
+    made["variants"] = _table(["Variant", "AUROC of its image information alone (95%)"], alone)
+    if "grid" in some:
+        cells = {tuple(x["point"]): f"{_cell(x, True)}; {x['best_alpha']:g}" for x in some["grid"]}
+        columns = list(dict.fromkeys(point[:3] for point in cells))
+        rows = ([f"{r:g}", *(cells[*c, r] for c in columns)] for r in sorted({point[3] for point in cells}))
+        headings = ["Mask ratio", *("{}, layers {}:{}".format(*column) for column in columns)]
+        made["grid"] = f"{some['grid_items']} items.\n\n{_table(headings, rows)}"
+    return made
+
+
+def tables(saved: Figures) -> dict[str, str]:
+    every = saved["all"]
+    alphas = ([alpha, *(_cell(x[mode], True) for mode in MODES)] for alpha, x in every["alpha"].items())
+    boxes = every["box_attention"]
+    ratios = np.divide(*(np.reshape(boxes[side], (-1, 5)).sum(1) for side in ("inside", "outside")))
+    spans = [f"{start}:{start + 5}" for start in boxes["layers"][::5]]
+    return {
+        "all": _methods(every),
+        "kinds": _by_kind(every),
+        "alpha": _table(["Alpha", "Exact replay", "Cached replay"], alphas),
+        "layers": _table(["Layers", *spans], [[f"Ratio over {boxes['items']} items", *(f"{x:.2f}" for x in ratios)]]),
+        **(_fit_tables(saved["fit"]) if "fit" in saved else {}),
+        **(_subset_tables(saved["subset"]) if "subset" in saved else {}),
+    }
+
+
+def main(work: Path, parts: Sequence[str]) -> None:
+    steps = {"all": all_items, "fit": fits, "subset": subset}
+    saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
+    saved |= {part: steps[part](work) for part in parts or steps}
+    SAVED.write_text(json.dumps(json.loads(json.dumps(saved), parse_float=lambda x: round(float(x), 6))) + "\n")
+    page = PAGE.read_text()
+    for name, text in tables(saved).items():
+        page = re.sub(
+            f"(?s)(<!-- {name} -->\n).*?(<!-- /{name} -->)", lambda m, text=text: f"{m[1]}{text}\n{m[2]}", page
+        )
+    PAGE.write_text(page)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
