@@ -46,7 +46,10 @@ def test_one_graph_serves_every_token_and_request(family, backend):
     assert (counter.frame_count, len(buffers)) == (1, 1)
 
 
-@pytest.mark.smoke
+@pytest.mark.skipif(
+    not hasattr(hf.GenerationMixin, "_supports_mm_encoder_outputs"),
+    reason="older transformers run the vision tower inside the prefill, which then cannot be compiled whole",
+)
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
 def test_compiled_forward(family):
     """The prefill is compiled too, and Gemma's cache slides."""
