@@ -51,7 +51,7 @@ def connected(address: str) -> Iterator[Any]:
         yield ray
 
 
-def resources(ray: Any, workers: int, device: str | None) -> dict[str, float]:
+def resources(ray: Any, workers: int, device: str | None) -> dict[str, Any]:
     """For each of `workers` copies of a model: a GPU if there are any, and otherwise its share of the CPUs."""
     cluster = ray.cluster_resources()
     if cluster.get("GPU") and device != "cpu":

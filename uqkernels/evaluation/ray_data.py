@@ -56,4 +56,5 @@ def spread(build: Callable[[], Scorer], address: str, workers: int, device: str 
                 scored = dataset.map(_Worker, fn_constructor_args=[build], compute=pool, **resources)
                 yield from (_result(row["rows"]) for row in scored.iter_rows())
 
-        yield (score, *_result(ray.get(ray.remote(max_calls=1, **resources)(settings).remote())))
+        own, by_method = _result(ray.get(ray.remote(max_calls=1, **resources)(settings).remote()))
+        yield score, own, by_method

@@ -105,7 +105,7 @@ def _causal_pattern(function: Callable[..., Any]) -> dict[str, Any] | None:
         ("and_masks", "sliding_window_overlay", "window"),
         ("or_masks", "blockwise_overlay", "blocks"),
     ):
-        parts = _made_by(function, join) or ()
+        parts: Any = _made_by(function, join) or ()
         for base, extra in (parts, parts[::-1]) if len(parts) == 2 else ():
             value, pattern = _made_by(extra, overlay), _causal_pattern(base)
             if value is not None and pattern is not None and field not in pattern:

@@ -1,5 +1,7 @@
 """Prometheus metrics, in a registry for each app."""
 
+from typing import Any
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
@@ -10,7 +12,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        own = {"namespace": "uqkernels", "registry": self.registry}
+        own: dict[str, Any] = {"namespace": "uqkernels", "registry": self.registry}
         self.requests = Counter("requests", "Requests by status; 499 is a client that left", ["status"], **own)
         self.seconds = Histogram("phase_seconds", "Latency by phase", ["phase"], buckets=_SECONDS, **own)
         self.scores = Histogram("score", "The scores of the answers", ["score"], buckets=_SCORES, **own)

@@ -175,7 +175,7 @@ class Proxy:
             raise ApiError(502, "the upstream's stream ended before its answer did", code="upstream_error")
         for index, last in finished.items():
             (choice,) = last["choices"]
-            found = scorer and await scorer(messages[index], choice["finish_reason"], usage)
+            found = await scorer(messages[index], choice["finish_reason"], usage) if scorer else None
             choice["delta"] = with_score({}, found)
             if found and found.get("abstained"):
                 _withhold(choice)
