@@ -1,5 +1,6 @@
 """Photos, read as a viewer shows them."""
 
+import math
 import os
 from typing import IO
 
@@ -9,6 +10,7 @@ from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 from uqkernels.errors import InputError
 
 MAX_PIXELS = 80_000_000
+MAX_ASPECT = 200  # a processor that scales the short side up would make a thin strip enormous
 
 
 def as_shown(image: Image.Image) -> Image.Image:
@@ -31,7 +33,8 @@ def read_image(
     name = name or str(source)
     try:
         with Image.open(source, formats=formats) as image:
-            if image.width * image.height <= max_pixels:
+            size = image.size
+            if math.prod(size) <= max_pixels and max(size) <= MAX_ASPECT * min(size):
                 return as_shown(image)
     except FileNotFoundError:
         raise InputError(f"there is no image at {name}") from None
@@ -39,9 +42,11 @@ def read_image(
         kinds = ", ".join(formats) if formats else "a format that Pillow reads"
         raise InputError(f"{name} is not an image in {kinds}") from None
     except Image.DecompressionBombError:
-        pass
+        size = (max_pixels, max_pixels)
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"cannot read {name}: {error}") from None
+    if math.prod(size) <= max_pixels:
+        raise InputError(f"{name} is {size[0]} x {size[1]}: one side may be at most {MAX_ASPECT} times the other")
     raise InputError(f"{name} has more than the {max_pixels:,} pixels that there is room for")
 
 

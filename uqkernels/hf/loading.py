@@ -1,6 +1,8 @@
 """A model with its processor, and prompts through its chat template."""
 
+import functools
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -61,22 +63,24 @@ class Loaded:
             return ImageOps.contain(image, (side, side))
         return image
 
-    def _part(self, role: str, part: str | Image.Image) -> dict[str, str]:
-        if not isinstance(part, str):
-            return {"type": "image"}
-        for token in self.tokenizer.added_tokens_decoder.values():
-            if token.special and token.content in part:
-                raise InputError(
-                    f"the {_TEXT_OF[role]} holds {token.content}, which this model reads as a control token"
-                )
-        return {"type": "text", "text": part}
+    @functools.cached_property
+    def _control_token(self) -> re.Pattern[str]:
+        tokens = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    def _message(self, role: str, parts: Sequence[str | Image.Image]) -> dict[str, Any]:
+        # Joined, as the template will join them.
+        if found := self._control_token.search("".join(part for part in parts if isinstance(part, str))):
+            raise InputError(f"the {_TEXT_OF[role]} holds {found[0]}, which this model reads as a control token")
+        content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+        return {"role": role, "content": content}
 
     def _render(self, turns: Sequence[Turn], open_answer: bool = True) -> str:
         if not getattr(self.processor, "chat_template", None):
             raise UnsupportedError(f"{self.model.name_or_path} has no chat template to put a question in")
         if self.system and turns[0].role != "system":
             turns = [Turn("system", [self.system]), *turns]
-        messages = [{"role": role, "content": [self._part(role, part) for part in parts]} for role, parts in turns]
+        messages = [self._message(*turn) for turn in turns]
         try:
             return self.processor.apply_chat_template(messages, add_generation_prompt=open_answer)
         except jinja2.TemplateError as error:
