@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
             )  # fmt: skip
             if not head:
                 return _record(path, result, result.rejected)
-            scores = head.score(image, [beam.text for beam in result.beams])
+            scores = head.score(image, [beam.text or "" for beam in result.beams])
             best = scores.index(max(scores))
             chosen = replace(result, caption=result.beams[best], index=best, accepted=True)
             return _record(path, chosen, []) | {"threshold": None, "itm": scores[best]}

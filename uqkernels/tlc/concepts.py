@@ -34,7 +34,7 @@ def words(text: str) -> list[re.Match[str]]:
 
 
 def _fold(word: str) -> str:
-    return unicodedata.normalize("NFC", word.casefold())
+    return unicodedata.normalize("NFKC", word.casefold())
 
 
 def _plurals(word: str) -> list[str]:

@@ -121,7 +121,7 @@ class Items:
         steps = sample_steps(references, count, seed, first)
         if not any(steps):
             raise InputError("there are no reference captions to train on")
-        manifest = {
+        manifest: dict[str, Any] = {
             "format_version": _VERSION,
             "captioner": {"name": model.name_or_path, "fingerprint": fingerprint(model), "prompt": captioner.prompt},
             "image settings": [loaded.resolution, loaded.system],
