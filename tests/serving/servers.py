@@ -19,6 +19,8 @@ import openai
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+_HTTP = httpx.Client(timeout=60, headers={"Connection": "close"})
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -29,7 +31,7 @@ def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(0.1)
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=300)
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", timeout=60).text)
+        families = text_string_to_metric_families(_HTTP.get(f"{self.url}/metrics").text)
         samples = (sample for family in families for sample in family.samples)
         return sum(s.value for s in samples if s.name == name and s.labels.items() >= labels.items())
 
@@ -58,7 +60,7 @@ def running(*command, ready="/ready"):
         def is_ready():
             assert process.poll() is None, server.log.read_text()
             with contextlib.suppress(httpx.HTTPError):
-                return httpx.get(server.url + ready).is_success
+                return _HTTP.get(server.url + ready, timeout=2).is_success
 
         try:
             wait_until(is_ready, 600)
