@@ -38,7 +38,8 @@ def _part(data: Labelled, chosen: np.ndarray, curves: bool) -> dict[str, Any]:
         scores = data.scores(name)
         has = chosen & np.isfinite(scores)
         wrong, scores, groups = wrongs[has], scores[has], all_groups[has]
-        figures = part["methods"][name] = {"items": len(wrong)}
+        figures: dict[str, Any] = {"items": len(wrong)}
+        part["methods"][name] = figures
         if note := metrics.shortfall(wrong, groups):
             figures["note"] = note if len(wrong) else "no scores"
             continue

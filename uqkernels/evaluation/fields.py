@@ -18,7 +18,8 @@ _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys((
 
 
 def _shown(value: Any) -> str:
-    return text if len(text := repr(value)) <= 40 else text[:40] + "..."
+    whole = repr(value)
+    return whole if len(whole) <= 40 else whole[:40] + "..."
 
 
 def is_empty(value: Any) -> bool:

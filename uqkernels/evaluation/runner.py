@@ -92,13 +92,13 @@ class Run:
         for row, end in results.scan(path):  # noqa: B007
             item = next(items, None)
             done += 1
-            if row.get("settings") != self.settings:
-                raise self._refuse("it has " + results.differences(row.get("settings") or {}, self.settings))
             if item is None:
                 raise self._refuse(f"it has more rows than the data's {done - 1} items")
             if "error" in row:  # it is tried again, so the item may have been mended
                 stale = True
                 continue
+            if row.get("settings") != self.settings:
+                raise self._refuse("it has " + results.differences(row.get("settings") or {}, self.settings))
             if row["item"] != item.fingerprint():
                 raise self._refuse(f"its row {done} (id {row['id']}) was made for other data")
             for name, used in row["methods"].items():

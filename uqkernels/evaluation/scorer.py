@@ -53,7 +53,7 @@ class Options:
 
 
 def method_settings(method: Method) -> dict[str, Any]:
-    fields = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
+    fields: Sequence[Any] = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
     values = {f.name: getattr(method, f.name) for f in fields if f.compare}
     return json.loads(json.dumps(values, default=str))
 
@@ -209,6 +209,7 @@ class Scorer:
             masked.append(values)
             if replace(config, replay=self.config.replay) == self.config:
                 seconds[f"vauq_{config.replay}"] = seconds[f"image_information_{config.replay}"] = cost
+                assert config.alpha is not None
                 for own, value in zip(scores, values, strict=True):
                     own[f"vauq_{config.replay}"] = own["entropy"] - config.alpha * (value - own["entropy"])
                     own[f"image_information_{config.replay}"] = own["entropy"] - value
