@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +25,9 @@ def _start_local(stack: contextlib.ExitStack) -> None:
     home = stack.enter_context(tempfile.TemporaryDirectory())
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     workers = {"env_vars": {"HOME": str(Path.home())}}
-    with mock.patch.dict(os.environ, _PRIVATE, HOME=home):
+    # Ray's own access token would be written into that home, where the workers would not look.
+    stack.enter_context(mock.patch.dict(os.environ, _PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32)))
+    with mock.patch.dict(os.environ, HOME=home):
         import ray
 
         ray.init(
