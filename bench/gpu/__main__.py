@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 ROOT = Path(__file__).parents[2]
 
 # Seconds. What a step does not use passes to the next, so all of them end within the sum.
@@ -92,6 +94,8 @@ def main(argv: list[str] | None = None) -> int:
     out = args.out or ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
     if out.is_dir():
         parser.error(f"--out takes a file, and {out} is a folder")
+    if not args.rehearse and not torch.cuda.is_available():
+        parser.exit(2, "PyTorch finds no GPU here. --rehearse runs the same steps on the CPU.\n")
     out.parent.mkdir(parents=True, exist_ok=True)
 
     outcomes: dict[str, dict[str, Any]] = {}
@@ -101,8 +105,6 @@ def main(argv: list[str] | None = None) -> int:
         if args.steps and step not in ("machine", *args.steps):
             continue
         outcomes[step] = run_step(step, deadline - time.monotonic(), args.rehearse)
-        if outcomes[step]["results"].get("machine", {}).get("gpu", "") is None and not args.rehearse:
-            parser.exit(2, "PyTorch finds no GPU here. --rehearse runs the same steps on the CPU.\n")
         out.write_text(json.dumps({"format": 1, "rehearsal": args.rehearse, "steps": outcomes}, indent=2) + "\n")
         _show(step, outcomes[step])
     print(f"Wrote {out}" + (". A rehearsal's times mean nothing." if args.rehearse else ""))

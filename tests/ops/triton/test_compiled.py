@@ -57,7 +57,8 @@ def test_machine_code(compiled, arch, name):
             assert 16 not in kernel["loop_load_bits"] or name == "linear-1024", kernel  # That one has a bias.
         if kernel["kernel"] in PRODUCTS:
             assert kernel["matrix"] == _matrix_instruction(arch, name), kernel
-            assert kernel["async_loads"], kernel
+            # The L4's 99 KiB of shared memory hold only one stage of keys of size 256.
+            assert kernel["async_loads"] or (arch == 89 and "d256" in name), kernel
 
 
 def _matrix_instruction(arch, name):

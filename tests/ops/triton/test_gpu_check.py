@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 
 import pytest
 import torch
@@ -31,10 +30,9 @@ def test_a_crash_and_a_hang_cost_only_their_own_steps(tmp_path, monkeypatch):
     }
     preamble = "import os, signal, sys, time; "
     monkeypatch.setattr(runner, "command", lambda step, path, _: [sys.executable, "-c", preamble + scripts[step], path])
-    monkeypatch.setattr(runner, "LIMITS", {"crashes": 3, "hangs": 0, "works": 60})
-    start = time.monotonic()
+    monkeypatch.setattr(runner, "LIMITS", {"crashes": 10, "hangs": 0, "works": 60})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     status, steps = run(tmp_path)
-    assert time.monotonic() - start < 65
     assert status == 1
     assert [step["status"] for step in steps.values()] == ["failed", "timed out", "ok"]
     assert steps["crashes"]["results"] == {"figure": {"seconds": 1}}

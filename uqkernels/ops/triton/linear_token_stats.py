@@ -74,7 +74,9 @@ def linear_token_stats(
     if hidden.element_size() == 4:
         block_m, block_v, block_k, warps = 16 if rows <= 16 else 64, 128, 16, 8
     elif rows <= 64:
-        block_m, block_v, block_k, warps = 16 if rows <= 16 else 64, 128, 64, 4
+        # Only Hopper multiplies straight from shared memory; elsewhere four warps would spill.
+        block_m, block_v, block_k = 16 if rows <= 16 else 64, 128, 64
+        warps = 4 if rows <= 16 or gpu.capability == 90 else 8
     else:
         block_m, block_v, block_k, warps = 128, 128, 64, 8
     tiles = cdiv(rows, block_m)
