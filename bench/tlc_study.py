@@ -24,7 +24,7 @@ import torch
 from sklearn.metrics import average_precision_score
 from transformers import AutoTokenizer
 
-from bench import timing
+from bench import timing, tlc_tables
 from uqkernels import tlc
 from uqkernels.evaluation import chair, matching
 from uqkernels.evaluation.caption_data import Annotations, read_rows
@@ -111,16 +111,20 @@ class Study:
 
         self._each_missing("match", range(len(groups)), compute)
 
+    def measure(self) -> None:
+        (self.work / "captioning.json").write_text(json.dumps(self._captioning()))
+
     def report(self) -> None:
         figures = {
             "model": DEFAULT_MODEL,
             "prompt": INSTRUCTION,
             "images": {"test": TEST, "validation": VALIDATION},
             "estimator": json.loads((self.work / "training.json").read_text()) | {"recipe": asdict(RECIPE)},
-            **self._captioning(),
+            **json.loads((self.work / "captioning.json").read_text()),
             "matching": self._matching(),
         }
-        timing.save("tlc", figures)
+        timing.save("tlc", figures | {"pairs_in_all": len(self.cases)})
+        tlc_tables.main()
 
     def _captioning(self) -> dict[str, Any]:
         tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
@@ -180,7 +184,8 @@ class Study:
         return {"captions": captions, "precision_recall_area": {key: _areas(own) for key, own in found.items()}}
 
     def _matching(self) -> dict[str, Any]:
-        groups = self._case_groups()
+        """Of the images matched so far, in the order of their ids."""
+        groups = self._case_groups()[: len(list(self.work.glob("match-*.pt")))]
         cases = [case for group in groups for case in group]
         right = np.concatenate([torch.load(self.work / f"match-{index}.pt") for index in range(len(groups))])
 
@@ -229,7 +234,7 @@ def _areas(mentions: dict[str, list[np.ndarray]]) -> dict[str, Any]:
 
 
 def main() -> None:
-    stages = ["search", "items", "train", "match", "report"]
+    stages = ["search", "items", "train", "measure", "match", "report"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
@@ -239,7 +244,7 @@ def main() -> None:
     args = parser.parse_args()
     study = Study(args.data, args.work, args.seconds)
     for stage in args.stages:
-        if stage in ("train", "report"):
+        if stage in ("train", "measure", "report"):
             getattr(study, stage)()
             continue
         captioner = Captioner.load(device="cpu")

@@ -1,0 +1,83 @@
+"""Draws the tables of docs/tlc-results.md, between its markers, from bench/results/tlc.json."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from bench.timing import RESULTS
+
+PAGE = RESULTS.parents[1] / "docs" / "tlc-results.md"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _figure(values: Sequence[float], form: str = ".1f") -> str:
+    return "{} ({} to {})".format(*(format(value, form) for value in values))
+
+
+def _method(key: str) -> str:
+    measure, _, precision = key.partition(" at ")
+    return f"{'TLC-L' if measure == 'learned' else 'TLC-A'}, {float(precision):.0%}" if precision else "Top beam"
+
+
+def tables(figures: dict[str, Any]) -> dict[str, str]:
+    captions = {_method(key): row for key, row in figures["captions"].items()}
+    ranked = {name: row for name, row in captions.items() if "threshold" in row}
+    areas, matching = figures["precision_recall_area"], figures["matching"]
+    return {
+        "captions": _table(
+            ["Caption", "CHAIRs %", "CHAIRi %", "Words", "Objects named", "CIDEr"],
+            [
+                [name, *(_figure(row[key]) for key in ("chair_s", "chair_i", "words_per_caption")),
+                 _figure(row["objects_per_caption"], ".2f"), f"{row['cider']:.1f}"]
+                for name, row in captions.items()
+            ],
+        ),
+        "changes": _table(
+            ["Against the top beam", "CHAIRs, points", "CHAIRi, points", "Objects named", "Captions changed",
+             "No beam passed"],
+            [
+                [name, _figure(row["chair_s_change"], "+.1f"), _figure(row["chair_i_change"], "+.1f"),
+                 _figure(row["objects_per_caption_change"], "+.2f"), row["changed"], row["none_passed"]]
+                for name, row in ranked.items()
+            ],
+        ),
+        "thresholds": _table(
+            ["Target", "Threshold", "Reached", "Mentions kept", "Precision", "Recall"],
+            [
+                [name, f"{fit['value']:.3f}", "yes" if fit["reached"] else "no", f"{fit['kept']} of {fit['mentions']}",
+                 f"{fit['precision']:.1%}", f"{fit['recall']:.1%}"]
+                for name, fit in ((name, row["threshold"]) for name, row in ranked.items())
+            ],
+        ),
+        "areas": _table(
+            ["Confidence",
+             *(f"{key.capitalize()}: {x['invented']} of {x['mentions']} invented" for key, x in areas.items())],
+            [
+                [name.capitalize(), *(_figure(column[name]) for column in areas.values())]
+                for name in ("chance", "softmax", "logit", "entropy", "energy", "learned")
+            ],
+        ),
+        "matching": f"On {matching['all']['pairs']} of the {figures['pairs_in_all']} pairs, from "
+        f"{matching['all']['images']} images:\n\n" + _table(
+            ["Kind", "Pairs", "TLC-A %", "Blank image %", "Difference"],
+            [
+                [kind, row["pairs"], _figure(row["image"]), _figure(row["blank"]), _figure(row["gain"], "+.1f")]
+                for kind, row in matching.items()
+            ],
+        ),
+    }  # fmt: skip
+
+
+def main() -> None:
+    page = PAGE.read_text()
+    for name, table in tables(json.loads((RESULTS / "tlc.json").read_text())).items():
+        page = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{table}\n\g<2>", page, count=1, flags=re.S)
+    PAGE.write_text(page)
+
+
+if __name__ == "__main__":
+    main()
