@@ -5,7 +5,7 @@ PYTEST_OPTIONS ?=
 PYTEST = OMP_NUM_THREADS=1 $(1) -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
 OLDEST := transformers==5.17.0 triton==3.6.0
 
-.PHONY: setup demo test lint test-oldest test-all bench gpu-check gpu-rehearsal
+.PHONY: setup demo test lint test-oldest test-all bench docs gpu-check gpu-rehearsal
 
 setup: .venv/installed
 
@@ -30,8 +30,9 @@ lint: setup
 	$(BIN)/pip install --quiet --upgrade --target .venv/oldest $(OLDEST)
 	touch $@
 
+# The newest huggingface_hub announces a pytest plugin that the older one in front of it lacks.
 test-oldest: .venv/oldest/installed
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(call PYTEST,$(BIN)/python) -m smoke
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(call PYTEST,$(BIN)/python) -m smoke -p no:huggingface_hub
 
 # The oldest torch too, which takes an environment of its own.
 .venv-oldest/installed: pyproject.toml setup.py $(wildcard csrc/*)
@@ -44,6 +45,9 @@ test-all: test .venv-oldest/installed
 
 bench: setup
 	$(BIN)/python -m pytest bench
+
+docs: setup
+	$(BIN)/python -m bench.report
 
 # These two use the machine's own Python and install nothing.
 gpu-check:

@@ -1,12 +1,16 @@
 """Peak resident memory as the prompt grows, each figure from a fresh process."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
 
+import uqkernels as uq
 from bench import timing
+from uqkernels.evaluation.timing import peak_bytes
+from uqkernels.hf import random_llava
 
-IMAGES = {"plain": (1, 4, 7, 10), "scored": (1, 4, 7, 10), "eager": (1, 4)}
+IMAGES = {"plain": (1, 7, 10), "scored": (1, 7, 10), "eager": (1,)}
 
 
 def peak(work, images):
@@ -18,3 +22,14 @@ def test_memory():
     peaks = {work: {images: peak(work, images) for images in counts} for work, counts in IMAGES.items()}
     assert peaks["plain"][10] > peaks["plain"][1]
     timing.save("memory", {"peak_mebibytes": peaks})
+
+
+def test_growth():
+    """Resident memory moves with the allocator, so also count the tensors that scoring holds, on a 4-layer model."""
+    model, peaks = random_llava.llava("toy"), {}
+    for images in (1, 4, 7, 10):
+        with uq.observe(model) as run:
+            output = model.generate(**random_llava.prompt(model, images), max_new_tokens=32)
+        peaks[images] = peak_bytes(functools.partial(run.answers, output), model.device) / 2**20
+    assert peaks[10] > peaks[1]
+    timing.save("memory_growth", {"scoring_mebibytes": peaks})

@@ -58,9 +58,7 @@ class Anatomy:
 
     def plain_head(self) -> nn.Linear | None:
         head = self.model.get_output_embeddings()
-        known = self.model.config.model_type in _PLAIN_HEAD and type(self.model).__module__.startswith(
-            "transformers."
-        )
+        known = self.model.config.model_type in _PLAIN_HEAD and type(self.model).__module__.startswith("transformers.")
         if known and type(head) is nn.Linear and type(head.weight) is nn.Parameter:
             return None if head._forward_hooks or head._forward_pre_hooks else head
         return None
@@ -75,10 +73,7 @@ class Anatomy:
             kind = one.get("rope_type", "default")
             if "dynamic" in kind and answer_end >= (limit := self.text_config.max_position_embeddings):
                 raise self.refuse(f"dynamic RoPE scaling in effect (from {limit} positions on)")
-            if (
-                kind == "longrope"
-                and prompt_end <= (limit := one["original_max_position_embeddings"]) < answer_end
-            ):
+            if kind == "longrope" and prompt_end <= (limit := one["original_max_position_embeddings"]) < answer_end:
                 raise self.refuse(f"an answer that crosses LongRoPE's switch at {limit} positions")
 
     def adapters(self) -> list[tuple[Any, ...]]:
@@ -113,9 +108,7 @@ def examine(model: Any) -> Anatomy:
         or getattr(text, "cross_attention_layers", None)
         or getattr(text, "add_cross_attention", 0)
     ):
-        raise anatomy.refuse(
-            "cross-attention to its input: VAUQ needs image tokens in the decoder's sequence"
-        )
+        raise anatomy.refuse("cross-attention to its input: VAUQ needs image tokens in the decoder's sequence")
     if unknown := set(kinds) - {*_ATTENTION_LAYERS, "linear_attention"}:
         raise anatomy.refuse(f"layers of type {', '.join(sorted(unknown))}")
     if text._attn_implementation != NAME:

@@ -69,12 +69,7 @@ class Call:
 
     def _suits_kernels(self, mask: Mask) -> bool:
         # Encoders and vision towers gain nothing from the kernels, and other devices have only the reference.
-        return (
-            mask.causal
-            and mask.blocks is None
-            and self.q.device.type in ("cpu", "cuda")
-            and self.obstacle() is None
-        )
+        return mask.causal and mask.blocks is None and self.q.device.type in ("cpu", "cuda") and self.obstacle() is None
 
     def _run_in_pytorch(self) -> Tensor:
         batch, heads, rows, _ = self.q.shape

@@ -60,9 +60,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor | None, o: AttentionOptions) -> No
     _matches("positions", o.positions, q, torch.int32, (batch, keys))
     _matches("sinks", o.sinks, q, torch.float32, (heads,))
     _softcap(o.softcap)
-    if o.mass is not None and 0 in o.mass.stride() and o.mass.numel():
-        if any(step == 0 and n > 1 for step, n in zip(o.mass.stride(), o.mass.shape, strict=True)):
-            raise InputError("mass is added to in place, so it cannot be an expanded view")
+    steps = o.mass.stride() if o.mass is not None and o.mass.numel() else ()
+    if (
+        o.mass is not None
+        and 0 in steps
+        and any(n > 1 for step, n in zip(steps, o.mass.shape, strict=True) if not step)
+    ):
+        raise InputError("mass is added to in place, so it cannot be an expanded view")
     if o.window is not None and (o.window < 1 or not o.causal):
         raise InputError(f"window must be at least 1, with causal=True; got {o.window}, causal={o.causal}")
 

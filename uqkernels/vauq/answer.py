@@ -50,9 +50,7 @@ class Answer:
         return {**vars(self), "config": self.config.to_json()}
 
 
-def scores(
-    entropies: Sequence[float], masked_entropies: Sequence[float], config: VAUQConfig
-) -> dict[str, float]:
+def scores(entropies: Sequence[float], masked_entropies: Sequence[float], config: VAUQConfig) -> dict[str, float]:
     assert config.alpha is not None
     entropy, masked = fmean(entropies), fmean(masked_entropies)
     information = masked - entropy
@@ -79,9 +77,7 @@ def score_trace(trace: Trace, config: VAUQConfig, mass: Tensor | None = None) ->
         ids, entropy, logprob, masked_entropy, masked_logprob = (x[row][:length] for x in columns)
         attention = mass[row, is_image[row]].tolist()
         if not math.isfinite(sum(entropy + masked_entropy + attention)):
-            raise UnsupportedError(
-                f"the model gave NaN or infinity for answer {row}; float16 may have overflowed"
-            )
+            raise UnsupportedError(f"the model gave NaN or infinity for answer {row}; float16 may have overflowed")
         answers.append(
             Answer(
                 token_ids=ids,
