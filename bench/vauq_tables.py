@@ -42,9 +42,14 @@ def _rank(data: Labelled, scores: np.ndarray) -> Figures:
 def all_items(work: Path) -> Figures:
     data = _everything(work)
     entropy, alphas = data.scores("entropy"), (0.05, 0.1, 0.2, 0.3, 0.6, 1.2)
-    information = {"exact": data.scores("image_information"), "cached": data.scores("image_information_cached")}
+    exact, cached, kinds = (
+        data.scores("image_information"),
+        data.scores("image_information_cached"),
+        data.column("kind"),
+    )
+    information = {"All": exact, "All, cached": cached} | {x: np.where(kinds == x, exact, np.nan) for x in KINDS}
     return compare.compare(data, "kind") | {
-        "alpha": {str(a): {mode: _rank(data, entropy + a * x) for mode, x in information.items()} for a in alphas},
+        "alpha": {str(a): {name: _rank(data, entropy + a * x) for name, x in information.items()} for a in alphas},
         "rank_correlation": float(stats.spearmanr(data.scores("vauq"), data.scores("vauq_cached")).statistic),
     }
 
@@ -145,32 +150,33 @@ def _fit_tables(fitted: Figures) -> dict[str, str]:
     }
 
 
-def _subset_tables(some: Figures) -> dict[str, str]:
+def _subset_tables(some: Figures) -> str:
     alone = ([f"`{name}`", _cell(x)] for name, x in some["information_alone"].items())
-    made = {"subset": _methods(some), "subset-kinds": _by_kind(some)}
-    made["variants"] = _table(["Variant", "AUROC of its image information alone (95%)"], alone)
+    made = {"All methods on the subset": _methods(some), "AUROC by kind of question": _by_kind(some)}
+    made["The masking variants"] = _table(["Variant", "AUROC of its image information alone (95%)"], alone)
     if "grid" in some:
         cells = {tuple(x["point"]): f"{_cell(x, True)}; {x['best_alpha']:g}" for x in some["grid"]}
         columns = list(dict.fromkeys(point[:3] for point in cells))
         rows = ([f"{r:g}", *(cells[*c, r] for c in columns)] for r in sorted({point[3] for point in cells}))
         headings = ["Mask ratio", *("{}, layers {}:{}".format(*column) for column in columns)]
-        made["grid"] = f"{some['grid_items']} items.\n\n{_table(headings, rows)}"
-    return made
+        legend = "A cell has VAUQ's AUROC less entropy's at alpha 0.1, then the best alpha in hindsight."
+        made["Mask ratios and layers"] = f"{some['grid_items']} items. {legend}\n\n{_table(headings, rows)}"
+    return "\n\n".join(f"### {title}\n\n{text}" for title, text in made.items())
 
 
 def tables(saved: Figures) -> dict[str, str]:
     every = saved["all"]
-    alphas = ([alpha, *(_cell(x[mode], True) for mode in MODES)] for alpha, x in every["alpha"].items())
+    alphas = ([alpha, *(_cell(one, True) for one in x.values())] for alpha, x in every["alpha"].items())
     boxes = every["box_attention"]
     ratios = np.divide(*(np.reshape(boxes[side], (-1, 5)).sum(1) for side in ("inside", "outside")))
     spans = [f"{start}:{start + 5}" for start in boxes["layers"][::5]]
     return {
         "all": _methods(every),
         "kinds": _by_kind(every),
-        "alpha": _table(["Alpha", "Exact replay", "Cached replay"], alphas),
+        "alpha": _table(["Alpha", *every["alpha"]["0.1"]], alphas),
         "layers": _table(["Layers", *spans], [[f"Ratio over {boxes['items']} items", *(f"{x:.2f}" for x in ratios)]]),
         **(_fit_tables(saved["fit"]) if "fit" in saved else {}),
-        **(_subset_tables(saved["subset"]) if "subset" in saved else {}),
+        **({"subset": _subset_tables(saved["subset"])} if "subset" in saved else {}),
     }
 
 

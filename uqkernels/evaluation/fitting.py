@@ -64,17 +64,19 @@ def _habits(data: Labelled, kinds: np.ndarray, splits: list[metrics.Split]) -> n
     return risk
 
 
-def _unseen_kind(data: Evidence, own: np.ndarray, seed: int, probe: bool) -> dict[str, Any]:
-    """The second control: fit without one kind of question, or its images, and score that kind."""
-    test, others = data[own], data[~np.isin(data.groups, data.groups[own])]
-    if _shortfall(others):  # where the kinds share their images, keeping those out would leave nothing
-        others = data[~own]
-    if note := _shortfall(others) or metrics.shortfall(test.wrong, test.groups):
+def _unseen_kind(
+    data: Evidence, own: np.ndarray, splits: list[metrics.Split], seed: int, probe: bool
+) -> dict[str, Any]:
+    """The second control: the same folds, with the kind `own` scored and never trained on."""
+    test, risks = data[own], np.empty(len(own))
+    if note := metrics.shortfall(test.wrong, test.groups) or _shortfall(data[~own]):
         return {"note": note}
-    risks = _predictions(train(others, seed, probe), test)
-    return {
-        name: compare.ranking(test.wrong, risks[name], test.entropy, test.groups) for name in risks if name != "risk"
-    }
+    name = "probe" if probe else "tuned_vauq"
+    for inside, outside in splits:
+        if len(set((others := data[inside[~own[inside]]]).groups)) < metrics.FOLDS:
+            return {"note": "too few items of other kinds"}
+        risks[outside] = _predictions(train(others, seed, probe), data[outside])[name]
+    return {name: compare.ranking(test.wrong, risks[own], test.entropy, test.groups)}
 
 
 def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool) -> dict[str, Any]:
@@ -104,7 +106,7 @@ def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool)
         "calibration_floor": metrics.calibration_floor(scores["risk"], seed),
         "by": by,
         "within_kind": {name: rankings(kinds == name) for name in largest},
-        "unseen_kind": {name: _unseen_kind(data, kinds == name, seed, probe) for name in largest},
+        "unseen_kind": {name: _unseen_kind(data, kinds == name, splits, seed, probe) for name in largest},
     }
 
 
