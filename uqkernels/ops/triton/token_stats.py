@@ -60,15 +60,21 @@ def _token_stats(
     share = tl.cdiv(tl.cdiv(vectors, splits), 32) * 32
     end = tl.minimum(vectors, split * share + share)
     for start in steps(split * share, end, LOADS * LANES):
-        vector = start + tl.arange(0, LOADS)[:, None, None] * LANES + lane[None, :, None]
-        offset = (vector * WIDTH + tl.arange(0, WIDTH)[None, None, :]).to(tl.int64) * stride
-        block = tl.load(body + offset, vector < end, float("-inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(tl.max(block, 2), 0))
+        # Separate loads: as one block of three axes, Triton 3.6 spreads a lane's logits over several threads.
+        blocks = ()
+        for load in tl.static_range(LOADS):
+            vector = (start + load * LANES + lane)[:, None]
+            offset = (vector * WIDTH + tl.arange(0, WIDTH)[None, :]).to(tl.int64) * stride
+            blocks += (tl.load(body + offset, vector < end, float("-inf")).to(tl.float32),)
+        new_peak = peak
+        for load in tl.static_range(LOADS):
+            new_peak = tl.maximum(new_peak, tl.max(blocks[load], 1))
         total, moment = rebase(peak, total, moment, new_peak)
         peak = new_peak
-        e, weighted = terms(block, peak[None, :, None])
-        total += tl.sum(tl.sum(e, 2), 0)
-        moment += tl.sum(tl.sum(weighted, 2), 0)
+        for load in tl.static_range(LOADS):
+            e, weighted = terms(blocks[load], peak[:, None])
+            total += tl.sum(e, 1)
+            moment += tl.sum(weighted, 1)
     top, row_total, row_moment = join_lanes(peak, total, moment)
 
     picked = tl.full([], float("nan"), tl.float32)
