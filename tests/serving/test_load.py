@@ -31,7 +31,7 @@ def test_two_thousand_requests_of_every_kind(folder):
     plan = random.Random(0).choices(list(kinds), [weight for weight, _, _ in kinds.values()], k=REQUESTS)
 
     with (
-        serve(folder, "--max-requests", 14, "--max-bytes", 100_000, "--feature-cache", 1) as server,
+        serve(folder, "--max-requests", CLIENTS, "--max-bytes", 100_000, "--feature-cache", 1) as server,
         httpx.Client(base_url=server.url, timeout=300) as client,
     ):
 
