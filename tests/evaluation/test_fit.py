@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import uqkernels as uq
-from tests.evaluation.conftest import photo, questions, write_lines
+from tests.evaluation.conftest import photo, questions, read_lines, write_lines
 from uqkernels.evaluation import fitting, labelled, metrics, results, training
 from uqkernels.evaluation.data import DataSet
 from uqkernels.hf.loading import load
@@ -168,3 +169,16 @@ def test_a_damaged_file_is_refused(command, tmp_path, change, message):
     photo(0).save(tmp_path / "0.png")
     path = write_lines(tmp_path / "calibration.json", [good.to_json() | change])
     assert message in command("ask", tmp_path / "0.png", "What?", "--calibration", path, status=2)
+
+
+@pytest.mark.real_model
+def test_the_example_calibration_fits_the_real_model_and_doubts_a_wrong_answer(command, tmp_path):
+    examples = Path(__file__).parents[2] / "examples"
+    asked = {
+        "image": str(examples / "photos/chelsea.png"),
+        "question": "How many cats are in the image? Answer with a number.",
+    }
+    data = write_lines(tmp_path / "data.jsonl", [asked | {"answer": answer} for answer in ("1.", "3.")])
+    command("run", data, "--out", tmp_path / "out.jsonl", "--calibration", examples / "smolvlm-256m.calibration.json")
+    right, wrong = (row["risk"] for row in read_lines(tmp_path / "out.jsonl"))
+    assert right < 0.3 and wrong > right

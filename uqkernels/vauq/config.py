@@ -27,12 +27,8 @@ class VAUQConfig:
 
     def __post_init__(self) -> None:
         layers = self.layers
-        if layers is not None and not (
-            isinstance(layers, range) and layers and layers.start >= 0 and layers.step == 1
-        ):
-            raise InputError(
-                f"layers must be a range of consecutive layers such as range(10, 25), not {layers!r}"
-            )
+        if layers is not None and not (isinstance(layers, range) and layers and layers.start >= 0 and layers.step == 1):
+            raise InputError(f"layers must be a range of consecutive layers such as range(10, 25), not {layers!r}")
         for name, top, wanted in (("mask_ratio", 1, "between 0 and 1"), ("alpha", math.inf, "0 or more")):
             value = getattr(self, name)
             if value is None:
@@ -61,7 +57,7 @@ class _Preset(NamedTuple):
     mask_ratio: tuple[float, ...]
 
 
-# The paper's Appendix E, but for SmolVLM, which the paper does not cover.
+# The paper's Appendix E, but for SmolVLM, which the paper does not cover: its alpha is from docs/vauq-results.md.
 _LLAVA_7B = _Preset(32, range(10, 25), (0.6, 0.6, 0.3, 1.2), (0.6, 0.4, 0.6, 0.3))
 _LLAVA_13B = _Preset(40, range(10, 35), (1.5, 0.4, 0.2, 1.2), (0.2, 0.3, 0.6, 0.4))
 _SMOLVLM = _Preset(30, range(10, 25), (0.1,) * 4, (0.6,) * 4)
@@ -106,14 +102,10 @@ def resolve(anatomy: Anatomy, config: VAUQConfig | None) -> tuple[VAUQConfig, tu
     assert config.layers is not None
     check_depth(config.layers, anatomy.depth)
     if anatomy.recurrent and config.replay == "cached":
-        raise anatomy.refuse(
-            'cached replay: its linear-attention layers have no keys to reuse; use replay="exact"'
-        )
+        raise anatomy.refuse('cached replay: its linear-attention layers have no keys to reuse; use replay="exact"')
     watched = tuple(layer for layer in anatomy.attention_layers if layer in config.layers)
     if not watched and anatomy.attention_layers and "layers" not in given:
         return replace(config, layers=range(anatomy.depth)), anatomy.attention_layers
     if not watched:
-        raise InputError(
-            f"{config.layers} holds none of this model's attention layers, {anatomy.attention_layers}"
-        )
+        raise InputError(f"{config.layers} holds none of this model's attention layers, {anatomy.attention_layers}")
     return config, watched
