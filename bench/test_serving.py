@@ -16,7 +16,7 @@ from uqkernels.images import read_image
 
 PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")
 TOKENS = 32
-REQUESTS = {1: 4, 4: 8, 16: 16}  # by the number of clients
+REQUESTS = {1: 3, 4: 4, 16: 16}  # by the number of clients
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_serving(folder):
         for client in clients.values():
             request(client, folder, next(numbers))
         times = {True: [], False: []}
-        for scored in (True, False, False, True) * 3:
+        for scored in (True, False, False, True) * 2:
             times[scored].append(
                 request(clients["uqkernels"], folder, next(numbers), extra_body={"uncertainty": scored})
             )

@@ -19,7 +19,7 @@ from uqkernels.hf.sums import Sums, Watch
 
 # What turns `generate` into a bare prefill, whatever the checkpoint's own generation settings are.
 _PREFILL_ONLY = {
-    "max_new_tokens": 1, "min_new_tokens": 0, "min_length": 0, "do_sample": False, "num_beams": 1,
+    "max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1,
     "num_return_sequences": 1, "use_cache": True, "cache_implementation": None, "stop_strings": None,
 }  # fmt: skip
 
