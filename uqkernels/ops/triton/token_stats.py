@@ -65,7 +65,8 @@ def _token_stats(
         for load in tl.static_range(LOADS):
             vector = (start + load * LANES + lane)[:, None]
             offset = (vector * WIDTH + tl.arange(0, WIDTH)[None, :]).to(tl.int64) * stride
-            blocks += (tl.load(body + offset, vector < end, float("-inf")).to(tl.float32),)
+            block = tl.load(body + offset, vector < end, float("-inf")).to(tl.float32)
+            blocks += (block,)  # type: ignore[assignment]
         new_peak = peak
         for load in tl.static_range(LOADS):
             new_peak = tl.maximum(new_peak, tl.max(blocks[load], 1))

@@ -1,0 +1,17 @@
+import re
+from pathlib import Path
+
+from bench import report
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_tables_show_the_committed_results():
+    for path, content in report.redrawn().items():
+        assert path.read_text() == content, "run `make docs`"
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)\s]*\)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
