@@ -133,6 +133,16 @@ UQ_INLINE Vec in_register(Vec x) {
   return x;
 }
 
+// Four of the eight lanes of a and b.
+template <int... Lanes>
+UQ_INLINE Quad pick(Quad a, Quad b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lanes...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Lanes...});
+#endif
+}
+
 UQ_INLINE float lane_sum(Vec x) {
   float total = 0;
   UQ_UNROLL for (int i = 0; i < kLanes; i += 4) total += (x[i] + x[i + 1]) + (x[i + 2] + x[i + 3]);

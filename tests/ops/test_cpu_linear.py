@@ -7,8 +7,8 @@ from uqkernels.ops import cpu
 pytestmark = pytest.mark.skipif(cpu.instruction_set() is None, reason="the C++ kernels are not built")
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8, 9, 25, 56, 287])
-@pytest.mark.parametrize(("width", "outputs"), [(1, 1), (67, 63), (300, 65), (576, 1536)])
+@pytest.mark.parametrize("rows", [1, 3, 8, 9, 13, 25, 40, 56, 287])
+@pytest.mark.parametrize(("width", "outputs"), [(1, 1), (67, 63), (300, 65), (1100, 97), (576, 1536)])
 @pytest.mark.parametrize("biased", [False, True])
 def test_against_float64(rows, width, outputs, biased):
     torch.manual_seed(0)
@@ -22,7 +22,7 @@ def test_against_float64(rows, width, outputs, biased):
 
 def test_what_it_would_misread_is_left_to_pytorch():
     x, weight = torch.zeros(2, 8), torch.zeros(4, 8)
-    assert cpu.suits_linear(x, weight, torch.zeros(4)) == (cpu.instruction_set() == "avx2")
+    assert cpu.suits_linear(x, weight, torch.zeros(4)) == (cpu.instruction_set() in ("avx2", "avx512"))
     for wrong in (
         (x[:, 1:], weight),
         (x, weight[0]),

@@ -19,10 +19,12 @@ except ImportError as error:
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
-# The fused kernel reads all of `hidden` for every 64 tokens, which is cheap only while it stays in the cache.
+# The fused kernel reads all of `hidden` for every 48 tokens, which is cheap only while it stays in the cache.
 _MOST_FUSED_ROWS = 512
 _MOST_CACHED_VALUES = 1 << 20
 _BLAS_TOKENS = 2048
+# The numbers of rows at which `linear` beat MKL, on a Zen 3 and on a Skylake.
+_LINEAR_ROWS: dict[str | None, range] = {"avx2": range(1, 513), "avx512": range(2, 161)}
 
 
 def instruction_set() -> str | None:
@@ -123,17 +125,17 @@ def linear_token_stats(
 
 
 def suits_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """Whether `linear` takes these. It is used only where it was timed against BLAS: in float32, with AVX2."""
+    """Whether `linear` takes these. It is used only where it was timed against BLAS: in float32, on x86."""
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
-        instruction_set() == "avx2"
+        x.shape[:-1].numel() in _LINEAR_ROWS.get(instruction_set(), ())
         and all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
         and weight.dim() == 2
         and weight.numel() > 0
         and weight.stride(1) == 1
         and x.shape[-1:] == weight.shape[1:]
         and (bias is None or bias.shape == weight.shape[:1])
-        and 0 < x.numel() <= min(_MOST_FUSED_ROWS * weight.shape[1], _MOST_CACHED_VALUES)
+        and x.numel() <= _MOST_CACHED_VALUES
     )
 
 
