@@ -8,7 +8,7 @@ import pytest
 import uqkernels as uq
 from bench import timing
 from uqkernels.baselines.three_passes import three_passes
-from uqkernels.hf import random_llava
+from uqkernels.hf import linear, random_llava
 from uqkernels.ops import cpu
 
 TOKENS = 32
@@ -60,8 +60,10 @@ def test_scoring(race, model):
 
         run, output = observed(replay)[1:]
         with pytest.MonkeyPatch.context() as patch:
-            for name in spent:
+            for name in ("linear_token_stats", "attention"):
                 patch.setattr(cpu, name, functools.partial(timed, name, getattr(cpu, name)))
+            product = linear.Products.__call__
+            patch.setattr(linear.Products, "__call__", lambda *args: timed("linear", product, *args))
             whole = timing.seconds(lambda: run.answers(output))
         return {name: seconds / whole for name, seconds in spent.items()}
 

@@ -126,6 +126,13 @@ class Call:
         return F.dropout(weights, self.dropout) @ v
 
 
+def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor:
+    """Attention over two sets of keys together, from the output and the log-sum-exp over each."""
+    (out, lse), (other, other_lse) = first, second
+    share = torch.sigmoid(other_lse - lse).nan_to_num()  # a row that sees no key has zeros in both
+    return torch.lerp(out.float(), other.float(), share[..., None]).to(out.dtype)
+
+
 class Tap(Protocol):
     def attend(self, call: Call) -> Tensor:
         """Stand in for `call.run()`."""

@@ -5,31 +5,22 @@ the cached keys in front of each layer's new ones, so the caller's cache is only
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from uqkernels import ops
 from uqkernels.hf import caches, hooks
 from uqkernels.hf.anatomy import CACHE, Anatomy
-from uqkernels.hf.backend import TAP, Call
+from uqkernels.hf.backend import TAP, Call, merge
+from uqkernels.hf.linear import Products, few_row_products
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.prompt import Prompt
 from uqkernels.hf.sums import Sums, Watch, sum_states
-from uqkernels.ops import cpu
-
-
-class _FewRowProducts(torch.overrides.TorchFunctionMode):
-    """Gives a pass's linear layers to the CPU kernel where they suit it. A mode affects its own thread only."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and cpu.suits_linear(*args):
-            return cpu.linear(*args)
-        return func(*args, **(kwargs or {}))
 
 
 class _NothingLeftToWatch(Exception):
@@ -41,6 +32,7 @@ class _Pass:
     """The tap of one pass. Its N key slots are L cached columns, then the pass's own Q rows."""
 
     prompt: Prompt
+    depth: int
     inputs: dict[str, Any]  # the decoder's
     past: Callable[[int], tuple[Tensor, Tensor, int]]  # layer -> keys, values and the first one's column
     key_mask: Tensor | None  # [B, N]
@@ -49,6 +41,13 @@ class _Pass:
     watch: Watch | None = None
     gathered: Sequence[tuple[Tensor, Tensor | None]] = ()  # mass, and the row weights that feed it
     stop_early: bool = False
+    unread: int = 0  # the first rows, which are there for their keys and values alone
+    products: Products | None = None
+
+    @contextlib.contextmanager
+    def running(self, decoder: nn.Module) -> Iterator[None]:
+        with few_row_products(decoder) as self.products:
+            yield
 
     def enter_decoder(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         return (), {**self.inputs, TAP: self}
@@ -56,10 +55,17 @@ class _Pass:
     def attend(self, call: Call) -> Tensor:
         layer = call.layer
         assert layer is not None  # checked at the prefill
-        k, v, first = self.past(layer)
+        if layer == self.depth - 1 and self.products is not None:
+            # Nothing after the last attention mixes rows.
+            self.products.unread = (len(call.q), call.q.shape[2], self.unread)
+        (k, v, first), pattern = self.past(layer), self.prompt.masks[layer]
+        plain = self.watch is None and pattern.window is None and self.blocks is None
+        # On a GPU the copy costs less than the launches that would avoid it.
+        if plain and k.is_cpu and k.shape[2] > call.k.shape[2]:
+            return self._attend_in_place(call, k, v, first)
         if k.shape[2]:
             call = replace(call, k=torch.cat([k, call.k], dim=2), v=torch.cat([v, call.v], dim=2))
-        pattern, keys = self.prompt.masks[layer], call.k.shape[2]
+        keys = call.k.shape[2]
         mask = Mask(
             (len(call.q), 1, call.q.shape[2], keys),
             call.q.dtype,
@@ -78,6 +84,16 @@ class _Pass:
         if self.stop_early and layer == self.watch.layers[-1]:
             raise _NothingLeftToWatch
         return out
+
+    def _attend_in_place(self, call: Call, k: Tensor, v: Tensor, first: int) -> Tensor:
+        """The cached keys are read where they lie, and the hidden ones not at all."""
+        edge = first + k.shape[2]
+        before, own = (None, None) if self.key_mask is None else (self.key_mask[:, first:edge], self.key_mask[:, edge:])
+        options: dict[str, Any] = {"scale": call.scale, "softcap": call.softcap, "return_lse": True}
+        return merge(
+            ops.attention(call.q, k, v, key_mask=before, causal=False, **options),
+            ops.attention(call.q, call.k, call.v, key_mask=own, sinks=call.sinks, **options),
+        )
 
 
 def _pack(chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,10 +147,12 @@ class Passes:
                 return caches.stored(prompt.cache, layer, cached, prompt.rows)
             return (*prompt.keys(layer, cached), 0)
 
-        return _Pass(prompt, inputs, past, None if key_mask.all() else key_mask, slots.int(), blocks)
+        return _Pass(
+            prompt, self.anatomy.depth, inputs, past, None if key_mask.all() else key_mask, slots.int(), blocks
+        )
 
     def _decode(self, plan: _Pass) -> Any:
-        with _FewRowProducts() if self.tokens.is_cpu else contextlib.nullcontext():
+        with plan.running(self.anatomy.decoder):
             return self.anatomy.decoder(**plan.inputs, **{TAP: plan})
 
     def _predict(self, plan: _Pass, rows: int, targets: Tensor) -> tuple[ops.TokenStats, Any]:
@@ -148,7 +166,7 @@ class Passes:
         # Its class's forward is called, since the instance's may be compiled for decoding.
         model = self.anatomy.model
         outer = {name: plan.inputs[name] for name in ("inputs_embeds", "position_ids", "attention_mask")}
-        with hooks.installed(self.anatomy):
+        with hooks.installed(self.anatomy), plan.running(self.anatomy.decoder):
             output = type(model).forward(model, **outer, use_cache=False, logits_to_keep=rows, **{TAP: plan})
         return ops.token_stats(output.logits[:, -rows:][:, :count], targets), output.hidden_states
 
@@ -209,6 +227,7 @@ class Passes:
             fresh = (visible & (column >= start)) | (column == prompt.length - 1)
         reused = (visible & (column < start))[:, : int(start.max())]
         plan = self._plan(reused, fresh, visible, self._answer_rows(short_by=1))
+        plan.unread = plan.inputs["attention_mask"].shape[1] - self.tokens.shape[1]
         return self._predict(plan, self.tokens.shape[1], self.tokens)[0]
 
     def _restart(self, core: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nan
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from uqkernels import ops
-from uqkernels.hf.backend import Call
+from uqkernels.hf.backend import Call, merge
 from uqkernels.hf.mask import Mask
 
 
@@ -116,14 +116,13 @@ class SharedCache:
         layer = self._layers.get(call.k.data_ptr())
         if layer is None:  # cross-attention, which has no part of its own
             return self._over_prompt(call, call.k, call.v)[0]
-        shared, shared_lse = self._over_prompt(call, layer.prompt.keys, layer.prompt.values)
+        shared = self._over_prompt(call, layer.prompt.keys, layer.prompt.values)
         k, v = layer.pages.flatten(1, 2).unsqueeze(2)
-        own, own_lse = ops.attention(
+        own = ops.attention(
             call.q, k, v, block_table=self._table[:, : self._filled].to(k.device),
             scale=call.scale, softcap=call.softcap, return_lse=True,
         )  # fmt: skip
-        share = torch.sigmoid(shared_lse - own_lse)[..., None]
-        return torch.lerp(own.float(), shared.float(), share).to(own.dtype)
+        return merge(own, shared)
 
     def _over_prompt(self, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """q [B * count, H, Q, D] against k and v [B, Hkv, P, D]. Any sinks are counted here, once."""
