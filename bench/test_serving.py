@@ -16,7 +16,8 @@ from uqkernels.images import read_image
 
 PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")
 TOKENS = 32
-REQUESTS = {1: 3, 4: 4, 16: 16}  # by the number of clients
+ROUNDS = 6  # of one client, in turn with and without scoring and at `transformers serve`
+REQUESTS = {4: 8, 16: 16}  # by the number of clients
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,11 @@ def request(client, folder, number, **options):
     return first, time.perf_counter() - start
 
 
+def summary(latencies, seconds):
+    p50, p99 = np.percentile(latencies, [50, 99]).tolist()
+    return {"requests": len(latencies), "per_second": len(latencies) / seconds, "p50": p50, "p99": p99}
+
+
 def under_load(client, folder, clients, numbers):
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
@@ -52,9 +58,7 @@ def under_load(client, folder, clients, numbers):
             whole
             for _, whole in pool.map(lambda n: request(client, folder, n), itertools.islice(numbers, REQUESTS[clients]))
         ]
-    rate = len(latencies) / (time.perf_counter() - start)
-    p50, p99 = np.percentile(latencies, [50, 99]).tolist()
-    return {"requests": len(latencies), "per_second": rate, "p50": p50, "p99": p99}
+    return summary(latencies, time.perf_counter() - start)
 
 
 def test_serving(folder):
@@ -63,21 +67,26 @@ def test_serving(folder):
         clients = {"uqkernels": ours.client(), "transformers": theirs.client()}
         for client in clients.values():
             request(client, folder, next(numbers))
-        times = {True: [], False: []}
-        for scored in (True, False, False, True) * 2:
-            times[scored].append(
-                request(clients["uqkernels"], folder, next(numbers), extra_body={"uncertainty": scored})
-            )
-        load_figures = {
+        ways = {
+            "scored": (clients["uqkernels"], {}),
+            "off": (clients["uqkernels"], {"extra_body": {"uncertainty": False}}),
+            "transformers": (clients["transformers"], {}),
+        }
+        times = {way: [] for way in ways}
+        for order in itertools.islice(itertools.cycle(itertools.permutations(ways)), ROUNDS):
+            for way in order:
+                times[way].append(request(ways[way][0], folder, next(numbers), **ways[way][1]))
+        alone = {
+            name: [whole for _, whole in times[way]]
+            for name, way in zip(clients, ("scored", "transformers"), strict=True)
+        }
+        load_figures = {1: {name: summary(own, sum(own)) for name, own in alone.items()}} | {
             count: {name: under_load(client, folder, count, numbers) for name, client in clients.items()}
             for count in REQUESTS
         }
         assert ours.metric("uqkernels_scoring_failures_total") == ours.metric("uqkernels_feature_cache_hits") == 0
     overhead = {
-        name: {
-            "scored": statistics.median(t[i] for t in times[True]),
-            "off": statistics.median(t[i] for t in times[False]),
-        }
+        name: {way: statistics.median(t[i] for t in times[way]) for way in ("scored", "off")}
         for i, name in enumerate(("first_token", "whole"))
     }
     timing.save("serving", {"seconds": overhead, "load": load_figures})

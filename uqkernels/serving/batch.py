@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.hf.capture import Recorder
+from uqkernels.hf.linear import few_row_products
 from uqkernels.hf.loading import Loaded, end_tokens
 from uqkernels.hf.trace import trace_steps
 from uqkernels.serving.metrics import Metrics
@@ -80,6 +81,7 @@ class _Run:
         conversations = [job.conversation for job, _ in rows]
         inputs = conversations[0].inputs if len(rows) == 1 else self._loaded.encode([c.turns for c in conversations])
         with contextlib.ExitStack() as stack:
+            stack.enter_context(few_row_products(model))
             stack.enter_context(model.register_forward_hook(self._keep_logits))
             if self._unscorable is None and any(job.wanted for job, _ in rows):
                 recorder = self._recorder = self._scoring.recorder()

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import copy
 import io
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,14 @@ class Conversation:
     @property
     def length(self) -> int:
         return self.inputs["input_ids"].shape[1]
+
+
+def _on_new_thread(work: Callable[..., Conversation], *args: Any) -> Conversation:
+    """A thread's OpenMP team lives as long as it does. While a second team exists, even an idle one, libgomp has
+    the model's team sleep between operators where it would spin, and decoding on a CPU is a sixth slower.
+    """
+    with ThreadPoolExecutor(1, "uqkernels-images") as thread:
+        return thread.submit(work, *args).result()
 
 
 class Intake:
@@ -56,7 +65,7 @@ class Intake:
         if size > self._limits.max_prompt_tokens * _CHARACTERS_PER_TOKEN:
             raise self._too_long("the prompt is too long", self._limits.max_prompt_tokens)
         files = [await self._bytes(url) for url in urls]
-        return await asyncio.wrap_future(self._thread.submit(self._encode, messages, files))
+        return await asyncio.wrap_future(self._thread.submit(_on_new_thread, self._encode, messages, files))
 
     async def reply_ids(self, conversation: Conversation, answer: str, ended: bool = True) -> list[int]:
         limit = min(self._limits.max_tokens + 1, self.context - conversation.length)
