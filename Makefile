@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_OPTIONS ?=
 PYTEST_OPTIONS ?=
 # Two single-threaded workers use a small machine better than one with two threads.
 PYTEST = OMP_NUM_THREADS=1 $(1) -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
@@ -11,7 +12,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml setup.py $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install $(PIP_OPTIONS) -e ".[dev]"
 	touch $@
 
 demo: setup
@@ -27,7 +28,7 @@ lint: setup
 
 # The oldest transformers and Triton, in a folder that shadows the newest.
 .venv/oldest/installed: .venv/installed
-	$(BIN)/pip install --quiet --upgrade --target .venv/oldest $(OLDEST)
+	$(BIN)/pip install $(PIP_OPTIONS) --quiet --upgrade --target .venv/oldest $(OLDEST)
 	touch $@
 
 # The newest huggingface_hub announces a pytest plugin that the older one in front of it lacks.
