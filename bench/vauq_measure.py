@@ -7,11 +7,10 @@ DATA holds objects.jsonl and aokvqa.jsonl. Results go under WORK, and every stag
 """
 
 import argparse
-import contextlib
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +29,8 @@ _COMMON: dict[str, Any] = {"replays": ["exact", "cached"], "alpha": 0.1, "max_ne
 _ONE = Options([range(10, 25)], [0.6], **_COMMON)
 _GRID = Options([range(10, 25), range(21, 27)], [0.6, 0.2, 0.4, 0.8, 1.0], **_COMMON)
 _SINGLE_PASS = [kind.name for kind in GROUPS["single_pass"]]
-# The settings, the methods and the batch size. All but the first run on the subset.
-STAGES = {
-    "all": (_ONE, _SINGLE_PASS, 16),
-    "sampling": (_ONE, ["verbalised", "eigenscore", "semantic_entropy"], 10),
-    "masking": (_ONE, [kind.name for kind in GROUPS["masking"]], 15),
-    "grid": (_GRID, [], 15),
-    "vl_uncertainty": (_ONE, ["vl_uncertainty"], 5),
-}
+# The settings, the methods and the batch size.
+STAGES = {"all": (_GRID, _SINGLE_PASS, 16), "subset": (_ONE, list(METHODS), 10)}
 
 
 def subset(items: list[Item]) -> list[Item]:
@@ -51,26 +44,16 @@ def subset(items: list[Item]) -> list[Item]:
     return chosen
 
 
-def measure(
-    loaded: Loaded, data: Path, work: Path, stage: str, features: Path, each_batch: Callable = contextlib.nullcontext
-) -> None:
+def measure(loaded: Loaded, data: Path, work: Path, stage: str) -> None:
     options, names, batch_size = STAGES[stage]
-    files = {work / "all" / f"{name}.jsonl": list(DataSet(str(data / f"{name}.jsonl"))) for name in FILES}
-    if stage != "all":
-        chosen, out = subset([item for own in files.values() for item in own]), work / f"{stage}.jsonl"
-        if options is _ONE and not out.exists():  # the methods are added to the answers that the first stage gave
-            rows = {row["id"]: row for path in files for row in results.read(path)}
-            out.write_bytes(b"".join(results.encode(rows[item.id]) for item in chosen))
-        files = {out: chosen}
-    with each_batch():
-        methods = [METHODS[name]() for name in names]
-        scorer = Scorer(loaded, options, methods, features=FeatureStore(features), clock=time.process_time)
+    files = {work / f"{name}.jsonl": list(DataSet(str(data / f"{name}.jsonl"))) for name in FILES}
+    if stage == "subset":
+        files = {work / "subset.jsonl": subset([item for own in files.values() for item in own])}
+    methods = [METHODS[name]() for name in names]
+    scorer = Scorer(loaded, options, methods, features=FeatureStore(work / "features"), clock=time.process_time)
 
     def score(jobs: Iterator[Job]) -> Iterator[list[results.Row]]:
-        for job in jobs:
-            with each_batch():
-                rows = scorer(*job)
-            yield rows
+        return (scorer(*job) for job in jobs)
 
     def report(done: int) -> None:
         print(f"{time.strftime('%T')} {stage}: {done} items, {time.process_time():.0f} core-seconds", flush=True)
@@ -84,8 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("stages", nargs="*", default=list(STAGES), help=", ".join(STAGES))
-    parser.add_argument("--features", type=Path, help="default: WORK/features")
     args = parser.parse_args()
     model = load(device="cpu")
     for one in args.stages:
-        measure(model, args.data, args.work, one, args.features or args.work / "features")
+        measure(model, args.data, args.work, one)

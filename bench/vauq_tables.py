@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from bench.vauq_measure import FILES, STAGES
-from uqkernels.evaluation import compare, fitting, metrics, results, training
+from bench.vauq_measure import FILES
+from uqkernels.evaluation import compare, fitting, metrics, training
 from uqkernels.evaluation.compare import with_interval
 from uqkernels.evaluation.labelled import Labelled, read_labelled
 
@@ -25,11 +25,12 @@ ROOT = Path(__file__).parent.parent
 SAVED, PAGE = ROOT / "bench/results/vauq.json", ROOT / "docs/vauq-results.md"
 MAX_ERROR = 0.2
 MODES, KINDS = ("exact", "cached"), ("presence", "count", "aokvqa")
+_SAVED_MODEL = "; layers {layers[0]}:{layers[1]}, mask ratio {mask_ratio:g}, alpha {alpha:g}; {trained_on} items"
 Figures = dict[str, Any]
 
 
 def _everything(work: Path) -> Labelled:
-    return read_labelled([work / "all" / f"{name}.jsonl" for name in FILES], features=True)
+    return read_labelled([work / f"{name}.jsonl" for name in FILES], features=True)
 
 
 def _rank(data: Labelled, scores: np.ndarray) -> Figures:
@@ -37,6 +38,15 @@ def _rank(data: Labelled, scores: np.ndarray) -> Figures:
     if note := metrics.shortfall(data.wrong[has], data.groups[has]):
         return {"note": note}
     return compare.ranking(data.wrong[has], scores[has], data.scores("entropy")[has], data.groups[has])
+
+
+def _grid(data: Labelled) -> list[Figures]:
+    entropy, masked = data.scores("entropy"), np.array([row["masked_entropy"] for row in data.rows])
+    points = []
+    for point, information in zip(data.settings["grid"], masked.T - entropy, strict=True):
+        best = max(training.ALPHAS, key=lambda a, x=information: metrics.auroc(data.wrong, entropy - a * x))
+        points.append({"point": point, "best_alpha": best, **_rank(data, entropy - best * information)})
+    return points
 
 
 def all_items(work: Path) -> Figures:
@@ -50,6 +60,7 @@ def all_items(work: Path) -> Figures:
     information = {"All": exact, "All, cached": cached} | {x: np.where(kinds == x, exact, np.nan) for x in KINDS}
     return compare.compare(data, "kind") | {
         "alpha": {str(a): {name: _rank(data, entropy + a * x) for name, x in information.items()} for a in alphas},
+        "grid": _grid(data),
         "rank_correlation": float(stats.spearmanr(data.scores("vauq"), data.scores("vauq_cached")).statistic),
     }
 
@@ -59,33 +70,18 @@ def fits(work: Path) -> Figures:
     fitted = {mode: fitting.fit(data, mode, MAX_ERROR) for mode in MODES}
     fitted["exact"].save(ROOT / "examples/smolvlm-256m.calibration.json")
     return {
-        mode: {"alpha": x.config.alpha, "probe": x.state_layer is not None, "threshold": x.threshold, **x.measured}
+        mode: {**x.config.to_json(), "probe": x.state_layer is not None, "threshold": x.threshold, **x.measured}
         for mode, x in fitted.items()
     }
 
 
 def subset(work: Path) -> Figures:
-    """A stage that is not finished counts with the items that it has."""
-    data, whole = read_labelled([work / "sampling.jsonl"]), _everything(work)
-    kinds = dict(zip((row["id"] for row in whole.rows), whole.column("kind"), strict=True))
-    by_id = {row["id"]: row | {"columns": {"kind": str(kinds[row["id"]])}} for row in data.rows}
-    for stage in STAGES.keys() - {"all", "grid"}:
-        for row in (row for path in work.glob(f"{stage}.jsonl*") for row in results.read(path)):
-            for field in ("scores", "seconds"):
-                by_id[row["id"]][field] |= row[field]
-    data.rows = list(by_id.values())
+    data = read_labelled([work / "subset.jsonl"])
+    for row in data.rows:  # elsewhere a row without a kind counts under its file's name
+        row["columns"].setdefault("kind", "aokvqa")
     figures, entropy, alpha = compare.compare(data, "kind"), data.scores("entropy"), data.settings["alpha"]
     variants = {name: (data.scores(name) - entropy) / alpha for name in figures["methods"] if name.startswith("vauq")}
-    figures["information_alone"] = {name: _rank(data, scores) for name, scores in variants.items()}
-
-    grid = read_labelled(list(work.glob("grid.jsonl")))
-    if not metrics.shortfall(grid.wrong, grid.groups):
-        entropy, masked = grid.scores("entropy"), np.array([row["masked_entropy"] for row in grid.rows])
-        figures["grid_items"], figures["grid"] = len(entropy), []
-        for point, information in zip(grid.settings["grid"], masked.T - entropy, strict=True):
-            best = max(training.ALPHAS, key=lambda a, x=information: metrics.auroc(grid.wrong, entropy - a * x))
-            figures["grid"].append({"point": point, "best_alpha": best, **_rank(grid, entropy - alpha * information)})
-    return figures
+    return figures | {"information_alone": {name: _rank(data, scores) for name, scores in variants.items()}}
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -137,7 +133,7 @@ def _fit_tables(fitted: Figures) -> dict[str, str]:
         row("Calibration error (an exactly calibrated score's mean; 95th percentile)", error),
         row(
             "Saved model",
-            lambda x: f"{'probe' if x['probe'] else 'VAUQ'}, alpha {x['alpha']:g}, {x['trained_on']} items",
+            lambda x: ("probe" if x["probe"] else "VAUQ") + _SAVED_MODEL.format(**x),
         ),
         row(f"Threshold for at most {MAX_ERROR:.0%} wrong, 90% confidence", threshold),
     ]
@@ -150,18 +146,20 @@ def _fit_tables(fitted: Figures) -> dict[str, str]:
     }
 
 
-def _subset_tables(some: Figures) -> str:
+def _subset_tables(some: Figures) -> dict[str, str]:
     alone = ([f"`{name}`", _cell(x)] for name, x in some["information_alone"].items())
-    made = {"All methods on the subset": _methods(some), "AUROC by kind of question": _by_kind(some)}
-    made["The masking variants"] = _table(["Variant", "AUROC of its image information alone (95%)"], alone)
-    if "grid" in some:
-        cells = {tuple(x["point"]): f"{_cell(x, True)}; {x['best_alpha']:g}" for x in some["grid"]}
-        columns = list(dict.fromkeys(point[:3] for point in cells))
-        rows = ([f"{r:g}", *(cells[*c, r] for c in columns)] for r in sorted({point[3] for point in cells}))
-        headings = ["Mask ratio", *("{}, layers {}:{}".format(*column) for column in columns)]
-        legend = "A cell has VAUQ's AUROC less entropy's at alpha 0.1, then the best alpha in hindsight."
-        made["Mask ratios and layers"] = f"{some['grid_items']} items. {legend}\n\n{_table(headings, rows)}"
-    return "\n\n".join(f"### {title}\n\n{text}" for title, text in made.items())
+    return {
+        "subset": _methods(some),
+        "subset-kinds": _by_kind(some),
+        "variants": _table(["Variant", "AUROC of its image information alone (95%)"], alone),
+    }
+
+
+def _grid_table(grid: list[Figures]) -> str:
+    cells = {tuple(x["point"]): f"{_cell(x, True)} at {x['best_alpha']:g}" for x in grid}
+    columns = list(dict.fromkeys(point[:3] for point in cells))
+    rows = ([f"{r:g}", *(cells[*c, r] for c in columns)] for r in sorted({point[3] for point in cells}))
+    return _table(["Mask ratio", *("{}, layers {}:{}".format(*column) for column in columns)], rows)
 
 
 def tables(saved: Figures) -> dict[str, str]:
@@ -173,10 +171,11 @@ def tables(saved: Figures) -> dict[str, str]:
     return {
         "all": _methods(every),
         "kinds": _by_kind(every),
+        "grid": _grid_table(every["grid"]),
         "alpha": _table(["Alpha", *every["alpha"]["0.1"]], alphas),
         "layers": _table(["Layers", *spans], [[f"Ratio over {boxes['items']} items", *(f"{x:.2f}" for x in ratios)]]),
         **(_fit_tables(saved["fit"]) if "fit" in saved else {}),
-        **({"subset": _subset_tables(saved["subset"])} if "subset" in saved else {}),
+        **(_subset_tables(saved["subset"]) if "subset" in saved else {}),
     }
 
 

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,6 +12,7 @@ from PIL import Image
 
 import uqkernels as uq
 from tests.evaluation.conftest import photo, questions
+from tests.serving.servers import wait_until
 from uqkernels.baselines import Batch
 from uqkernels.evaluation.data import DataSet
 from uqkernels.evaluation.scorer import Scorer, box_attention
@@ -50,6 +53,19 @@ def test_it_resumes_from_any_byte(run, tmp_path):
     for size in (0, 3, end - 9, end, end + 1, len(content) - 20):
         out.write_bytes(content[:size])
         assert_same_rows(run(data), whole)
+
+
+def test_it_resumes_after_a_sigkill(run, tmp_path, model_folder):
+    data, out = questions(tmp_path, 60), tmp_path / "out.jsonl"
+    whole = run(data, out="whole.jsonl")
+    options = ["--out", out, "--model", model_folder, "--max-new-tokens", "3", "--batch-size", "3"]
+    with subprocess.Popen([sys.executable, "-m", "uqkernels", "run", tmp_path / "data.jsonl", *options]) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or (out.exists() and out.stat().st_size), 300)
+        finally:
+            process.kill()
+    assert 0 < out.read_bytes().count(b"\n") < len(data)
+    assert_same_rows(run(data), whole)
 
 
 def test_it_refuses_to_resume_under_other_settings_and_loses_nothing(run, tmp_path):
