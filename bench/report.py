@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from bench.timing import RESULTS
+from uqkernels.evaluation.latency import METHODS
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
 def _read(name: str) -> Any:
     return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def _cpu(name: str) -> str:
+    return _read(name)["machine"]["cpu_capability"].replace("512", "-512")
 
 
 def _table(titles: str, rows: Iterable[Sequence[object]]) -> str:
@@ -39,14 +44,29 @@ def targets() -> str:
                 f"The authors' three passes ({scoring['seconds']['authors']:.1f} s)",
                 figure,
                 _verdict(f"{goal}x", ratio >= goal),
+                _cpu("scoring"),
             ]
         )
     for name, goal in (("observed", 1.01), ("unobserved", 1.02)):
         ratio = _read("generation")["time_over_sdpa"][name]
-        rows.append([f"Generation, {name}", "`sdpa`", f"{ratio:.3f}x the time", _verdict(f"{goal}x", ratio <= goal)])
+        rows.append(
+            [
+                f"Generation, {name}",
+                "`sdpa`",
+                f"{ratio:.3f}x the time",
+                _verdict(f"{goal}x", ratio <= goal),
+                _cpu("generation"),
+            ]
+        )
     stock = f"transformers' beam search ({beams['seconds']['transformers']:.0f} s)"
     rows.append(
-        ["25 beams of 20 tokens", stock, f"{beams['speedup']:.1f}x faster", _verdict("5x", beams["speedup"] >= 5)]
+        [
+            "25 beams of 20 tokens",
+            stock,
+            f"{beams['speedup']:.1f}x faster",
+            _verdict("5x", beams["speedup"] >= 5),
+            _cpu("beams"),
+        ]
     )
     rows.append(
         [
@@ -54,9 +74,44 @@ def targets() -> str:
             "The same",
             f"{beams['cache_share']:.1%} of the memory",
             _verdict("20%", beams["cache_share"] <= 0.2),
+            _cpu("beams"),
         ]
     )
-    return _table("Work | Baseline | Measured | Target", rows)
+    return _table("Work | Baseline | Measured | Target | CPU", rows)
+
+
+def _after_the_answer(figures: dict[str, Any]) -> float:
+    return sum(figures[phase]["median"] for phase in ("scoring", "helpers") if phase in figures)
+
+
+def latency() -> str:
+    methods = _read("latency")["methods"]
+
+    def row(name: str, x: dict[str, Any]) -> list[str]:
+        spreads = [f"{x[part]['median']:.2f} ({x[part]['p95']:.2f})" for part in ("total", "added")]
+        phases = [f"{x[phase]['median']:.2f}" if phase in x else "" for phase in ("scoring", "helpers")]
+        return [METHODS.get(name, "A plain answer"), *spreads, *phases, f"{x['peak_bytes'] / 2**20:.0f}"]
+
+    def goal(mode: str, target: int) -> list[str]:
+        theirs, ours = methods["vl_uncertainty"], methods[mode]
+        after = _after_the_answer(theirs) / _after_the_answer(ours)
+        bare = theirs["scoring"]["median"] / _after_the_answer(ours)
+        # Noise can make a difference smaller than the work that it contains.
+        whole = theirs["added"]["median"] / max(ours["added"]["median"], _after_the_answer(ours))
+        verdict = f"{target}x: **within noise**" if whole < target <= after else _verdict(f"{target}x", whole >= target)
+        return [METHODS[mode], f"{after:.0f}x", f"{bare:.0f}x", f"{whole:.0f}x", verdict]
+
+    titles = "Method | Total s (p95) | Added s (p95) | Scoring s | Helper models s | Peak MiB"
+    goals = [goal("exact", 50), goal("cached", 100)]
+    return "\n\n".join(
+        (
+            _table(titles, (row(*entry) for entry in methods.items())),
+            _table(
+                "Less than VL-Uncertainty | Work after the answer | The same, without helper models | Added | Target",
+                goals,
+            ),
+        )
+    )
 
 
 def memory() -> str:
@@ -137,38 +192,37 @@ def serving() -> str:
 
 
 def chart() -> str:
-    titles = {
-        "cached": "uqkernels, cached replay",
-        "exact": "uqkernels, exact replay",
-        "authors": "The authors' three passes",
-    }
-    shown = sorted((seconds, name) for name, seconds in _read("scoring")["seconds"].items())
-    left, width, height = 230, 400, 46 + 26 * len(shown)
+    methods = _read("latency")["methods"]
+    names = ("exact", "cached", "three_passes", "eigenscore", "semantic_entropy", "vl_uncertainty")
+    shown = sorted((_after_the_answer(methods[name]), name) for name in names)
+    left, width, height = 240, 400, 46 + 26 * len(shown)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" font-family="sans-serif">',
         "<style>text { font-size: 13px }</style>",
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="10" y="22" font-weight="bold">Seconds to score 32 tokens (quarter-width LLaVA, CPU)</text>',
+        '<text x="10" y="22" font-weight="bold">Seconds to score a 32-token answer (SmolVLM-256M, CPU)</text>',
     ]
     for row, (seconds, name) in enumerate(shown):
         y, length = 38 + 26 * row, math.ceil(width * seconds / shown[-1][0])
         colour = "#1f6fd0" if name in ("exact", "cached") else "#9aa3ad"
         lines += [
-            f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{titles[name]}</text>',
+            f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{METHODS[name]}</text>',
             f'<rect x="{left}" y="{y}" width="{length}" height="18" fill="{colour}"/>',
             f'<text x="{left + length + 6}" y="{y + 14}">{seconds:.2f}</text>',
         ]
     return "\n".join([*lines, "</svg>\n"])
 
 
-_TABLES: dict[str, Callable[[], str]] = {f.__name__: f for f in (targets, memory, growth, kernels, sweep, serving)}
+_TABLES: dict[str, Callable[[], str]] = {
+    f.__name__: f for f in (latency, targets, memory, growth, kernels, sweep, serving)
+}
 
 
 def redrawn() -> dict[Path, str]:
     page = DOCS / "benchmarks.md"
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     text = marked.sub(lambda found: f"<!-- {found[1]} -->\n{_TABLES[found[1]]()}\n<!-- end -->", page.read_text())
-    return {page: text, DOCS / "scoring.svg": chart()}
+    return {page: text, DOCS / "latency.svg": chart()}
 
 
 if __name__ == "__main__":

@@ -81,6 +81,7 @@ class _Run:
         conversations = [job.conversation for job, _ in rows]
         inputs = conversations[0].inputs if len(rows) == 1 else self._loaded.encode([c.turns for c in conversations])
         with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode())
             stack.enter_context(few_row_products(model))
             stack.enter_context(model.register_forward_hook(self._keep_logits))
             if self._unscorable is None and any(job.wanted for job, _ in rows):
