@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from bench.markdown import table
 from bench.timing import RESULTS
 from uqkernels.evaluation.latency import METHODS
 
@@ -23,8 +24,7 @@ def _cpu(name: str) -> str:
 
 
 def _table(titles: str, rows: Iterable[Sequence[object]]) -> str:
-    head = titles.split(" | ")
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (head, ["---"] * len(head), *rows))
+    return table(titles.split(" | "), rows)
 
 
 def _verdict(target: str, met: bool) -> str:

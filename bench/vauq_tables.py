@@ -9,13 +9,14 @@ comments that name it.
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
+from bench.markdown import table
 from bench.vauq_measure import FILES
 from uqkernels.evaluation import compare, fitting, metrics, training
 from uqkernels.evaluation.compare import with_interval
@@ -84,14 +85,9 @@ def subset(work: Path) -> Figures:
     return figures | {"information_alone": {name: _rank(data, scores) for name, scores in variants.items()}}
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    padded = ([*row, *[""] * (len(headings) - len(row))] for row in rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *padded))
-
-
 def _methods(part: Figures) -> str:
     rows = ([f"`{name}`", *cells] for name, *cells in compare.table(part))
-    return f"{compare.headline(part)}.\n\n{_table(compare.HEADINGS, rows)}"
+    return f"{compare.headline(part)}.\n\n{table(compare.HEADINGS, rows)}"
 
 
 def _cell(figures: Figures | None, difference: bool = False) -> str:
@@ -102,7 +98,7 @@ def _by_kind(figures: Figures) -> str:
     parts = [figures["parts"][kind] for kind in KINDS]
     headings = ["Method", *(f"{kind}: {compare.headline(part)}" for kind, part in zip(KINDS, parts, strict=True))]
     names = (row[0] for row in compare.table(figures))
-    return _table(headings, ([f"`{name}`", *(_cell(part["methods"].get(name)) for part in parts)] for name in names))
+    return table(headings, ([f"`{name}`", *(_cell(part["methods"].get(name)) for part in parts)] for name in names))
 
 
 def _fit_tables(fitted: Figures) -> dict[str, str]:
@@ -141,8 +137,8 @@ def _fit_tables(fitted: Figures) -> dict[str, str]:
     columns = [(seen, "entropy"), (seen, "kind_and_answer"), (seen, "probe"), (unseen, "probe")]
     controls = ([kind, *(_cell(source[kind].get(name)) for source, name in columns)] for kind in KINDS)
     return {
-        "fit": _table(["", "Exact replay", "Cached replay"], rows),
-        "controls": _table(["Kind", "Entropy", "Answer text", "Probe, kind seen", "Probe, kind unseen"], controls),
+        "fit": table(["", "Exact replay", "Cached replay"], rows),
+        "controls": table(["Kind", "Entropy", "Answer text", "Probe, kind seen", "Probe, kind unseen"], controls),
     }
 
 
@@ -151,7 +147,7 @@ def _subset_tables(some: Figures) -> dict[str, str]:
     return {
         "subset": _methods(some),
         "subset-kinds": _by_kind(some),
-        "variants": _table(["Variant", "AUROC of its image information alone (95%)"], alone),
+        "variants": table(["Variant", "AUROC of its image information alone (95%)"], alone),
     }
 
 
@@ -159,7 +155,7 @@ def _grid_table(grid: list[Figures]) -> str:
     cells = {tuple(x["point"]): f"{_cell(x, True)} at {x['best_alpha']:g}" for x in grid}
     columns = list(dict.fromkeys(point[:3] for point in cells))
     rows = ([f"{r:g}", *(cells[*c, r] for c in columns)] for r in sorted({point[3] for point in cells}))
-    return _table(["Mask ratio", *("{}, layers {}:{}".format(*column) for column in columns)], rows)
+    return table(["Mask ratio", *("{}, layers {}:{}".format(*column) for column in columns)], rows)
 
 
 def tables(saved: Figures) -> dict[str, str]:
@@ -172,8 +168,8 @@ def tables(saved: Figures) -> dict[str, str]:
         "all": _methods(every),
         "kinds": _by_kind(every),
         "grid": _grid_table(every["grid"]),
-        "alpha": _table(["Alpha", *every["alpha"]["0.1"]], alphas),
-        "layers": _table(["Layers", *spans], [[f"Ratio over {boxes['items']} items", *(f"{x:.2f}" for x in ratios)]]),
+        "alpha": table(["Alpha", *every["alpha"]["0.1"]], alphas),
+        "layers": table(["Layers", *spans], [[f"Ratio over {boxes['items']} items", *(f"{x:.2f}" for x in ratios)]]),
         **(_fit_tables(saved["fit"]) if "fit" in saved else {}),
         **(_subset_tables(saved["subset"]) if "subset" in saved else {}),
     }
