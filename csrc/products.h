@@ -1,4 +1,4 @@
-// The register-tiled matrix products behind attention and linear_token_stats.
+// The register-tiled matrix products behind attention, and behind linear_token_stats with few rows.
 //
 // A few rows are multiplied with the big operand where it lies, vectorised along its rows (`dot_rows`,
 // `mix_rows`). Many rows lie one to a lane, and the big operand is broadcast to them (`lane_product`): it

@@ -60,7 +60,7 @@ class _Pass:
             self.products.unread = (len(call.q), call.q.shape[2], self.unread)
         (k, v, first), pattern = self.past(layer), self.prompt.masks[layer]
         plain = self.watch is None and pattern.window is None and self.blocks is None
-        # On a GPU the copy costs less than the launches that would avoid it.
+        # A GPU keeps the copy: avoiding it takes more launches, and that trade has not been timed.
         if plain and k.is_cpu and k.shape[2] > call.k.shape[2]:
             return self._attend_in_place(call, k, v, first)
         if k.shape[2]:

@@ -23,7 +23,7 @@ _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _MOST_FUSED_ROWS = 512
 _MOST_CACHED_VALUES = 1 << 20
 _BLAS_TOKENS = 2048
-# The numbers of rows at which `linear` beat MKL, on a Zen 3 and on a Skylake.
+# The rows that `linear` takes from BLAS. With AVX-512 it beat MKL at 55 rows and lost at 287.
 _LINEAR_ROWS: dict[str | None, range] = {"avx2": range(1, 513), "avx512": range(2, 161)}
 
 
