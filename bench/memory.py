@@ -5,7 +5,7 @@ import sys
 
 import uqkernels as uq
 from uqkernels.baselines.three_passes import three_passes
-from uqkernels.hf import random_llava
+from uqkernels.hf.models import random_llava
 
 TOKENS = 32
 CONFIG = uq.VAUQConfig(range(10, 25), 0.6)

@@ -10,7 +10,7 @@ from typing import Any
 
 from bench.markdown import table
 from bench.timing import RESULTS
-from uqkernels.evaluation.latency import METHODS
+from uqkernels.evaluation.speed.latency import METHODS
 
 DOCS = Path(__file__).parents[1] / "docs"
 

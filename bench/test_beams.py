@@ -3,16 +3,17 @@
 import torch
 
 from bench import timing
-from uqkernels.hf import beams, random_llava
-from uqkernels.hf.anatomy import CACHE
-from uqkernels.hf.prefill import Prompts
+from uqkernels.hf.branches import beams
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
+from uqkernels.hf.models import random_llava
+from uqkernels.hf.models.anatomy import CACHE
 
 BEAMS, TOKENS = 25, 20
 
 
 def ours(model, inputs, tokens=TOKENS):
     model.set_attn_implementation("uqkernels")
-    return beams.search(Prompts(model, inputs, tokens), BEAMS)
+    return beams.search(SharedPrompts(model, inputs, tokens), BEAMS)
 
 
 def stock(model, inputs, tokens=TOKENS, count=BEAMS):

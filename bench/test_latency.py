@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from bench import timing
-from uqkernels.evaluation import latency
-from uqkernels.hf.loading import DEFAULT_MODEL, load
+from uqkernels.evaluation.speed import latency
+from uqkernels.hf.models.loading import DEFAULT_MODEL, load
 from uqkernels.images import read_image
 
 PHOTO = Path(__file__).parents[1] / "examples" / "photos" / "coffee.png"

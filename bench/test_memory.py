@@ -7,8 +7,8 @@ from pathlib import Path
 
 import uqkernels as uq
 from bench import timing
-from uqkernels.evaluation.timing import peak_bytes
-from uqkernels.hf import random_llava
+from uqkernels.evaluation.speed.timing import peak_bytes
+from uqkernels.hf.models import random_llava
 
 IMAGES = {"plain": (1, 7, 10), "scored": (1, 7, 10), "eager": (1,)}
 

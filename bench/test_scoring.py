@@ -8,7 +8,8 @@ import pytest
 import uqkernels as uq
 from bench import timing
 from uqkernels.baselines.three_passes import three_passes
-from uqkernels.hf import linear, random_llava
+from uqkernels.hf.engine import linear
+from uqkernels.hf.models import random_llava
 from uqkernels.ops import cpu
 
 TOKENS = 32

@@ -11,7 +11,7 @@ import pytest
 
 from bench import timing
 from tests.serving.servers import question, serve, transformers_serve
-from uqkernels.hf.loading import load
+from uqkernels.hf.models.loading import load
 from uqkernels.images import read_image
 
 PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")

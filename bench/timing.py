@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from uqkernels.evaluation.timing import machine, now
+from uqkernels.evaluation.speed.timing import machine, now
 
 RESULTS = Path(__file__).parent / "results"
 

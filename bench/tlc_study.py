@@ -26,18 +26,18 @@ from transformers import AutoTokenizer
 
 from bench import timing, tlc_tables
 from uqkernels import tlc
-from uqkernels.evaluation import chair, matching
-from uqkernels.evaluation.caption_data import Annotations, read_rows
-from uqkernels.evaluation.matching_data import read_cases
-from uqkernels.hf import beams
-from uqkernels.hf.captioner import INSTRUCTION, Captioner
-from uqkernels.hf.features import FeatureStore
-from uqkernels.hf.loading import DEFAULT_MODEL
-from uqkernels.hf.prefill import Prompts
+from uqkernels.evaluation.captions import chair, matching
+from uqkernels.evaluation.datasets.caption_data import Annotations, read_rows
+from uqkernels.evaluation.datasets.matching_data import read_cases
+from uqkernels.hf.branches import beams
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
+from uqkernels.hf.models.captioner import INSTRUCTION, Captioner
+from uqkernels.hf.models.features import FeatureStore
+from uqkernels.hf.models.loading import DEFAULT_MODEL
 from uqkernels.images import read_image
 from uqkernels.tlc.captioning import rerank
 from uqkernels.tlc.config import ALGEBRAIC
-from uqkernels.tlc.items import Items
+from uqkernels.tlc.items import TrainingItems
 from uqkernels.tlc.training import Recipe, train
 
 # All fixed before any result was seen.
@@ -76,7 +76,7 @@ class Study:
 
         def compute(start: int) -> dict[str, Any]:
             images = [read_image(self.data / "images" / name) for name in self.held_out[start : start + BATCH]]
-            prompts = Prompts(captioner.model, captioner.inputs(images), TOKENS, features=True)
+            prompts = SharedPrompts(captioner.model, captioner.inputs(images), TOKENS, features=True)
             kept = {name: getattr(prompts, name) for name in ("features", "feature_mask", "ends", "opener")}
             return {"prompts": kept, "found": asdict(beams.search(prompts, BEAMS, states=True))}
 
@@ -87,10 +87,10 @@ class Study:
         names = {image.name for image in matching.by_image(self.cases)} - set(self.held_out)
         examples = [one for one in self.annotations.examples(self.data / "images") if one.name in names]
         examples.sort(key=lambda one: one.name)
-        Items.build(captioner, examples, self.work / "items", ITEMS, SEED, self.progress)
+        TrainingItems.build(captioner, examples, self.work / "items", ITEMS, SEED, self.progress)
 
     def train(self) -> None:
-        items = Items(self.work / "items")
+        items = TrainingItems(self.work / "items")
         estimator, losses = train(items, RECIPE, progress=self.progress)
         estimator.save(self.work / "estimator.safetensors")
         labels = [item.label for own in items.by_image for item in own]

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels.baselines import GROUPS, METHODS
-from uqkernels.evaluation import results
-from uqkernels.evaluation.data import DataSet
-from uqkernels.evaluation.items import Item
-from uqkernels.evaluation.runner import Job, Run
-from uqkernels.evaluation.scorer import Options, Scorer
-from uqkernels.hf.features import FeatureStore
-from uqkernels.hf.loading import Loaded, load
+from uqkernels.evaluation.datasets.data import DataSet
+from uqkernels.evaluation.datasets.items import Item
+from uqkernels.evaluation.run import results
+from uqkernels.evaluation.run.runner import Job, Run
+from uqkernels.evaluation.run.scorer import Options, Scorer
+from uqkernels.hf.models.features import FeatureStore
+from uqkernels.hf.models.loading import LoadedModel, load
 
 FILES = ("objects", "aokvqa")
 SUBSET, SEED = 150, 0
@@ -44,7 +44,7 @@ def subset(items: list[Item]) -> list[Item]:
     return chosen
 
 
-def measure(loaded: Loaded, data: Path, work: Path, stage: str) -> None:
+def measure(loaded: LoadedModel, data: Path, work: Path, stage: str) -> None:
     options, names, batch_size = STAGES[stage]
     files = {work / f"{name}.jsonl": list(DataSet(str(data / f"{name}.jsonl"))) for name in FILES}
     if stage == "subset":

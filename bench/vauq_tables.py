@@ -18,9 +18,9 @@ from scipy import stats
 
 from bench.markdown import table
 from bench.vauq_measure import FILES
-from uqkernels.evaluation import compare, fitting, metrics, training
-from uqkernels.evaluation.compare import with_interval
-from uqkernels.evaluation.labelled import Labelled, read_labelled
+from uqkernels.evaluation.analysis import compare, fitting, metrics, risk_models
+from uqkernels.evaluation.analysis.compare import with_interval
+from uqkernels.evaluation.analysis.labelled import Labelled, read_labelled
 
 ROOT = Path(__file__).parent.parent
 SAVED, PAGE = ROOT / "bench/results/vauq.json", ROOT / "docs/vauq-results.md"
@@ -45,7 +45,7 @@ def _grid(data: Labelled) -> list[Figures]:
     entropy, masked = data.scores("entropy"), np.array([row["masked_entropy"] for row in data.rows])
     points = []
     for point, information in zip(data.settings["grid"], masked.T - entropy, strict=True):
-        best = max(training.ALPHAS, key=lambda a, x=information: metrics.auroc(data.wrong, entropy - a * x))
+        best = max(risk_models.ALPHAS, key=lambda a, x=information: metrics.auroc(data.wrong, entropy - a * x))
         points.append({"point": point, "best_alpha": best, **_rank(data, entropy - best * information)})
     return points
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from bench.gpu.llava import Llava
 from bench.gpu.rig import Measurements, Rig
-from uqkernels.hf.beams import Continuations, search
-from uqkernels.hf.prefill import Prompts
+from uqkernels.hf.branches.beams import Continuations, search
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
 
 
 def _search(rig: Rig, beams: int, tokens: int) -> dict[str, Any]:
     llava = Llava(rig)
 
     def ours() -> Continuations:
-        return search(Prompts(llava.model, llava.inputs, tokens), beams)
+        return search(SharedPrompts(llava.model, llava.inputs, tokens), beams)
 
     theirs = partial(llava.generate, tokens, num_beams=beams, num_return_sequences=beams, length_penalty=0.0)
     # In bfloat16 two searches part at the first near tie, so check the scores of our own best and worst beams.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bench.gpu.rig import Rig, Timer, Work
-from uqkernels.hf import random_llava
+from uqkernels.hf.models import random_llava
 
 # In nats, on average. bfloat16 moves a log-probability by hundredths, and wrong attention by about one.
 _ROUNDING = 0.25

@@ -14,10 +14,10 @@ from bench.gpu.rig import Measurements, Rig, Timer, check
 from bench.timing import seconds
 from uqkernels import ops
 from uqkernels.baselines.three_passes import three_passes
-from uqkernels.hf import random_llava
-from uqkernels.hf.anatomy import CACHE
 from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.mask import Mask
+from uqkernels.hf.models import random_llava
+from uqkernels.hf.models.anatomy import CACHE
 
 _MODES = ("exact", "cached")
 _STEPS_TARGET = 1.5

@@ -5,9 +5,9 @@ import torch
 
 from tests import tiny
 from uqkernels.baselines.batch import full_watch
-from uqkernels.hf import trace as tracing
-from uqkernels.hf.anatomy import examine
-from uqkernels.hf.capture import Recorder
+from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.observe import trace as tracing
+from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.vauq.calibration import probe_features
 
 
@@ -32,7 +32,7 @@ def test_sums_match_the_stock_model(family, given):
     anatomy, inputs = examine(model), tiny.batch(family, counts)
     watch = full_watch(anatomy)
     if given:
-        trace = tracing.read_answers(tracing.prefill(model, anatomy, inputs, watch), [[5], [6, 7, 8, 9], [9, 3]])
+        trace = tracing.read_answers(tracing.record_prompts(model, anatomy, inputs, watch), [[5], [6, 7, 8, 9], [9, 3]])
     else:
         free = model.generate(**inputs, max_new_tokens=5, do_sample=False)[:, -5:]
         recorder = Recorder(model, anatomy, watch)

@@ -12,8 +12,8 @@ from tests import tiny
 from tests.evaluation.conftest import photo
 from uqkernels.baselines import METHODS, Batch, Question, helpers, sampled
 from uqkernels.baselines.masking import blank_boxes
-from uqkernels.hf.loading import load
-from uqkernels.hf.sampling import sample
+from uqkernels.hf.branches.sampling import sample
+from uqkernels.hf.models.loading import load
 
 QUESTIONS = [Question([photo(0)], "What?", [(0, 0, 0.5, 0.5)], 1), Question([photo(1)], "And what is this?", (), 2)]
 ANSWERS = [[5, 9, 7, tiny.END], [11, 12]]

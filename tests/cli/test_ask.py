@@ -9,7 +9,7 @@ from PIL import Image
 import uqkernels as uq
 from tests import tiny
 from uqkernels.cli import main
-from uqkernels.hf.loading import load
+from uqkernels.hf.models.loading import load
 from uqkernels.images import read_image
 from uqkernels.ops import cpu
 

@@ -8,8 +8,8 @@ from tests import tiny
 from tests.vauq.checks import CONFIG
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.cli import main
-from uqkernels.evaluation import latency, timing
-from uqkernels.hf import random_llava
+from uqkernels.evaluation.speed import latency, timing
+from uqkernels.hf.models import random_llava
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])

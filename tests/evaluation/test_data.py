@@ -9,10 +9,10 @@ import pytest
 
 from tests.evaluation.conftest import photo, write_lines
 from uqkernels import InputError
-from uqkernels.evaluation.data import DataSet
-from uqkernels.evaluation.items import Item
-from uqkernels.evaluation.labels import is_correct
-from uqkernels.evaluation.runner import Run
+from uqkernels.evaluation.datasets.data import DataSet
+from uqkernels.evaluation.datasets.items import Item
+from uqkernels.evaluation.datasets.labels import is_correct
+from uqkernels.evaluation.run.runner import Run
 
 photo(0).save(_file := io.BytesIO(), "PNG")
 PNG = _file.getvalue()

@@ -9,17 +9,18 @@ from sklearn.metrics import roc_auc_score
 
 import uqkernels as uq
 from tests.evaluation.conftest import photo, questions, read_lines, write_lines
-from uqkernels.evaluation import fitting, labelled, metrics, results, training
-from uqkernels.evaluation.data import DataSet
-from uqkernels.hf.loading import load
+from uqkernels.evaluation.analysis import fitting, labelled, metrics, risk_models
+from uqkernels.evaluation.datasets.data import DataSet
+from uqkernels.evaluation.run import results
+from uqkernels.hf.models.loading import load
 from uqkernels.vauq.calibration import SETTINGS
 
 
 @pytest.fixture(autouse=True)
 def coarser_search(monkeypatch):
     monkeypatch.setattr(metrics, "RESAMPLES", 200)
-    monkeypatch.setattr(training, "ALPHAS", training.ALPHAS[::5])
-    monkeypatch.setattr(training, "_STRENGTHS", (0.3, 10.0))
+    monkeypatch.setattr(risk_models, "ALPHAS", risk_models.ALPHAS[::5])
+    monkeypatch.setattr(risk_models, "_STRENGTHS", (0.3, 10.0))
 
 
 def made_up(count, signal):
@@ -123,7 +124,7 @@ def test_run_ask_and_the_api_give_the_risk_that_was_fitted(
     monkeypatch.setattr(fitting, "_with_threshold", lambda *_: None)
     read = labelled.read_labelled([tmp_path / "out.jsonl"], features=True)
     evidence, _ = fitting.gather(read, replay)
-    trained = training.train(evidence)
+    trained = risk_models.train(evidence)
     model = trained.probe if probe else trained.vauq
     monkeypatch.setattr(fitting, "train", lambda *_: trained._replace(chosen=model))
     expected, path = model.risk(evidence), tmp_path / "calibration.json"

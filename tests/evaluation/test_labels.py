@@ -1,7 +1,7 @@
 import pytest
 
-from uqkernels.evaluation.items import Item
-from uqkernels.evaluation.labels import anls, chosen, is_correct
+from uqkernels.evaluation.datasets.items import Item
+from uqkernels.evaluation.datasets.labels import anls, chosen, is_correct
 
 SAME = [
     ("Yes.", "yes"), ("Two.", "2"), ("The answer is: a Cat!", "cat"), ("2.50", "2.5"), ("2.0", "2"), (".5", "0.5"),

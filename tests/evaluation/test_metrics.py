@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from uqkernels.evaluation import metrics, threshold
+from uqkernels.evaluation.analysis import abstention, metrics
 
 
 def test_weighted_auroc_is_scikit_learns_with_ties():
@@ -50,7 +50,7 @@ def test_folds_keep_linked_images_together():
 
 def test_22_right_answers_are_the_fewest_that_show_10_percent():
     def found(count):  # 0.9 ** 22 is just below 0.1
-        return threshold.learn_then_test(np.zeros(count), np.zeros(count, bool), np.array([0.5]), 0.1, 0.9)
+        return abstention.learn_then_test(np.zeros(count), np.zeros(count, bool), np.array([0.5]), 0.1, 0.9)
 
     assert (found(21), found(22)) == (None, 0.5)
 
@@ -60,7 +60,7 @@ def test_the_threshold_keeps_its_promise():
     for _ in range(400):
         risk = random.random((2, 300))
         wrong = random.random((2, 300)) < risk
-        order = threshold.candidates(risk[0], wrong[0], 0.2)
-        found.append(threshold.learn_then_test(risk[1], wrong[1], order, 0.2, 0.9) or 0)
+        order = abstention.candidates(risk[0], wrong[0], 0.2)
+        found.append(abstention.learn_then_test(risk[1], wrong[1], order, 0.2, 0.9) or 0)
     # Below a threshold t the true error is t / 2.
     assert np.mean(np.array(found) / 2 > 0.2) <= 0.1 and np.median(found) > 0.25

@@ -14,9 +14,9 @@ import uqkernels as uq
 from tests.evaluation.conftest import photo, questions
 from tests.serving.servers import wait_until
 from uqkernels.baselines import Batch
-from uqkernels.evaluation.data import DataSet
-from uqkernels.evaluation.scorer import Scorer, box_attention
-from uqkernels.hf.loading import load
+from uqkernels.evaluation.datasets.data import DataSet
+from uqkernels.evaluation.run.scorer import Scorer, box_attention
+from uqkernels.hf.models.loading import load
 
 
 def assert_same_rows(rows, expected):

@@ -7,8 +7,8 @@ from transformers import masking_utils as masks
 
 from tests import tiny
 from uqkernels.hf import backend
-from uqkernels.hf.anatomy import CACHE
 from uqkernels.hf.mask import Mask, make_mask
+from uqkernels.hf.models.anatomy import CACHE
 
 pytestmark = pytest.mark.smoke
 BLOCKS = masks.blockwise_overlay(torch.tensor([[-1, 0, 0, 0, 0, 0, -1, 1, 1]] * 2))

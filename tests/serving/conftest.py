@@ -1,7 +1,7 @@
 import pytest
 
 from tests import tiny
-from uqkernels.hf.loading import load
+from uqkernels.hf.models.loading import load
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,11 @@ import uqkernels as uq
 from tests import tiny
 from tests.serving.servers import photo
 from tests.vauq.checks import CONFIG, assert_defined
-from uqkernels.hf.anatomy import examine
-from uqkernels.hf.capture import Recorder
-from uqkernels.hf.loading import Turn, load
-from uqkernels.hf.sums import Watch
-from uqkernels.hf.trace import trace_steps
+from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.observe.capture_spec import CaptureSpec
+from uqkernels.hf.observe.recorder import Recorder
+from uqkernels.hf.observe.trace import trace_steps
 from uqkernels.serving import batch
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.intake import Conversation
@@ -63,7 +63,9 @@ def test_a_request_that_breaks_the_model_does_not_fail_its_batch(folder):
     assert [type(event) for number, event in events if number == 1] == [batch.Delta] * 3 + [RuntimeError]
 
 
-@pytest.mark.parametrize("broken", ["uqkernels.hf.passes.Passes.replay", "uqkernels.hf.capture.read_prompt"])
+@pytest.mark.parametrize(
+    "broken", ["uqkernels.hf.engine.passes.Passes.replay", "uqkernels.hf.observe.recorder.read_prompt"]
+)
 def test_the_answer_arrives_when_scoring_fails(loaded, monkeypatch, broken):
     healthy = run(loaded, (4, 4))
 
@@ -80,7 +82,7 @@ def test_the_answer_arrives_when_scoring_fails(loaded, monkeypatch, broken):
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "qwen3_5"])
 def test_scoring_a_row_in_mid_generation(family):
     model, answers = tiny.build(family), []
-    recorder = Recorder(model, examine(model), Watch((1,) if family == "qwen3_5" else (1, 2)))
+    recorder = Recorder(model, examine(model), CaptureSpec((1,) if family == "qwen3_5" else (1, 2)))
 
     def after_step():
         if (step := len(recorder.tokens)) in (1, 3, 5):

@@ -11,7 +11,7 @@ from PIL import Image
 import uqkernels as uq
 from tests import tiny
 from tests.serving.servers import data_url, photo, png, question, serve, stand_in, wait_until
-from uqkernels.hf.loading import Turn
+from uqkernels.hf.models.loading import Turn
 from uqkernels.vauq.calibration import SETTINGS, Calibration, describe_model
 
 SCORES = ("vauq", "entropy", "image_information")

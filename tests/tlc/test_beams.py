@@ -6,8 +6,8 @@ import torch
 from tests import tiny
 from tests.tlc import captioners
 from uqkernels import InputError, UnsupportedError
-from uqkernels.hf import beams
-from uqkernels.hf.prefill import Branches, Prompts
+from uqkernels.hf.branches import beams
+from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts
 
 FAMILIES = [*tiny.CONFIGS, *captioners.CONFIGS]
 SMOKE = ("llava", "qwen2_5_vl", "blip", "florence2", "vit_gpt2")
@@ -53,7 +53,9 @@ def check_statistics(family, seed, found, where, ends=()):
 @pytest.mark.parametrize("family", EVERY)
 def test_search_gives_transformers_beams_and_a_teacher_forced_pass_statistics(family):
     options = {} if family == "blip" else {"eos_token_id": ENDS}  # BLIP's generate() sets its own
-    prompts = Prompts(captioners.build(family), captioners.batch(family, side="right"), 6, features=True, **options)
+    prompts = SharedPrompts(
+        captioners.build(family), captioners.batch(family, side="right"), 6, features=True, **options
+    )
     found = beams.search(prompts, 5, states=True)
     check_against_transformers(family, captioners.build(family, "eager"), found, 5, 6, **options)
     for where in [(0, 0), (0, 4), (1, 2), (1, 4)]:
@@ -64,7 +66,7 @@ def test_search_gives_transformers_beams_and_a_teacher_forced_pass_statistics(fa
 def test_given_captions_get_an_uncached_pass_statistics(family, monkeypatch):
     monkeypatch.setattr(beams, "_TOKENS_PER_PASS", 24)  # two passes, of different widths
     captions = [[[5, 6, 7, 8, 9, tiny.END], [11], [12, 13]], [[20, 21, 22]]]
-    prompts = Prompts(captioners.build(family), captioners.batch(family))
+    prompts = SharedPrompts(captioners.build(family), captioners.batch(family))
     found = beams.force(prompts, captions, states=True)
     assert found.lengths.tolist() == [[6, 1, 2], [3, 0, 0]]
     for where in [(0, 0), (0, 1), (0, 2), (1, 0)]:
@@ -86,7 +88,7 @@ def test_given_captions_get_an_uncached_pass_statistics(family, monkeypatch):
 )
 def test_search_follows_generation_options(penalty, options):
     options = {"eos_token_id": ENDS, **options}
-    prompts = Prompts(tiny.build(), captioners.batch("llava"), 10, **options)
+    prompts = SharedPrompts(tiny.build(), captioners.batch("llava"), 10, **options)
     found = beams.search(prompts, 6, penalty, states=True)
     check_against_transformers("llava", tiny.build(attention="eager"), found, 6, 10, length_penalty=penalty, **options)
     check_statistics("llava", 1, found, (1, 3), prompts.ends)  # from the raw logits, whatever the penalties
@@ -95,7 +97,7 @@ def test_search_follows_generation_options(penalty, options):
 @pytest.mark.parametrize("steps", [1, 5])
 def test_one_beam_is_greedy(steps):
     inputs = tiny.batch()
-    found = beams.search(Prompts(tiny.build(), inputs, steps), 1, states=True)
+    found = beams.search(SharedPrompts(tiny.build(), inputs, steps), 1, states=True)
     greedy = tiny.build(attention="eager").generate(**inputs, max_new_tokens=steps)
     assert found.tokens[0, 0].tolist() == greedy[0, -steps:].tolist()
     check_statistics("llava", 0, found, (0, 0))
@@ -111,7 +113,7 @@ def test_one_beam_is_greedy(steps):
     ],
 )
 def test_which_models_share_their_keys(family, attention, shared):
-    prompts = Prompts(captioners.build(family, attention), captioners.batch(family), 3)
+    prompts = SharedPrompts(captioners.build(family, attention), captioners.batch(family), 3)
     assert Branches(prompts, 4, 3).shared == shared
     if attention == "sdpa":
         check_against_transformers(family, captioners.build(family, "eager"), beams.search(prompts, 4), 4, 3)
@@ -121,7 +123,7 @@ def test_which_models_share_their_keys(family, attention, shared):
 @pytest.mark.parametrize(("steps", "shared"), [(4, True), (5, False)])
 def test_softcap_sinks_and_a_window_that_is_just_reached_or_passed(family, steps, shared):
     inputs = {"input_ids": torch.tensor([[5, 6]])}  # the window is 6
-    prompts = Prompts(tiny.build(family), inputs)
+    prompts = SharedPrompts(tiny.build(family), inputs)
     assert Branches(prompts, 2, steps).shared == shared
     caption = list(range(7, 8 + steps))
     logits = tiny.build(family, "eager")(torch.tensor([[5, 6, *caption]])).logits[0, 1:-1]
@@ -135,7 +137,7 @@ def test_the_prompt_is_read_once_and_stored_once():
     model, inputs, towers, tokens = tiny.build(), tiny.batch(), [], []
     model.model.vision_tower.register_forward_hook(lambda *args: towers.append(len(args[-1][0])))
     model.get_decoder().layers[0].mlp.register_forward_hook(lambda _, args, out: tokens.append(out.shape[:2].numel()))
-    found = beams.search(Prompts(model, inputs, 4, min_new_tokens=4), 25)
+    found = beams.search(SharedPrompts(model, inputs, 4, min_new_tokens=4), 25)
     length = inputs["input_ids"].shape[1]
     assert (towers, tokens) == ([1], [length, 25, 25, 25])
     bytes_per_token = 4 * 2 * 2 * 16 * 4  # layers, keys and values, heads, size, float32
@@ -151,7 +153,7 @@ def test_shared_attention_runs_on_each_kernel(backend, monkeypatch):
     model = tiny.build().to(device)
     del model.get_decoder().layers[1:]
     model.config.text_config.num_hidden_layers = 1
-    prompts, attention, found = Prompts(model, inputs, 3), ops.attention, {}
+    prompts, attention, found = SharedPrompts(model, inputs, 3), ops.attention, {}
     for name in ("reference", backend):
         monkeypatch.setattr(ops, "attention", lambda *a, name=name, **k: attention(*a, **k, backend=name))
         found[name] = beams.search(prompts, 3)
@@ -163,36 +165,36 @@ def test_bfloat16_stays_near_float32():
     captions = [[[5, 6, 7, 8], [9, 10, 11, 12]]]
     inputs = tiny.batch()
     half = inputs | {"pixel_values": inputs["pixel_values"].bfloat16()}
-    found = beams.force(Prompts(tiny.build(dtype=torch.bfloat16), half), captions)
+    found = beams.force(SharedPrompts(tiny.build(dtype=torch.bfloat16), half), captions)
     torch.testing.assert_close(
-        found.logprob, beams.force(Prompts(tiny.build(), inputs), captions).logprob, atol=0.15, rtol=0
+        found.logprob, beams.force(SharedPrompts(tiny.build(), inputs), captions).logprob, atol=0.15, rtol=0
     )
 
 
 def test_fewer_captions_than_beams_leaves_the_rest_empty():
-    prompts = Prompts(tiny.build(), tiny.batch(), 1, suppress_tokens=list(range(3, tiny.VOCAB)))
+    prompts = SharedPrompts(tiny.build(), tiny.batch(), 1, suppress_tokens=list(range(3, tiny.VOCAB)))
     assert beams.search(prompts, 5).lengths.tolist() == [[1, 1, 1, 0, 0]]
 
 
 def test_blip_keeps_the_callers_prompt_and_refuses_padding():
     ids = torch.tensor([[3, 4, tiny.END], [3, tiny.END, tiny.PAD]])
     inputs = captioners.batch("blip") | {"input_ids": ids}
-    assert Prompts(captioners.build("blip"), inputs).ids[0].tolist() == [captioners.START, 4]
+    assert SharedPrompts(captioners.build("blip"), inputs).ids[0].tolist() == [captioners.START, 4]
     assert ids[0, 0] == 3
     with pytest.raises(UnsupportedError, match="different lengths"):
-        Prompts(captioners.build("blip"), inputs | {"attention_mask": (ids != tiny.PAD).long()})
+        SharedPrompts(captioners.build("blip"), inputs | {"attention_mask": (ids != tiny.PAD).long()})
 
 
 def test_refusals():
     model, inputs = tiny.build(), tiny.batch()
     with pytest.raises(UnsupportedError, match="sample"):
-        Prompts(model, inputs, do_sample=True)
+        SharedPrompts(model, inputs, do_sample=True)
     with pytest.raises(UnsupportedError, match="stop_strings"):
-        Prompts(model, inputs, stop_strings=["."])
+        SharedPrompts(model, inputs, stop_strings=["."])
     with pytest.raises(InputError, match="num_beams"):
-        Prompts(model, inputs, num_beams=3)
+        SharedPrompts(model, inputs, num_beams=3)
     with pytest.raises(InputError, match="vocabulary"):
-        beams.force(Prompts(model, inputs), [[[tiny.VOCAB]]])
+        beams.force(SharedPrompts(model, inputs), [[[tiny.VOCAB]]])
     model.lm_head.weight.data.fill_(torch.nan)
     with pytest.raises(InputError, match="NaN"):
-        beams.search(Prompts(model, inputs, 3), 2)
+        beams.search(SharedPrompts(model, inputs, 3), 2)

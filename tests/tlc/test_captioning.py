@@ -8,7 +8,7 @@ import torch
 import uqkernels as uq
 from tests import tiny
 from tests.tlc import captioners
-from uqkernels.hf.captioner import Captioner, fingerprint
+from uqkernels.hf.models.captioner import Captioner, fingerprint
 from uqkernels.tlc import Estimator
 
 TOKENIZER = captioners.tokenizer()
@@ -138,7 +138,7 @@ def test_bad_settings():
 def test_smolvlm_finds_transformers_beams_and_sees_the_image():
     from PIL import Image, ImageDraw
 
-    from uqkernels.hf.features import FeatureStore
+    from uqkernels.hf.models.features import FeatureStore
 
     captioner, image = Captioner.load(device="cpu"), Image.new("RGB", (256, 256), "white")
     ImageDraw.Draw(image).ellipse((48, 48, 208, 208), "red")

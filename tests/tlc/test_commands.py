@@ -12,7 +12,7 @@ from tests import tiny
 from tests.tlc import captioners
 from tests.tlc.test_evaluation import SVO
 from uqkernels.cli import main
-from uqkernels.hf.captioner import Captioner, MatchingHead
+from uqkernels.hf.models.captioner import Captioner, MatchingHead
 
 SEARCH = "--beams 4 --max-new-tokens 5"
 

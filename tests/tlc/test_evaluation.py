@@ -5,9 +5,9 @@ import pytest
 
 from tests.tlc import captioners
 from uqkernels import InputError
-from uqkernels.evaluation import chair, matching
-from uqkernels.evaluation.caption_data import Annotations, read_captions
-from uqkernels.evaluation.matching_data import find_verb, read_cases
+from uqkernels.evaluation.captions import chair, matching
+from uqkernels.evaluation.datasets.caption_data import Annotations, read_captions
+from uqkernels.evaluation.datasets.matching_data import find_verb, read_cases
 from uqkernels.tlc import Concepts
 
 

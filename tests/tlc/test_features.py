@@ -4,7 +4,7 @@ import torch
 from tests import tiny
 from tests.tlc import captioners
 from uqkernels import UnsupportedError
-from uqkernels.hf.features import FeatureStore
+from uqkernels.hf.models.features import FeatureStore
 
 
 def logits(model, inputs):

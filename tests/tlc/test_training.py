@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 
 import uqkernels as uq
 from tests.tlc import captioners
-from uqkernels.hf.captioner import Captioner
+from uqkernels.hf.models.captioner import Captioner
 from uqkernels.tlc import Estimator, training
-from uqkernels.tlc.items import Example, Items, is_correct, sample_steps
+from uqkernels.tlc.items import Example, TrainingItems, is_correct, sample_steps
 from uqkernels.tlc.training import Recipe, train
 
 SMALL = {"width": 16, "layers": 1, "hidden": 16}
@@ -55,7 +55,7 @@ def test_the_sample_is_seeded_and_leaves_out_end_tokens():
 
 @pytest.mark.smoke
 def test_items_hold_the_states_of_prefix_prediction_and_postfix(captioner, examples, tmp_path):
-    items, model = Items.build(captioner, examples[:1], tmp_path), captioner.model
+    items, model = TrainingItems.build(captioner, examples[:1], tmp_path), captioner.model
     references = [captioner.caption_ids(text) for text in examples[0].references]
     pixels, seen = captioner.inputs([examples[0].image()]).pixel_values, []
     head = model.text_decoder.get_output_embeddings()
@@ -73,7 +73,7 @@ def test_items_hold_the_states_of_prefix_prediction_and_postfix(captioner, examp
 
 
 def test_training_learns_the_labels_and_use_sees_the_same_features(captioner, examples, tmp_path):
-    items = Items.build(captioner, examples, tmp_path)
+    items = TrainingItems.build(captioner, examples, tmp_path)
     estimator, losses = train(items, Recipe(epochs=400, batch_size=16, learning_rate=0.01, **SMALL))
     assert sum(losses[-10:]) < 0.3 * sum(losses[:10])
     estimator.save(tmp_path / "estimator")
@@ -90,11 +90,11 @@ def test_training_learns_the_labels_and_use_sees_the_same_features(captioner, ex
 def test_an_interrupted_run_ends_as_a_whole_one_does(captioner, examples, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
     recipe, opened = Recipe(epochs=6, batch_size=3, **SMALL), []
-    whole, whole_losses = train(Items.build(captioner, examples, tmp_path / "whole", 30), recipe)
+    whole, whole_losses = train(TrainingItems.build(captioner, examples, tmp_path / "whole", 30), recipe)
     counted = [one._replace(image=lambda one=one: opened.append(one.name) or one.image()) for one in examples]
     with pytest.raises(KeyboardInterrupt):
-        Items.build(captioner, counted, tmp_path / "cut", 30, progress=interrupt("Extracting features", 2))
-    items = Items.build(captioner, counted, tmp_path / "cut", 30)
+        TrainingItems.build(captioner, counted, tmp_path / "cut", 30, progress=interrupt("Extracting features", 2))
+    items = TrainingItems.build(captioner, counted, tmp_path / "cut", 30)
     assert opened == [one.name for one in examples]
     with pytest.raises(KeyboardInterrupt):
         train(items, recipe, progress=interrupt("Training", 5))
@@ -102,7 +102,7 @@ def test_an_interrupted_run_ends_as_a_whole_one_does(captioner, examples, tmp_pa
     assert losses == whole_losses
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
     with pytest.raises(uq.InputError, match="differ in their sample"):
-        Items.build(captioner, examples, tmp_path / "cut", 20)
+        TrainingItems.build(captioner, examples, tmp_path / "cut", 20)
 
 
 def test_the_papers_schedule():

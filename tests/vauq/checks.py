@@ -2,7 +2,7 @@ import pytest
 
 import uqkernels as uq
 from tests import tiny
-from uqkernels.hf.stock import definition
+from uqkernels.hf.definition import definition
 
 CONFIG = uq.VAUQConfig(layers=range(1, 3), mask_ratio=0.6, alpha=0.6)
 CACHED = uq.VAUQConfig(layers=range(1, 3), mask_ratio=0.6, alpha=0.6, replay="cached")

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CONFIG, assert_defined
-from uqkernels.hf.anatomy import CACHE
 from uqkernels.hf.backend import TAP
+from uqkernels.hf.models.anatomy import CACHE
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,8 @@ import transformers as hf
 import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CACHED, CONFIG, assert_defined, assert_same, stop_after
-from uqkernels.hf.anatomy import CACHE
-from uqkernels.hf.stock import definition
+from uqkernels.hf.definition import definition
+from uqkernels.hf.models.anatomy import CACHE
 
 pytestmark = pytest.mark.smoke
 

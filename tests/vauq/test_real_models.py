@@ -7,9 +7,9 @@ from transformers.video_utils import VideoMetadata
 
 import uqkernels as uq
 from tests.vauq.checks import assert_same
-from uqkernels.hf.features import FeatureStore
-from uqkernels.hf.loading import load
-from uqkernels.hf.stock import definition
+from uqkernels.hf.definition import definition
+from uqkernels.hf.models.features import FeatureStore
+from uqkernels.hf.models.loading import load
 from uqkernels.images import read_image
 
 pytestmark = pytest.mark.real_model

@@ -7,7 +7,7 @@ import transformers as hf
 import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CACHED, CONFIG, assert_defined
-from uqkernels.hf.anatomy import CACHE
+from uqkernels.hf.models.anatomy import CACHE
 
 pytestmark = pytest.mark.smoke
 

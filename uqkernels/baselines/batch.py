@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from uqkernels.hf import trace as tracing
-from uqkernels.hf.anatomy import Anatomy, examine
-from uqkernels.hf.capture import Recorder
-from uqkernels.hf.loading import Loaded
-from uqkernels.hf.sums import Sums, Watch
+from uqkernels.hf.models.anatomy import Anatomy, examine
+from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.hf.observe import trace as tracing
+from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
+from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.vauq.config import VAUQConfig
 
 T = TypeVar("T")
@@ -29,9 +29,9 @@ class Question(NamedTuple):
     seed: int = 0
 
 
-def full_watch(anatomy: Anatomy) -> Watch:
+def full_watch(anatomy: Anatomy) -> CaptureSpec:
     """All that the single-pass methods and the probe read."""
-    return Watch(anatomy.attention_layers, detail=True, prompt_layer=anatomy.depth // 2)
+    return CaptureSpec(anatomy.attention_layers, detail=True, prompt_layer=anatomy.depth // 2)
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Batch:
         token_ids: each answer's ids. `generate` fills them in.
     """
 
-    loaded: Loaded
+    loaded: LoadedModel
     questions: Sequence[Question]
     config: VAUQConfig
     token_ids: Sequence[Sequence[int]] = ()
@@ -84,7 +84,7 @@ class Batch:
         """What the model showed while answering. Answers from an earlier run are read again, in one pass."""
         if self._trace is None:
             start, model = self._now(), self.loaded.model
-            recorder = tracing.prefill(model, anatomy := examine(model), self.inputs(), full_watch(anatomy))
+            recorder = tracing.record_prompts(model, anatomy := examine(model), self.inputs(), full_watch(anatomy))
             self._trace = tracing.read_answers(recorder, self.token_ids)
             self._credit -= self._now() - start  # a method run beside generation would not have paid this
         return self._trace
@@ -93,7 +93,7 @@ class Batch:
         """[B, T] to [B]: the mean over each answer's tokens."""
         return token_mean(per_token, self.trace.passes.lengths)
 
-    def sums(self, exact: bool = True) -> Sums:
+    def sums(self, exact: bool = True) -> AnswerTotals:
         """Attention [B, layers, H, P] and states [B, depth + 1, hidden], summed over each answer's rows."""
         trace = self.trace
         return self.shared(("sums", exact), lambda: trace.sums(exact))

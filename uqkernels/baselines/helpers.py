@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from uqkernels.errors import InputError
-from uqkernels.hf.anatomy import CACHE
-from uqkernels.hf.sampling import sample
+from uqkernels.hf.branches.sampling import sample
+from uqkernels.hf.models.anatomy import CACHE
 
 ENTAILMENT_MODEL = "facebook/bart-large-mnli"
 REPHRASING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.baselines.batch import Batch, Box, token_mean
-from uqkernels.hf import trace as tracing
-from uqkernels.hf.sums import Watch
+from uqkernels.hf.observe import trace as tracing
+from uqkernels.hf.observe.capture_spec import CaptureSpec
 
 
 def _vauq(batch: Batch, masked: Tensor, rows: Sequence[int] | slice = slice(None)) -> list[float]:
@@ -23,7 +23,7 @@ def _vauq(batch: Batch, masked: Tensor, rows: Sequence[int] | slice = slice(None
 def _entropy_with(batch: Batch, images: dict[int, list[Image.Image]]) -> Tensor:
     """The mean entropy of some rows' answers, read after other images."""
     inputs = batch.loaded.prompts(list(images.values()), [batch.questions[row].text for row in images])
-    recorder = tracing.prefill(batch.loaded.model, batch.trace.passes.anatomy, inputs, Watch(()))
+    recorder = tracing.record_prompts(batch.loaded.model, batch.trace.passes.anatomy, inputs, CaptureSpec(()))
     trace = tracing.read_answers(recorder, [batch.token_ids[row] for row in images])
     return token_mean(trace.entropy, trace.passes.lengths)
 

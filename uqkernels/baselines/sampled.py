@@ -10,7 +10,7 @@ from torch import Tensor
 from uqkernels.baselines import helpers
 from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.meanings import cluster, cluster_entropy
-from uqkernels.hf.sampling import Samples, sample
+from uqkernels.hf.branches.sampling import Samples, sample
 
 SAMPLES = 5
 BLUR_RADII = (0.6, 0.8, 1.0, 1.2, 1.4)

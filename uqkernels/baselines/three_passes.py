@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.hf.stock import image_columns, with_answer
+from uqkernels.hf.definition import image_columns, with_answer
 
 
 @torch.no_grad()

@@ -10,8 +10,8 @@ from PIL import Image
 
 from uqkernels.cli._common import add_json_option, add_model_options, positive, status
 from uqkernels.errors import InputError
-from uqkernels.hf.captioner import INSTRUCTION, Captioner
-from uqkernels.hf.features import FeatureStore
+from uqkernels.hf.models.captioner import INSTRUCTION, Captioner
+from uqkernels.hf.models.features import FeatureStore
 from uqkernels.tlc import Concepts, Estimator, TLCConfig
 from uqkernels.tlc.config import ALGEBRAIC, MAX_NEW_TOKENS, REDUCTIONS
 

@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from rich.console import Console
 
-from uqkernels.hf import loading
+from uqkernels.hf.models import loading
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     return {"name": args.model, **{name: getattr(args, name) for name in names}}
 
 
-def load_model(args: argparse.Namespace, **options: Any) -> loading.Loaded:
+def load_model(args: argparse.Namespace, **options: Any) -> loading.LoadedModel:
     with status(f"Loading {args.model}"):
         return loading.load(**model_arguments(args), **options)
 

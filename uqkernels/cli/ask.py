@@ -13,7 +13,7 @@ from rich.text import Text
 
 from uqkernels.cli import _calibration, _common, _vauq
 from uqkernels.errors import InputError
-from uqkernels.hf import loading
+from uqkernels.hf.models import loading
 from uqkernels.images import read_image
 from uqkernels.vauq import api, heatmap
 from uqkernels.vauq.answer import Answer
@@ -63,7 +63,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _answer(
-    args: argparse.Namespace, loaded: loading.Loaded, inputs: Any, calibration: Calibration | None
+    args: argparse.Namespace, loaded: loading.LoadedModel, inputs: Any, calibration: Calibration | None
 ) -> tuple[Answer, dict[str, float]]:
     """The scored answer, and the seconds that each phase took."""
     config, start = _vauq.vauq_config(args), time.perf_counter()

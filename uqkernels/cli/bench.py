@@ -9,8 +9,8 @@ from rich.table import Table
 from uqkernels.baselines import helpers
 from uqkernels.cli import _common, _vauq
 from uqkernels.errors import InputError
-from uqkernels.evaluation import latency
-from uqkernels.hf import loading, random_llava
+from uqkernels.evaluation.speed import latency
+from uqkernels.hf.models import loading, random_llava
 from uqkernels.images import drawn_shapes, read_image
 
 _SHAPES = {"llava-1.5-7b": "7b", "llava-1.5-13b": "13b", "llava-1.5-quarter": "quarter"}

@@ -13,8 +13,8 @@ from uqkernels.cli import _captioning
 from uqkernels.cli._captioning import printable
 from uqkernels.cli._common import console, print_json, progress, status
 from uqkernels.errors import InputError
-from uqkernels.evaluation.caption_data import read_rows
-from uqkernels.hf.captioner import MatchingHead
+from uqkernels.evaluation.datasets.caption_data import read_rows
+from uqkernels.hf.models.captioner import MatchingHead
 from uqkernels.images import read_image
 from uqkernels.tlc.config import SOFTMAX_THRESHOLD, threshold_of
 

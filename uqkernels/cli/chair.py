@@ -7,8 +7,8 @@ from typing import Any
 from uqkernels.cli import _captioning
 from uqkernels.cli._common import add_json_option, print_json
 from uqkernels.errors import InputError
-from uqkernels.evaluation import chair
-from uqkernels.evaluation.caption_data import Annotations, read_captions
+from uqkernels.evaluation.captions import chair
+from uqkernels.evaluation.datasets.caption_data import Annotations, read_captions
 
 _LINES = {
     "captions": "Captions           {}",

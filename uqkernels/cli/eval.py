@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels.cli import _common, _results
-from uqkernels.evaluation.tables import require
+from uqkernels.evaluation.datasets.tables import require
 
 
 def register(subparsers: Any) -> None:
@@ -19,7 +19,7 @@ def register(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require("sklearn")
-    from uqkernels.evaluation import compare, labelled, report
+    from uqkernels.evaluation.analysis import compare, labelled, report
 
     if args.report is not None:
         _results.check_output(args.report, args.results)

@@ -7,7 +7,7 @@ from typing import Any
 from uqkernels.cli import _common
 from uqkernels.cli._results import check_output, say, say_left_out, show_table
 from uqkernels.errors import InputError
-from uqkernels.evaluation.tables import require
+from uqkernels.evaluation.datasets.tables import require
 from uqkernels.vauq.calibration import Calibration
 
 _NAMES = {
@@ -49,7 +49,7 @@ def register(subparsers: Any) -> None:
 
 
 def _show_figures(measured: dict[str, Any]) -> None:
-    from uqkernels.evaluation.compare import headline, with_interval
+    from uqkernels.evaluation.analysis.compare import headline, with_interval
 
     say(f"Out of fold, grouped by image: {headline(measured)}, {measured['images']} images", "bold")
     overall = measured["out_of_fold"]
@@ -110,7 +110,7 @@ def _show_choices(calibration: Calibration, tried_probe: bool) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require("sklearn")
-    from uqkernels.evaluation import fitting, labelled
+    from uqkernels.evaluation.analysis import fitting, labelled
 
     check_output(args.out, args.results)
     with _common.status("Fitting"):

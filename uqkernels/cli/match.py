@@ -9,9 +9,9 @@ from rich.table import Column, Table
 from uqkernels.cli import _captioning
 from uqkernels.cli._common import console, print_json, progress, status
 from uqkernels.errors import InputError
-from uqkernels.evaluation import matching
-from uqkernels.evaluation.matching_data import read_cases
-from uqkernels.hf.captioner import MatchingHead
+from uqkernels.evaluation.captions import matching
+from uqkernels.evaluation.datasets.matching_data import read_cases
+from uqkernels.hf.models.captioner import MatchingHead
 from uqkernels.tlc.config import REDUCTIONS
 
 

@@ -15,13 +15,14 @@ import rich.progress
 from uqkernels import baselines
 from uqkernels.cli import _calibration, _common, _results, _vauq
 from uqkernels.errors import InputError
-from uqkernels.evaluation import labels, layouts, ray_data
-from uqkernels.evaluation.data import COLUMNS, DataSet
-from uqkernels.evaluation.judge import KEY_VARIABLE, Judge
-from uqkernels.evaluation.runner import Run, Summary
-from uqkernels.evaluation.scorer import Options, Scorer
-from uqkernels.hf import loading
-from uqkernels.hf.features import FeatureStore
+from uqkernels.evaluation.datasets import labels, layouts
+from uqkernels.evaluation.datasets.data import COLUMNS, DataSet
+from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
+from uqkernels.evaluation.run import ray_data
+from uqkernels.evaluation.run.runner import Run, Summary
+from uqkernels.evaluation.run.scorer import Options, Scorer
+from uqkernels.hf.models import loading
+from uqkernels.hf.models.features import FeatureStore
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import DATASETS, VAUQConfig, check_depth, preset
 

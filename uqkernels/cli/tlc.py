@@ -11,9 +11,9 @@ from uqkernels import tlc
 from uqkernels.cli import _captioning
 from uqkernels.cli._common import positive, print_json, progress
 from uqkernels.errors import InputError
-from uqkernels.evaluation.caption_data import Annotations
+from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.images import read_image
-from uqkernels.tlc.items import Items
+from uqkernels.tlc.items import TrainingItems
 from uqkernels.tlc.training import Recipe, train
 
 _RECIPE = {
@@ -60,7 +60,7 @@ def run_train(args: argparse.Namespace) -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     work = args.work or args.out.with_name(args.out.name + ".work")
     with _captioning.open_captioner(args) as captioner:
-        items = Items.build(captioner, examples, work, args.items, args.seed, progress)
+        items = TrainingItems.build(captioner, examples, work, args.items, args.seed, progress)
     estimator, losses = train(items, recipe, captioner.model.device, progress)
     estimator.save(args.out)
 

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from uqkernels.hf.loading import Loaded
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving import completions
 from uqkernels.serving.gate import EXCHANGE, Gate
 from uqkernels.serving.protocol import ApiError, ChatRequest, ScoreRequest, Wanted, parse
@@ -19,7 +19,7 @@ from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
 
 
-def create_app(loaded: Loaded, settings: Settings) -> FastAPI:
+def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
     service, created = Service(loaded, settings), int(time.time())
     proxy = Proxy(service) if settings.upstream else None
 

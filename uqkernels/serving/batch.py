@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels.hf.capture import Recorder
-from uqkernels.hf.linear import few_row_products
-from uqkernels.hf.loading import Loaded, end_tokens
-from uqkernels.hf.trace import trace_steps
+from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.hf.models.loading import LoadedModel, end_tokens
+from uqkernels.hf.observe.recorder import Recorder
+from uqkernels.hf.observe.trace import trace_steps
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.scoring import Scoring, Uncertainty
 from uqkernels.serving.worker import Generation
@@ -39,7 +39,7 @@ class Finish(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, loaded: Loaded, scoring: Scoring, metrics: Metrics) -> None:
+    def __init__(self, loaded: LoadedModel, scoring: Scoring, metrics: Metrics) -> None:
         self.loaded, self.scoring, self.metrics = loaded, scoring, metrics
 
     def __call__(self, jobs: Sequence[Generation]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from uqkernels.errors import InputError
-from uqkernels.hf.loading import Loaded, Turn
+from uqkernels.hf.models.loading import LoadedModel, Turn
 from uqkernels.images import read_image
 from uqkernels.serving.protocol import ApiError, ImagePart, Message
 from uqkernels.serving.settings import Settings
@@ -42,7 +42,7 @@ def _on_new_thread(work: Callable[..., Conversation], *args: Any) -> Conversatio
 class Intake:
     """Works on a thread and a tokenizer of its own, since a fast tokenizer cannot be shared between threads."""
 
-    def __init__(self, loaded: Loaded, settings: Settings) -> None:
+    def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
         self._loaded = replace(loaded, processor=copy.deepcopy(loaded.processor))
         self._settings, self._limits = settings, settings.limits
         self._thread = ThreadPoolExecutor(1, "uqkernels-intake")

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from uqkernels import _ray
-from uqkernels.hf import loading
+from uqkernels.hf.models import loading
 from uqkernels.serving.app import create_app
 from uqkernels.serving.settings import Settings
 

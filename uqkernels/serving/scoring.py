@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.hf import trace
-from uqkernels.hf.anatomy import examine
-from uqkernels.hf.capture import Recorder
-from uqkernels.hf.loading import Loaded
-from uqkernels.hf.sums import Watch
+from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.hf.observe import trace
+from uqkernels.hf.observe.capture_spec import CaptureSpec
+from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.protocol import ApiError, Wanted
@@ -25,12 +25,12 @@ Uncertainty = dict[str, Any]
 
 
 class Scoring:
-    def __init__(self, loaded: Loaded, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, loaded: LoadedModel, settings: Settings, metrics: Metrics) -> None:
         self._loaded, self._metrics, self.calibration = loaded, metrics, settings.calibration
         self._anatomy = examine(loaded.model)
         if self.calibration is None:
             self._config, layers = resolve(self._anatomy, settings.config)
-            self._watch = Watch(layers)
+            self._watch = CaptureSpec(layers)
         else:
             self._config, self._watch = self.calibration.resolve(self._anatomy, settings.config)
 
@@ -46,7 +46,7 @@ class Scoring:
 
     def prefill(self, conversation: Conversation) -> Recorder:
         with self._metrics.seconds.labels("prefill").time():
-            return trace.prefill(self._loaded.model, self._anatomy, conversation.inputs, self._watch)
+            return trace.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._watch)
 
     def given(self, recorder: Recorder, answer_ids: list[int], wanted: Wanted) -> Uncertainty:
         """The score of an answer to the prompt that `prefill` ran."""

@@ -5,8 +5,8 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-from uqkernels.hf.features import FeatureStore
-from uqkernels.hf.loading import Loaded, Turn
+from uqkernels.hf.models.features import FeatureStore
+from uqkernels.hf.models.loading import LoadedModel, Turn
 from uqkernels.images import drawn_shapes
 from uqkernels.serving.batch import Batcher
 from uqkernels.serving.intake import Conversation, Intake
@@ -21,7 +21,7 @@ class Service:
     intake: Intake
     worker: Worker
 
-    def __init__(self, loaded: Loaded, settings: Settings) -> None:
+    def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
         self.loaded, self.settings, self.name = loaded, settings, settings.model["name"]
         self.metrics = Metrics()
         self.scoring = Scoring(loaded, settings, self.metrics)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.errors import InputError
-from uqkernels.hf import beams
-from uqkernels.hf.beams import Continuations
-from uqkernels.hf.prefill import Prompts
+from uqkernels.hf.branches import beams
+from uqkernels.hf.branches.beams import Continuations
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.tlc import spans
 from uqkernels.tlc.config import MAX_NEW_TOKENS, TLCConfig, threshold_of
 from uqkernels.tlc.results import Caption, Reranking, Span, reduce_values
@@ -25,7 +25,7 @@ def _before_end(found: Continuations, ends: Collection[int]) -> Tensor:
 
 
 @torch.no_grad()
-def confidences(prompts: Prompts, found: Continuations, config: TLCConfig) -> Tensor:
+def confidences(prompts: SharedPrompts, found: Continuations, config: TLCConfig) -> Tensor:
     """float32 [B, n, T]."""
     if config.estimator is not None:
         assert found.states is not None
@@ -47,7 +47,7 @@ def confidences(prompts: Prompts, found: Continuations, config: TLCConfig) -> Te
 
 
 def describe(
-    prompts: Prompts, found: Continuations, confidence: Tensor, config: TLCConfig, tokenizer: Any
+    prompts: SharedPrompts, found: Continuations, confidence: Tensor, config: TLCConfig, tokenizer: Any
 ) -> list[list[Caption]]:
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor will do
     real = torch.arange(found.tokens.shape[2], device=found.tokens.device) < found.lengths[..., None]
@@ -71,7 +71,7 @@ def describe(
     ]
 
 
-def rerank(prompts: Prompts, found: Continuations, config: TLCConfig, tokenizer: Any) -> list[Reranking]:
+def rerank(prompts: SharedPrompts, found: Continuations, config: TLCConfig, tokenizer: Any) -> list[Reranking]:
     threshold, confidence = threshold_of(config), confidences(prompts, found, config)
     described = describe(prompts, found, confidence, config, tokenizer)
     _, count, width = confidence.shape
@@ -88,10 +88,10 @@ def rerank(prompts: Prompts, found: Continuations, config: TLCConfig, tokenizer:
     ]
 
 
-def _read(model: Any, inputs: Mapping[str, Any], config: TLCConfig, **options: Any) -> Prompts:
+def _read(model: Any, inputs: Mapping[str, Any], config: TLCConfig, **options: Any) -> SharedPrompts:
     if config.estimator is not None:
         config.estimator.check_captioner(model)
-    return Prompts(model, inputs, features=config.estimator is not None, **options)
+    return SharedPrompts(model, inputs, features=config.estimator is not None, **options)
 
 
 def caption(

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from uqkernels.errors import InputError
-from uqkernels.hf.captioner import fingerprint
-from uqkernels.hf.features import write_tensors
+from uqkernels.hf.models.captioner import fingerprint
+from uqkernels.hf.models.features import write_tensors
 
 _FORMAT, _VERSION = "uqkernels.tlc.estimator", "1"
 

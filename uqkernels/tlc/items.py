@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
-from uqkernels.hf import beams
-from uqkernels.hf.captioner import Captioner, fingerprint
-from uqkernels.hf.features import digest, write_tensors
-from uqkernels.hf.prefill import Prompts
+from uqkernels.hf.branches import beams
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
+from uqkernels.hf.models.captioner import Captioner, fingerprint
+from uqkernels.hf.models.features import digest, write_tensors
 
 _VERSION = 1
 
@@ -38,7 +38,7 @@ class Example(NamedTuple):
     references: Sequence[str]
 
 
-class Item(NamedTuple):
+class TrainingItem(NamedTuple):
     reference: int
     step: int
     label: int
@@ -65,7 +65,7 @@ def sample_steps(
     return [[pair for pair in own if next(place) in drawn] for own in every]
 
 
-def _extract(prompts: Prompts, references: list[list[int]], steps: list[tuple[int, int]]) -> dict[str, Tensor]:
+def _extract(prompts: SharedPrompts, references: list[list[int]], steps: list[tuple[int, int]]) -> dict[str, Tensor]:
     used = sorted({reference for reference, _ in steps})
     sequences = [references[reference][:-1] for reference in used]
     read = beams.force(prompts, [sequences], states=True)
@@ -77,7 +77,7 @@ def _extract(prompts: Prompts, references: list[list[int]], steps: list[tuple[in
         if token != ids[step]:  # otherwise the decoder has just read this very sequence
             row = len(sequences)
             sequences.append([*ids[:step], token, *ids[step + 1 :]])
-        items.append(Item(reference, step, int(is_correct(references, reference, step, token)), row, len(ids)))
+        items.append(TrainingItem(reference, step, int(is_correct(references, reference, step, token)), row, len(ids)))
     states = list(read.states[0])
     if altered := sequences[len(used) :]:
         states += beams.read_states(prompts, [altered])[0]
@@ -85,19 +85,19 @@ def _extract(prompts: Prompts, references: list[list[int]], steps: list[tuple[in
     return {"image": image, "states": pad_sequence(states, batch_first=True), "items": torch.tensor(items)}
 
 
-class Items:
+class TrainingItems:
     """The items in `folder`, by image."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = json.loads((folder / "manifest.json").read_text())
         self._files = [folder / f"{index}.safetensors" for index in self.manifest["images"]]
-        self.by_image: list[list[Item]] = []
+        self.by_image: list[list[TrainingItem]] = []
         for path in self._files:
             with safe_open(path, "pt") as file:
-                self.by_image.append([Item(*row) for row in file.get_tensor("items").tolist()])
+                self.by_image.append([TrainingItem(*row) for row in file.get_tensor("items").tolist()])
 
-    def features(self, image: int, item: Item) -> tuple[Tensor, Tensor]:
+    def features(self, image: int, item: TrainingItem) -> tuple[Tensor, Tensor]:
         """The image's [S, D] and the item's [T, D]."""
         with safe_open(self._files[image], "pt") as file:
             return file.get_tensor("image"), file.get_slice("states")[item.sequence, : item.length]
@@ -111,7 +111,7 @@ class Items:
         count: int | None = None,
         seed: int = 0,
         progress: Progress = silent,
-    ) -> "Items":
+    ) -> "TrainingItems":
         """Extract `count` items (all by default), going on from what an earlier call left in `folder`."""
         model, loaded = captioner.model, captioner.loaded
         references = [
@@ -131,7 +131,7 @@ class Items:
         _claim(folder, manifest)
         missing = [index for index in manifest["images"] if not (folder / f"{index}.safetensors").exists()]
         for index in progress(missing, "Extracting features"):
-            prompts = Prompts(model, captioner.inputs([examples[index].image()]), features=True)
+            prompts = SharedPrompts(model, captioner.inputs([examples[index].image()]), features=True)
             write_tensors(folder / f"{index}.safetensors", _extract(prompts, references[index], steps[index]), {})
         return cls(folder)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
-from uqkernels.hf.features import digest
+from uqkernels.hf.models.features import digest
 from uqkernels.tlc.estimator import Estimator
-from uqkernels.tlc.items import Item, Items, Progress, silent
+from uqkernels.tlc.items import Progress, TrainingItem, TrainingItems, silent
 
 _VERSION = 1
 _SECONDS_BETWEEN_CHECKPOINTS = 15.0
@@ -51,7 +51,7 @@ class Recipe:
         return self.final_learning_rate + (self.learning_rate - self.final_learning_rate) * left
 
 
-def draw_epoch(by_image: list[list[Item]], seed: int, epoch: int) -> list[tuple[int, Item]]:
+def draw_epoch(by_image: list[list[TrainingItem]], seed: int, epoch: int) -> list[tuple[int, TrainingItem]]:
     generator = random.Random(f"{seed} {epoch}")
     drawn = []
     for image, items in enumerate(by_image):
@@ -66,7 +66,7 @@ def _padded(rows: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     return pad_sequence(list(rows), batch_first=True), torch.arange(int(lengths.max())) < lengths[:, None]
 
 
-def _loss(estimator: Estimator, items: Items, batch: list[tuple[int, Item]]) -> Tensor:
+def _loss(estimator: Estimator, items: TrainingItems, batch: list[tuple[int, TrainingItem]]) -> Tensor:
     images, tokens = zip(*(items.features(*drawn) for drawn in batch), strict=True)
     (image, image_mask), (token, token_mask) = _padded(images), _padded(tokens)
     logits = estimator(image, token, image_mask, token_mask)
@@ -75,7 +75,7 @@ def _loss(estimator: Estimator, items: Items, batch: list[tuple[int, Item]]) -> 
 
 
 def train(
-    items: Items, recipe: Recipe, device: torch.device | str = "cpu", progress: Progress = silent
+    items: TrainingItems, recipe: Recipe, device: torch.device | str = "cpu", progress: Progress = silent
 ) -> tuple[Estimator, list[float]]:
     """The estimator, and every step's loss. Each recipe keeps a checkpoint beside the items."""
     device = torch.device(device)
@@ -83,7 +83,9 @@ def train(
         return _train(items, recipe, device, progress)
 
 
-def _train(items: Items, recipe: Recipe, device: torch.device, progress: Progress) -> tuple[Estimator, list[float]]:
+def _train(
+    items: TrainingItems, recipe: Recipe, device: torch.device, progress: Progress
+) -> tuple[Estimator, list[float]]:
     image, tokens = items.features(0, items.by_image[0][0])
     torch.manual_seed(recipe.seed)
     estimator = Estimator(

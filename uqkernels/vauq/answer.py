@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.errors import UnsupportedError
-from uqkernels.hf.trace import Trace
+from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq.config import VAUQConfig
 
 

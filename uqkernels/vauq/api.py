@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.hf import compiled, trace
-from uqkernels.hf.anatomy import Anatomy, examine
-from uqkernels.hf.capture import Recorder
-from uqkernels.hf.inputs import pad_left
-from uqkernels.hf.sums import Watch
+from uqkernels.hf.models.anatomy import Anatomy, examine
+from uqkernels.hf.models.inputs import pad_left
+from uqkernels.hf.observe import compiled, trace
+from uqkernels.hf.observe.capture_spec import CaptureSpec
+from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.vauq.answer import Answer, score_trace
 from uqkernels.vauq.calibration import Calibration, as_calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
@@ -19,13 +19,13 @@ _Calibration = Calibration | str | os.PathLike[str] | None
 _Scoring = Callable[[trace.Trace], list[Answer]]
 
 
-def _plan(anatomy: Anatomy, config: VAUQConfig | None, calibration: _Calibration) -> tuple[Watch, _Scoring]:
+def _plan(anatomy: Anatomy, config: VAUQConfig | None, calibration: _Calibration) -> tuple[CaptureSpec, _Scoring]:
     """What to gather, and how it becomes answers."""
     if calibration is not None:
         fitted = as_calibration(calibration)
         return fitted.resolve(anatomy, config)[1], fitted.score
     resolved, layers = resolve(anatomy, config)
-    return Watch(layers), lambda gathered: score_trace(gathered, resolved)
+    return CaptureSpec(layers), lambda gathered: score_trace(gathered, resolved)
 
 
 class Observation:
@@ -93,7 +93,7 @@ def score(
     watch, scoring = _plan(anatomy, config, calibration)
     inputs = pad_left(inputs)
     answers = trace.check_answers(anatomy, answer_ids, len(inputs["input_ids"]))
-    return scoring(trace.read_answers(trace.prefill(model, anatomy, inputs, watch), answers))
+    return scoring(trace.read_answers(trace.record_prompts(model, anatomy, inputs, watch), answers))
 
 
 def prepare(model: Any, config: VAUQConfig | None = None) -> None:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from uqkernels.errors import InputError
-from uqkernels.hf.anatomy import Anatomy, unwrap
-from uqkernels.hf.features import digest
-from uqkernels.hf.sums import Watch
-from uqkernels.hf.trace import Trace
+from uqkernels.hf.models.anatomy import Anatomy, unwrap
+from uqkernels.hf.models.features import digest
+from uqkernels.hf.observe.capture_spec import CaptureSpec
+from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq.answer import Answer, score_trace
 from uqkernels.vauq.config import VAUQConfig, resolve
 
@@ -132,7 +132,7 @@ class Calibration:
             raise self._conflict(name, fitted, given)
         return fitted
 
-    def resolve(self, anatomy: Anatomy, config: VAUQConfig | None) -> tuple[VAUQConfig, Watch]:
+    def resolve(self, anatomy: Anatomy, config: VAUQConfig | None) -> tuple[VAUQConfig, CaptureSpec]:
         """Refuse another model or other settings, and say what scoring must gather."""
         model = describe_model(anatomy.model)
         self.adopt("dtype", model["dtype"])
@@ -148,7 +148,7 @@ class Calibration:
         if self.state_layer is not None and self.state_layer > anatomy.depth:
             raise InputError(f"the calibration is damaged: this model has no layer {self.state_layer}")
         probes = self.state_layer is not None
-        return config, Watch(anatomy.attention_layers, detail=True) if probes else Watch(layers)
+        return config, CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)
 
     def risks(self, trace: Trace, answers: list[Answer]) -> list[float]:
         if self.state_layer is None:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from uqkernels.hf.loading import Loaded
-from uqkernels.hf.stock import definition
+from uqkernels.hf.definition import definition
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.images import drawn_shapes
 from uqkernels.vauq import api
 
@@ -15,7 +15,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 _FIELDS = ("token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob", "image_attention")
 
 
-def check_model(loaded: Loaded) -> list[dict[str, Any]]:
+def check_model(loaded: LoadedModel) -> list[dict[str, Any]]:
     """One result for each per-token field of `uq.generate` and `uq.score`, with the model's preset."""
     model = loaded.model
     inputs = loaded.prompts([[drawn_shapes()]], ["What shapes are in this image?"])

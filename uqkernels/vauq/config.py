@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from uqkernels.errors import InputError
-from uqkernels.hf.anatomy import Anatomy, unwrap
+from uqkernels.hf.models.anatomy import Anatomy, unwrap
 
 
 @dataclass(frozen=True)

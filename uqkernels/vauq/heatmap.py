@@ -8,8 +8,8 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from uqkernels.errors import UnsupportedError
-from uqkernels.hf.layout import token_boxes
-from uqkernels.hf.loading import Loaded
+from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.hf.models.token_boxes import token_boxes
 from uqkernels.vauq.answer import Answer
 
 _SIDE, _GAP, _TITLE = 512, 8, 28
@@ -66,7 +66,7 @@ def draw(
     return sheet
 
 
-def draw_answer(loaded: Loaded, images: Sequence[Image.Image], answer: Answer) -> Image.Image:
+def draw_answer(loaded: LoadedModel, images: Sequence[Image.Image], answer: Answer) -> Image.Image:
     # The core is the tokens with most attention, ties going to the earlier one.
     rank = np.argsort(np.argsort(-np.asarray(answer.image_attention), kind="stable"))
     return draw(images, token_boxes(loaded, images), answer.image_attention, (rank < len(answer.core)).tolist())
@@ -78,4 +78,4 @@ def heatmap(model: Any, processor: Any, images: Image.Image | Sequence[Image.Ima
     The images must have gone through `processor` with the settings that it holds, none given per call.
     """
     photos = [images] if isinstance(images, Image.Image) else images
-    return draw_answer(Loaded(model, processor, "native"), [photo.convert("RGB") for photo in photos], answer)
+    return draw_answer(LoadedModel(model, processor, "native"), [photo.convert("RGB") for photo in photos], answer)

@@ -1,0 +1,1 @@
+"""Comparing methods on a results file, and fitting a calibration to it."""

@@ -1,0 +1,134 @@
+"""Each method's figures, overall and for each value of a column."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import roc_curve
+
+from uqkernels.errors import InputError
+from uqkernels.evaluation.analysis import metrics
+from uqkernels.evaluation.analysis.labelled import Labelled
+
+_MOST_VALUES, _CURVE_POINTS = 50, 200
+
+
+def ranking(wrong: np.ndarray, scores: np.ndarray, entropy: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
+    """AUROC, and its difference from entropy's on the same items, each with a 95% interval."""
+    own, figures = metrics.resampled_auroc(wrong, scores, groups), {"auroc": metrics.auroc(wrong, scores)}
+    if not np.isfinite(entropy).all():
+        return {**figures, "interval": metrics.interval(own)}
+    return {
+        **figures,
+        "interval": metrics.interval(own),
+        "versus_entropy": figures["auroc"] - metrics.auroc(wrong, entropy),
+        "versus_entropy_interval": metrics.interval(own - metrics.resampled_auroc(wrong, entropy, groups)),
+    }
+
+
+def _thinned(x: np.ndarray, y: np.ndarray) -> list[list[float]]:
+    return np.column_stack([x, y])[np.linspace(0, len(x) - 1, min(len(x), _CURVE_POINTS)).astype(int)].tolist()
+
+
+def _part(data: Labelled, chosen: np.ndarray, curves: bool) -> dict[str, Any]:
+    wrongs, all_groups, entropy = data.wrong, data.groups, data.scores("entropy")
+    part: dict[str, Any] = {"items": int(chosen.sum()), "wrong": int(wrongs[chosen].sum()), "methods": {}}
+    if note := metrics.shortfall(wrongs[chosen], all_groups[chosen]):
+        return part | {"note": note}
+    for name in dict.fromkeys(name for row in data.rows for name in row["scores"]):
+        scores = data.scores(name)
+        has = chosen & np.isfinite(scores)
+        wrong, scores, groups = wrongs[has], scores[has], all_groups[has]
+        figures: dict[str, Any] = {"items": len(wrong)}
+        part["methods"][name] = figures
+        if note := metrics.shortfall(wrong, groups):
+            figures["note"] = note if len(wrong) else "no scores"
+            continue
+        risk = scores if name == "risk" else metrics.as_probability(wrong, scores, groups)
+        costs = (
+            data.rows[index].get("seconds", {}).get("vauq" if name == "risk" else name) for index in has.nonzero()[0]
+        )
+        seconds, errors = [x for x in costs if x is not None], metrics.risk_coverage(wrong, scores)
+        figures |= ranking(wrong, scores, entropy[has], groups) | {
+            "aurc": float(errors.mean()),
+            "calibration_error": metrics.calibration_error(wrong, risk),
+            "calibration_floor": metrics.calibration_floor(risk)["mean"],
+            "seconds": float(np.mean(seconds)) if seconds else None,
+        }
+        if curves:
+            figures["curves"] = {
+                "roc": _thinned(*roc_curve(wrong, scores)[:2]),
+                "risk_coverage": _thinned(np.arange(1, len(wrong) + 1) / len(wrong), errors),
+                "reliability": metrics.reliability(wrong, risk),
+            }
+    return part
+
+
+def _box_attention(data: Labelled) -> dict[str, Any] | None:
+    found = [row["box_attention"] for row in data.rows if row.get("box_attention")]
+    if not found:
+        return None
+    means = {side: np.mean([one[side] for one in found], axis=0).tolist() for side in ("inside", "outside")}
+    return {"items": len(found), "layers": found[0]["layers"], **means}
+
+
+def compare(data: Labelled, by: str | None = None, curves: bool = False) -> dict[str, Any]:
+    """AUROC and the other figures are shares, 0 to 1. A `note` stands where the items cannot support them."""
+    values = np.array([])
+    if by is not None and data.rows:
+        if not data.has_column(by):
+            known = sorted({"file"}.union(*(row.get("columns", ()) for row in data.rows)))
+            raise InputError(f"the results have no column {by!r}: they have {', '.join(known)}")
+        if len(set(values := data.column(by))) > _MOST_VALUES:
+            raise InputError(f"the column {by!r} has {len(set(values))} values, and {_MOST_VALUES} is the limit")
+    seconds = [row["seconds"]["answer"] for row in data.rows if "answer" in row.get("seconds", ())]
+    return {
+        **_part(data, np.ones(len(data.rows), dtype=bool), curves),
+        "left_out": dict(data.left_out),
+        "answer_seconds": float(np.mean(seconds)) if seconds else None,
+        "by": by,
+        "parts": {str(value): _part(data, values == value, False) for value in sorted(set(values))},
+        "box_attention": _box_attention(data),
+    }
+
+
+HEADINGS = ("Method", "Items", "AUROC (95%)", "Less entropy's (95%)", "AURC", "ECE (chance)", "Added ms")
+
+
+def with_interval(figures: dict[str, Any], difference: bool = False) -> str:
+    """In percent, or in points."""
+    value, ends = ("versus_entropy", "versus_entropy_interval") if difference else ("auroc", "interval")
+    if value not in figures:
+        return ""
+    middle, low, high = (f"{100 * x:{'+' if difference else ''}.1f}" for x in (figures[value], *figures[ends]))
+    return f"{middle} ({low} to {high})"
+
+
+def table(part: dict[str, Any]) -> list[list[str]]:
+    """The cells under `HEADINGS`, best method first. A method with only a note has three."""
+    rows = []
+    for name, x in sorted(part["methods"].items(), key=lambda entry: -entry[1].get("auroc", -1)):
+        cells = (
+            [x["note"]]
+            if "note" in x
+            else [
+                with_interval(x),
+                "" if name == "entropy" else with_interval(x, difference=True),
+                f"{100 * x['aurc']:.1f}",
+                f"{100 * x['calibration_error']:.1f} ({100 * x['calibration_floor']:.1f})",
+                "" if x["seconds"] is None else f"{1000 * x['seconds']:,.0f}",
+            ]
+        )
+        rows.append([name, str(x["items"]), *cells])
+    return rows
+
+
+def headline(part: dict[str, Any]) -> str:
+    return f"{part['items']} items" + (f", {part['wrong'] / part['items']:.1%} wrong" if part["items"] else "")
+
+
+LEGEND = (
+    "AUROC is the chance that a wrong answer scores above a right one, in percent: 50 is a coin's. Intervals resample "
+    "whole images. AURC is the mean error among the answers shown, over all shares shown: lower is better. ECE is the "
+    "calibration error, beside what an exactly calibrated score shows by chance; a raw score is first made a "
+    "probability, out of fold. Added time is per item, over answering."
+)

@@ -1,0 +1,168 @@
+"""From labelled results to a calibration, with honest figures for it.
+
+Every figure is nested: tuning, the probe's strength and the choice of the probe are all made again inside each
+training fold, and judged on images that the fold never saw.
+"""
+
+from typing import Any
+
+import numpy as np
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.linear_model import LogisticRegression
+
+from uqkernels.errors import InputError
+from uqkernels.evaluation.analysis import abstention, compare, metrics
+from uqkernels.evaluation.analysis.labelled import Labelled
+from uqkernels.evaluation.analysis.risk_models import Evidence, Trained, train
+from uqkernels.evaluation.datasets.labels import normalise
+from uqkernels.evaluation.run import results
+from uqkernels.vauq.calibration import SETTINGS, Calibration
+from uqkernels.vauq.config import VAUQConfig
+
+_MIN_ITEMS, _MIN_EACH = 50, 10
+_MOST_KINDS = 12
+HELD_OUT = 1 / 3
+
+
+def _shortfall(data: Evidence) -> str | None:
+    return metrics.shortfall(data.wrong, data.groups, _MIN_ITEMS, _MIN_EACH)
+
+
+def gather(data: Labelled, replay: str | None) -> tuple[Evidence, list[list[Any]]]:
+    """The evidence in one replay mode, by default the first recorded, and its part of the grid."""
+    if note := metrics.shortfall(data.wrong, data.groups, _MIN_ITEMS, _MIN_EACH):
+        raise InputError(f"cannot fit with {note}")
+    try:
+        grid = data.settings["grid"]
+        replay = replay or grid[0][0]
+        if not (columns := [index for index, point in enumerate(grid) if point[0] == replay]):
+            raise InputError(f"the results have no {replay} replay: `uqkernels run --replay {replay}` records it")
+        masked = np.array([row["masked_entropy"] for row in data.rows], dtype=float)[:, columns]
+        heads, states = (np.stack([results.unpack(row["features"][replay][i]) for row in data.rows]) for i in (0, 1))
+    except InputError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise InputError("the results lack the settings or features that `uqkernels run` records for a fit") from None
+    evidence = Evidence(data.wrong, data.groups, data.scores("entropy"), masked, heads, states)
+    if not all(np.isfinite(x).all() for x in vars(evidence).values()):
+        raise InputError("the results hold NaN or infinity")
+    return evidence, [grid[index] for index in columns]
+
+
+def _predictions(trained: Trained, data: Evidence) -> dict[str, np.ndarray]:
+    models = {"risk": trained.chosen, "tuned_vauq": trained.vauq, "probe": trained.probe}
+    return {name: model.risk(data) for name, model in models.items() if model is not None}
+
+
+def _habits(data: Labelled, kinds: np.ndarray, splits: list[metrics.Split]) -> np.ndarray:
+    """The first control: risk from the kind of question and the answer's text alone, out of fold."""
+    answers = (" ".join(normalise(str(row.get("answer", "")))) for row in data.rows)
+    cells = [{"kind": str(kind), "answer": x, "both": f"{kind}/{x}"} for kind, x in zip(kinds, answers, strict=True)]
+    features, wrong, risk = DictVectorizer().fit_transform(cells), data.wrong, np.empty(len(kinds))
+    features.indices, features.indptr = features.indices.astype(np.int32), features.indptr.astype(np.int32)
+    for inside, outside in splits:
+        risk[outside] = LogisticRegression().fit(features[inside], wrong[inside]).predict_proba(features[outside])[:, 1]
+    return risk
+
+
+def _unseen_kind(
+    data: Evidence, own: np.ndarray, splits: list[metrics.Split], seed: int, probe: bool
+) -> dict[str, Any]:
+    """The second control: the same folds, with the kind `own` scored and never trained on."""
+    test, risks = data[own], np.empty(len(own))
+    if note := metrics.shortfall(test.wrong, test.groups) or _shortfall(data[~own]):
+        return {"note": note}
+    name = "probe" if probe else "tuned_vauq"
+    for inside, outside in splits:
+        if len(set((others := data[inside[~own[inside]]]).groups)) < metrics.FOLDS:
+            return {"note": "too few items of other kinds"}
+        risks[outside] = _predictions(train(others, seed, probe), data[outside])[name]
+    return {name: compare.ranking(test.wrong, risks[own], test.entropy, test.groups)}
+
+
+def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool) -> dict[str, Any]:
+    splits, kinds = metrics.folds(data.groups, seed), labelled.column(by)
+    scores = {"entropy": data.entropy}
+    for inside, outside in splits:
+        for name, risk in _predictions(train(data[inside], seed, probe), data[outside]).items():
+            scores.setdefault(name, np.empty(len(data.wrong)))[outside] = risk
+    scores["kind_and_answer"] = _habits(labelled, kinds, splits)
+
+    def rankings(own: np.ndarray) -> dict[str, Any]:
+        wrong, groups = data.wrong[own], data.groups[own]
+        if note := metrics.shortfall(wrong, groups):
+            return {"note": note}
+        return {name: compare.ranking(wrong, x[own], data.entropy[own], groups) for name, x in scores.items()}
+
+    over_vauq = compare.ranking(data.wrong, scores["risk"], scores["tuned_vauq"], data.groups)
+    names, counts = np.unique(kinds, return_counts=True)
+    largest = sorted(map(str, names[np.argsort(-counts, kind="stable")][:_MOST_KINDS])) if len(names) > 1 else []
+    return {
+        "items": len(data.wrong),
+        "wrong": int(data.wrong.sum()),
+        "images": len(set(data.groups)),
+        "out_of_fold": rankings(np.ones(len(kinds), dtype=bool)),
+        "risk_versus_tuned_vauq": [over_vauq["versus_entropy"], *over_vauq["versus_entropy_interval"]],
+        "calibration_error": metrics.calibration_error(data.wrong, scores["risk"]),
+        "calibration_floor": metrics.calibration_floor(scores["risk"], seed),
+        "by": by,
+        "within_kind": {name: rankings(kinds == name) for name in largest},
+        "unseen_kind": {name: _unseen_kind(data, kinds == name, splits, seed, probe) for name in largest},
+    }
+
+
+def _with_threshold(
+    data: Evidence, max_error: float, confidence: float, seed: int, probe: bool
+) -> tuple[Trained, float, dict[str, Any]] | None:
+    """The guarantee is for one fixed model, tested on images that it never saw. So that model is the one to keep."""
+    images = np.random.default_rng(seed).permutation(np.unique(data.groups))
+    held = np.isin(data.groups, images[: round(HELD_OUT * len(images))])
+    if _shortfall(learning := data[~held]):
+        return None
+    trained = train(learning, seed, probe)
+    test = data[held][abstention.one_per_image(data.groups[held], seed)]
+    order, risk = abstention.candidates(trained.out_of_fold, learning.wrong, max_error), trained.chosen.risk(test)
+    if (found := abstention.learn_then_test(risk, test.wrong, order, max_error, confidence)) is None:
+        return None
+    shown = risk <= found
+    counts = {"items": len(risk), "shown": int(shown.sum()), "wrong": int(test.wrong[shown].sum())}
+    return trained, found, {"trained_on": len(learning.wrong), "threshold_test": counts}
+
+
+def fit(
+    labelled: Labelled,
+    replay: str | None = None,
+    max_error: float = 0.1,
+    confidence: float = 0.9,
+    by: str = "kind",
+    seed: int = 0,
+    probe: bool = True,
+) -> Calibration:
+    data, grid = gather(labelled, replay)
+    certified = _with_threshold(data, max_error, confidence, seed, probe)
+    trained, limit, how = certified or (train(data, seed, probe), None, {"trained_on": len(data.wrong)})
+    model = trained.chosen
+    mode, start, stop, ratio = grid[model.tuned.combination]
+    return Calibration(
+        VAUQConfig(range(start, stop), ratio, model.tuned.alpha, mode),
+        {name: labelled.settings.get(name) for name in (*SETTINGS, "max_new_tokens")},
+        tuple(model.weights),
+        model.bias,
+        labelled.settings["state_layer"] if model.probe else None,
+        limit,
+        max_error,
+        confidence,
+        _rounded(measure(labelled, data, by, seed, probe) | how | {"seed": seed}),
+    )
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _rounded(x) for name, x in value.items()}
+    return (
+        [_rounded(x) for x in value]
+        if isinstance(value, list)
+        else round(value, 5)
+        if isinstance(value, float)
+        else value
+    )

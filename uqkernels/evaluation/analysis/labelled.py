@@ -1,0 +1,96 @@
+"""The labelled rows of one or more results files, as `eval` and `fit` read them."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uqkernels.errors import InputError
+from uqkernels.evaluation.analysis import metrics
+from uqkernels.evaluation.run import results
+from uqkernels.evaluation.run.results import Row
+
+# Files may differ in these and still be pooled: they change no score's meaning.
+_FREE = ("model", "revision", "labels", "seed", "max_new_tokens")
+MISTAKES_SHOWN = 12
+
+
+@dataclass
+class Labelled:
+    """`left_out` counts the other rows by reason. `mistakes` are the most confident wrong answers, with pictures."""
+
+    rows: list[Row] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    left_out: Counter[str] = field(default_factory=Counter)
+    mistakes: list[Row] = field(default_factory=list)
+
+    @property
+    def wrong(self) -> np.ndarray:
+        return np.array([not row["correct"] for row in self.rows], dtype=bool)
+
+    @property
+    def groups(self) -> np.ndarray:
+        return metrics.image_groups([row.get("images", ()) for row in self.rows])
+
+    def scores(self, name: str) -> np.ndarray:
+        """NaN where a row has none."""
+        return np.array([row["scores"].get(name) for row in self.rows], dtype=float)
+
+    def has_column(self, name: str) -> bool:
+        return any(_cell(row, name) is not None for row in self.rows)
+
+    def column(self, name: str) -> np.ndarray:
+        """A row without the column counts under its file's name."""
+        return np.array([str(row["file"] if (x := _cell(row, name)) is None else x) for row in self.rows])
+
+
+def _cell(row: Row, name: str) -> Any:
+    value = row.get("columns", {}).get(name.lower(), row.get(name))
+    return value if isinstance(value, str | int | float) else None
+
+
+def _doubt(row: Row) -> float:
+    return next((x for name in ("risk", "vauq") if (x := row["scores"].get(name)) is not None), np.inf)
+
+
+def _checked(row: Row, path: Path) -> Row:
+    scores = row["scores"]
+    if not isinstance(scores, dict) or not all(isinstance(x, int | float | None) for x in scores.values()):
+        raise InputError(f"{path}, id {row.get('id')}: 'scores' must map names to numbers")
+    if row["correct"] not in (True, False):
+        raise InputError(f"{path}, id {row.get('id')}: 'correct' must be true, false or null")
+    return {**row, "file": path.stem, "scores": ({"risk": row["risk"]} if "risk" in row else {}) | scores}
+
+
+def read_labelled(paths: Sequence[Path], features: bool = False, free: Iterable[str] = ()) -> Labelled:
+    """`free` names more settings in which the files may differ."""
+    data, seen, ignored = Labelled(), set(), {*_FREE, *free}
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"there is no file at {path}")
+        own = set()
+        for row in results.read(path):
+            if "error" in row or row.get("correct") is None:
+                data.left_out["failed" if "error" in row else "unlabelled"] += 1
+                continue
+            row = _checked(row, path)
+            settings = row.pop("settings", {})
+            data.settings = data.settings if data.rows else settings
+            a, b = ({name: x for name, x in one.items() if name not in ignored} for one in (settings, data.settings))
+            if a != b:
+                raise InputError(f"{path} was made under other settings: {results.differences(a, b)}")
+            if (key := (row.get("item"), *row.get("images", ()))) in seen and key[0]:
+                raise InputError(f"{path} repeats the item {row.get('id')} of an earlier file")
+            own.add(key)
+            if not features:
+                row.pop("features", None)
+            if not row["correct"]:
+                data.mistakes = heapq.nsmallest(MISTAKES_SHOWN, [*data.mistakes, dict(row)], _doubt)
+            row.pop("heatmap", None)
+            data.rows.append(row)
+        seen |= own
+    return data

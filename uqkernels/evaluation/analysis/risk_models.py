@@ -1,0 +1,111 @@
+"""The two models of risk, tuned VAUQ and the probe, and the choice between them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special, stats
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+
+from uqkernels.evaluation.analysis import metrics
+from uqkernels.vauq.calibration import entropy_features
+
+ALPHAS = np.arange(101) / 20
+_STRENGTHS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # scikit-learn's C: larger is less regularised
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """n labelled answers, with G recorded combinations of layers and mask ratio."""
+
+    wrong: np.ndarray
+    groups: np.ndarray
+    entropy: np.ndarray
+    masked_entropy: np.ndarray  # [n, G]
+    heads: np.ndarray  # [n, layers * H]
+    states: np.ndarray  # [n, hidden]
+
+    def __getitem__(self, index: np.ndarray) -> "Evidence":
+        return Evidence(*(x[index] for x in vars(self).values()))
+
+
+class Tuned(NamedTuple):
+    combination: int
+    alpha: float
+
+    def vauq(self, data: Evidence) -> np.ndarray:
+        return data.entropy - self.alpha * (data.masked_entropy[:, self.combination] - data.entropy)
+
+    def blocks(self, data: Evidence, probe: bool) -> list[np.ndarray]:
+        """The features, in the order that `Calibration.risks` has them."""
+        if not probe:
+            return [self.vauq(data)[:, None]]
+        entropies = map(entropy_features, data.entropy, data.masked_entropy[:, self.combination])
+        return [np.array(list(entropies)), data.heads, data.states]
+
+
+class Model(NamedTuple):
+    tuned: Tuned
+    probe: bool
+    weights: np.ndarray
+    bias: float
+
+    def risk(self, data: Evidence) -> np.ndarray:
+        return special.expit(np.hstack(self.tuned.blocks(data, self.probe)) @ self.weights + self.bias)
+
+
+def tune(data: Evidence) -> Tuned:
+    """The combination and alpha with the best AUROC. A tie goes to the smaller alpha."""
+    information = data.masked_entropy - data.entropy[:, None]
+    # AUROC rises with the wrong answers' rank sum.
+    sums = [stats.rankdata(data.entropy[:, None] - a * information, axis=0)[data.wrong].sum(0) for a in ALPHAS]
+    alpha, combination = np.unravel_index(np.argmax(sums), np.shape(sums))
+    return Tuned(int(combination), float(ALPHAS[alpha]))
+
+
+def _logistic(data: Evidence, tuned: Tuned, probe: bool, strengths: tuple[float, ...]) -> list[Model]:
+    """One model for each strength, with the features' scaling folded into its weights."""
+    blocks = tuned.blocks(data, probe)
+    features = np.hstack(blocks).astype(float)
+    if len(set(data.wrong)) == 1:
+        bias = float(special.logit((data.wrong.sum() + 1) / (len(data.wrong) + 2)))
+        return [Model(tuned, probe, np.zeros(features.shape[1]), bias)] * len(strengths)
+    # Each block has unit variance in all, or hundreds of states would drown four entropies.
+    widths = np.concatenate([np.full(block.shape[1], block.shape[1]) for block in blocks])
+    mean, spread = features.mean(0), features.std(0)
+    scale = np.divide(1, spread * np.sqrt(widths), out=np.zeros_like(spread), where=spread > 1e-6)
+    scaled, regression, models = (features - mean) * scale, LogisticRegression(max_iter=1000, warm_start=True), []
+    for strength in strengths:
+        weights = regression.set_params(C=strength).fit(scaled, data.wrong).coef_[0] * scale
+        models.append(Model(tuned, probe, weights, float(regression.intercept_[0] - mean @ weights)))
+    return models
+
+
+def _models(data: Evidence, strengths: tuple[float, ...]) -> list[Model]:
+    """Tuned VAUQ's, then a probe for each strength."""
+    tuned = tune(data)
+    return _logistic(data, tuned, False, (100.0,)) + (_logistic(data, tuned, True, strengths) if strengths else [])
+
+
+class Trained(NamedTuple):
+    vauq: Model
+    probe: Model | None
+    chosen: Model
+    out_of_fold: np.ndarray  # the chosen kind's risks on the training items
+
+
+def train(data: Evidence, seed: int = 0, probe: bool = True) -> Trained:
+    """The probe is chosen only if, out of fold, it has both the higher AUROC and the lower log loss."""
+    strengths = _STRENGTHS if probe else ()
+    risks = np.empty((1 + len(strengths), len(data.wrong)))
+    for inside, outside in metrics.folds(data.groups, seed):
+        risks[:, outside] = [model.risk(data[outside]) for model in _models(data[inside], strengths)]
+    if not probe:
+        (vauq,) = _models(data, ())
+        return Trained(vauq, None, vauq, risks[0])
+    losses = [log_loss(data.wrong, risk, labels=[False, True]) for risk in risks]
+    best = 1 + int(np.argmin(losses[1:]))
+    vauq, probed = _models(data, (strengths[best - 1],))
+    wins = losses[best] < losses[0] and metrics.auroc(data.wrong, risks[best]) > metrics.auroc(data.wrong, risks[0])
+    return Trained(vauq, probed, probed if wins else vauq, risks[best if wins else 0])

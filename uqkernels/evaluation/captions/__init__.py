@@ -1,0 +1,1 @@
+"""Measuring captions: invented objects, and image-caption matching."""

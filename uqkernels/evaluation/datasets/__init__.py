@@ -1,0 +1,1 @@
+"""Reading data sets, and labelling answers as right or wrong."""

@@ -1,0 +1,117 @@
+"""A record's fields, as the types that an item needs. A CSV file gives them all as text."""
+
+import ast
+import contextlib
+import json
+import math
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from uqkernels.baselines.batch import Box
+from uqkernels.errors import InputError
+from uqkernels.evaluation.datasets.items import LETTERS
+from uqkernels.evaluation.datasets.labels import chosen, normalise
+
+_FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
+
+
+def _shown(value: Any) -> str:
+    whole = repr(value)
+    return whole if len(whole) <= 40 else whole[:40] + "..."
+
+
+def is_empty(value: Any) -> bool:
+    """NaN is how pandas leaves a cell empty."""
+    blank = isinstance(value, str) and not value.strip()
+    return value is None or blank or (isinstance(value, float) and math.isnan(value))
+
+
+def text(value: Any, name: str) -> str:
+    if is_empty(value):
+        raise InputError(f"it has no {name!r}")
+    if not isinstance(value, str | int | float):
+        raise InputError(f"{name!r} must be text, not {_shown(value)}")
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    try:
+        str(value).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{name!r} holds half of a Unicode surrogate pair") from None
+    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip()
+
+
+def flag(value: Any, name: str) -> bool:
+    if (found := _FLAGS.get(text(value, name).lower())) is None:
+        raise InputError(f"{name!r} must be true or false, not {_shown(value)}")
+    return found
+
+
+def listed(value: Any, name: str) -> list[Any]:
+    """A list, a list written out in JSON or Python, or else one value."""
+    if not (isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]")):
+        return [] if is_empty(value) else list(value) if isinstance(value, list | tuple) else [value]
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value)
+    # Python would join NumPy's ['a' 'b'] into one string.
+    if "' '" not in value and "'\n '" not in value:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return list(ast.literal_eval(value.strip()))
+    raise InputError(f'{name!r} must be a list such as ["a", "b"], not {_shown(value)}')
+
+
+def texts(value: Any, name: str) -> tuple[str, ...]:
+    """VQA's files give each answer as an object."""
+    values = (x["answer"] if isinstance(x, dict) and "answer" in x else x for x in listed(value, name))
+    return tuple(text(x, name) for x in values if not is_empty(x))
+
+
+def images(value: Any, *folders: Path) -> tuple[Path | bytes, ...]:
+    """A relative path is looked for in each of `folders`."""
+
+    def one(image: Any) -> Path | bytes:
+        if isinstance(image, dict):  # as Hugging Face stores one
+            image = image.get("bytes") or image.get("path")
+        if isinstance(image, bytes):
+            return image
+        if not isinstance(image, str) or not image.strip() or "\0" in image:
+            raise InputError(f"an image must be a path or embedded bytes, not {_shown(image)}")
+        if image.startswith(("http://", "https://", "data:")):
+            raise InputError(f"the image {_shown(image)} is an address: download it, and give its path")
+        paths = [folder / name for folder in folders for name in (image.strip().replace("\\", "/"), image)]
+        with contextlib.suppress(OSError, ValueError):
+            return next((path for path in paths if path.is_file()), paths[0])
+        return paths[0]
+
+    if not (found := tuple(map(one, listed(value, "image")))):
+        raise InputError("it has no 'image'")
+    return found
+
+
+def boxes(value: Any, corners: bool) -> tuple[Box, ...]:
+    """From [x, y, width, height], or from [x0, y0, x1, y1] with `corners`. One box may stand alone."""
+    given = listed(value, "boxes")
+    try:
+        lists = [given] if given and not isinstance(given[0], list | tuple) else given
+        numbers = [(float(a), float(b), float(c), float(d)) for a, b, c, d in lists]
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"each box must be four numbers, not {_shown(value)}") from None
+    if not all(math.isfinite(x) for box in numbers for x in box):
+        raise InputError(f"each box must be four finite numbers, not {_shown(value)}")
+    return tuple(box if corners else (box[0], box[1], box[0] + box[2], box[1] + box[3]) for box in numbers)
+
+
+def among(answers: Sequence[str], choices: Sequence[str]) -> tuple[str, ...]:
+    """Each accepted answer as the choice that it names, by its text or else by its letter."""
+    if not 2 <= len(choices) <= len(LETTERS):
+        raise InputError(f'\'choices\' must be a list of 2 to {len(LETTERS)}, such as ["cat", "dog"]')
+
+    def one(answer: str) -> str:
+        same = [choice for choice in choices if normalise(choice) == normalise(answer)]
+        if answer in choices or same:
+            return answer if answer in choices else same[0]
+        if (index := chosen(answer, choices)) is None:
+            raise InputError(f"the answer {_shown(answer)} is neither one of the choices nor its letter")
+        return choices[index]
+
+    return tuple(map(one, answers))

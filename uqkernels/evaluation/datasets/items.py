@@ -1,0 +1,67 @@
+"""One question of a data set."""
+
+import io
+import string
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from uqkernels.baselines.batch import Box, Question
+from uqkernels.hf.models.features import digest
+from uqkernels.images import read_image
+
+LETTERS = string.ascii_uppercase
+CHOICE_INSTRUCTION = "Answer with the letter."
+
+
+@dataclass(frozen=True)
+class Item:
+    """Plain data, so that it can be sent to another process.
+
+    Attributes:
+        images: paths, or encoded files.
+        answers: the accepted answers. With `choices`, each is one of them.
+        lists_choices: whether `question` already shows the lettered choices.
+        boxes: x0, y0, x1, y1 in the first image, in its pixels or in those of `frame` (width, height).
+        answer, correct: an answer to score in place of the model's own, and its label.
+        columns: the row's other short fields, which `eval --by` groups on.
+        match: how this item's data set compares answers, where it has a rule of its own.
+        error: why the row could not be read. Such an item is recorded and not scored.
+    """
+
+    id: str | int
+    images: tuple[Path | bytes, ...] = ()
+    question: str = ""
+    answers: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    lists_choices: bool = False
+    boxes: tuple[Box, ...] = ()
+    frame: tuple[float, float] | None = None
+    answer: str | None = None
+    correct: bool | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    match: str = "exact"
+    error: str | None = None
+
+    def fingerprint(self) -> str:
+        """Tells a changed item from the one that a result was made for. A moved folder is no change."""
+        images = [x.name if isinstance(x, Path) else x for x in self.images]
+        asked = (self.question, self.choices, self.answers, self.boxes, self.answer, self.correct)
+        return digest(self.id, *images, *asked)[:16]
+
+    def prompt(self, instruction: str | None = None) -> str:
+        """A question with choices asks for the letter, in place of `instruction`."""
+        options = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, self.choices, strict=False)]
+        last = CHOICE_INSTRUCTION if options else instruction
+        return "\n".join([self.question, *([] if self.lists_choices else options), *([last] if last else [])])
+
+    def load(self, instruction: str | None = None, seed: int = 0) -> Question:
+        images = [
+            read_image(x) if isinstance(x, Path) else read_image(io.BytesIO(x), "the embedded image")
+            for x in self.images
+        ]
+        scale = (self.frame or images[0].size) * 2 if self.boxes else ()
+        clipped = ([min(max(x / side, 0.0), 1.0) for x, side in zip(box, scale, strict=True)] for box in self.boxes)
+        boxes = [(x0, y0, x1, y1) for x0, y0, x1, y1 in clipped if x0 < x1 and y0 < y1]
+        # The item's own seed, so that its samples do not depend on its batch.
+        return Question(images, self.prompt(instruction), boxes, int(digest(seed, self.fingerprint())[:12], 16))

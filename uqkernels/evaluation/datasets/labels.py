@@ -1,0 +1,85 @@
+"""Whether an answer is right, by comparing text."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+
+from uqkernels.evaluation.datasets.items import LETTERS, Item
+
+MATCHES = ("exact", "anls", "contains")
+_NUMBER_WORDS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty"
+)
+_NUMBERS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
+# A minus sign belongs to a number unless it joins it to what stands before, as in "3-4" or "F-16".
+_NUMBER = r"(?:(?<![\w.])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+_DECIMAL_COMMA = re.compile(r"(?<![\d,.])(\d+),(\d{1,2}|\d{4,})(?![\d]|[,.]\d)")
+_TOKEN = re.compile(rf"(?P<number>{_NUMBER})|[^\W\d_]+|(?<=\d)[/:,](?=\d)|[<>]|(?<=[^\W\d])[+#]+")
+_LEAD_IN = re.compile(r"^\W*(?:the\s+)?(?:(?:final|correct)\s+)?(?:answer|option)(?:\s+is\b\s*:?|\W*?:)[\s*]*", re.I)
+# "B", "(b)", "B." or "B) a cat"; not the article in "A cat".
+_LETTER = re.compile(r"[\s*]*(?:option\s+)?[(\[]?([a-z])(?:[)\]]|[.:,](?!\w)|[\s*]*$|\s*\n|\s+-\s)", re.I)
+
+
+def normalise(text: str) -> tuple[str, ...]:
+    """Words and numbers without case, articles or punctuation. Signs, decimals and fractions stay."""
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\N{FRACTION SLASH}", "/")
+    text = re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", _LEAD_IN.sub("", text).casefold())
+    text = re.sub(r"-[$€£]", "-", text)
+    text = _DECIMAL_COMMA.sub(r"\1.\2", text)
+    tokens = []
+    for found in _TOKEN.finditer(text):
+        if found["number"]:
+            digits = format(Decimal(found[0].replace(",", "")), "f")
+            tokens.append(digits.rstrip("0").rstrip(".") if "." in digits else digits)
+        else:
+            tokens.append(_NUMBERS.get(found[0], found[0]))
+    kept = [token for token in tokens if token not in ("a", "an", "the")]
+    return tuple(kept or tokens or text.split())
+
+
+def chosen(answer: str, choices: Sequence[str]) -> int | None:
+    """Which choice `answer` names, by its letter or its text. A digit is never an index."""
+    letter = _LETTER.match(_LEAD_IN.sub("", answer))
+    if letter and (index := LETTERS.find(letter[1].upper())) in range(len(choices)):
+        return index
+    return next((i for i, choice in enumerate(choices) if normalise(choice) == normalise(answer)), None)
+
+
+def anls(answer: str, truth: str) -> float:
+    """One less the edit distance over the longer length, as DocVQA has it, ignoring case and spacing."""
+    a, b = (" ".join(text.casefold().split()) for text in (answer, truth))
+    row = list(range(len(b) + 1))
+    for i, x in enumerate(a, 1):
+        above, row = row, [i]
+        for j, y in enumerate(b):
+            row.append(min(above[j] + (x != y), above[j + 1] + 1, row[j] + 1))
+    return 1 - row[-1] / max(len(a), len(b), 1)
+
+
+def _contains(said: tuple[str, ...], part: tuple[str, ...]) -> bool:
+    return bool(part) and any(said[i : i + len(part)] == part for i in range(len(said)))
+
+
+def _matches(answer: str, truth: str, match: str) -> bool:
+    said = normalise(answer)
+    if "<AND>" in truth:  # MM-Vet: every part, in any order, each in any of its spellings
+        parts = (part.split("<OR>") for part in truth.split("<AND>"))
+        return all(any(_contains(said, normalise(one)) for one in part) for part in parts)
+    return any(
+        said == normalise(one)
+        or (match == "anls" and anls(answer, one) > 0.5)
+        or (match == "contains" and _contains(said, normalise(one)))
+        for one in truth.split("<OR>")
+    )
+
+
+def is_correct(item: Item, answer: str, match: str | None = None) -> bool | None:
+    """None if the item has neither a label nor accepted answers. `match` overrides the item's own rule."""
+    if item.correct is not None or not item.answers:
+        return item.correct
+    if item.choices:
+        index = chosen(answer, item.choices)
+        return index is not None and item.choices[index] in item.answers
+    return any(_matches(answer, truth, match or item.match) for truth in item.answers)

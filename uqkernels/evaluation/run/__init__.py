@@ -1,0 +1,1 @@
+"""Answering and scoring a data set, into a results file that can be resumed."""

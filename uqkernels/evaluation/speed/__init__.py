@@ -1,0 +1,1 @@
+"""Measuring each method's time and memory."""

@@ -1,0 +1,1 @@
+"""Beams and samples that continue one shared prompt."""

@@ -1,0 +1,257 @@
+"""A batch of prompts read once, and branches that continue it.
+
+`generate()` knows how to start every captioner: encoders, start tokens, positions, logits processors. We let
+it, through `custom_generate`, and take over where its decoding loop would begin. With one beam, it has
+copied nothing by then.
+"""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.hf.backend import NAME, TAP
+from uqkernels.hf.branches.shared_cache import Probe, SharedCache, halves, holds_only_keys
+from uqkernels.hf.models.anatomy import CACHE
+from uqkernels.hf.models.inputs import pad_left
+
+GIT_RESUMES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+
+# Read by the first forward pass alone, and too large to repeat for each branch.
+_PREFILL_ONLY = ("pixel_", "inputs_embeds", "mm_encoder_outputs")
+_UNSUPPORTED = {
+    "assistant_model", "guidance_scale", "max_time", "prefix_allowed_tokens_fn", "stop_strings",
+    "stopping_criteria", "streamer", CACHE,
+}  # fmt: skip
+
+
+def repeat(x: Tensor, count: int, dim: int = 0) -> Tensor:
+    """`repeat_interleave`, as a view where there is one prompt."""
+    if x.shape[dim] == 1:
+        return x.expand(*(count if axis == dim else -1 for axis in range(x.dim())))
+    return x.repeat_interleave(count, dim)
+
+
+@contextlib.contextmanager
+def _head_input(decoder: Any, last_logits_only: bool) -> Iterator[list[Tensor]]:
+    """Collects the states that this thread passes to the output projection."""
+    seen: list[Tensor] = []
+    thread = threading.get_ident()
+
+    def hook(module: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if threading.get_ident() != thread:
+            return None
+        seen.append(args[0])
+        return (args[0][:, -1:], *args[1:]) if last_logits_only else None
+
+    head = decoder.get_output_embeddings()
+    if head is None:
+        raise UnsupportedError(f"{type(decoder).__name__} does not say which layer is its output projection")
+    with head.register_forward_pre_hook(hook):
+        yield seen
+
+
+def _cache_tensors(cache: Any) -> list[Tensor]:
+    layers = [layer for half in halves(cache) if half is not None for layer in half.layers]
+    return [x for layer in layers for x in vars(layer).values() if isinstance(x, Tensor)]
+
+
+class SharedPrompts:
+    """B prompts after their prefill.
+
+    Attributes:
+        ids: [B, P], what the decoder has read.
+        logits: [B, V], for each caption's first token.
+        features, feature_mask: [B, S, D] and bool [B, S], with `features=True`: the encoder's output or,
+            with no encoder, the decoder's last states over the image and the instruction.
+        ends: the end-of-sequence ids.
+        opener: the token that every caption is forced to start with, if any.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, model: Any, inputs: Mapping[str, Any], max_new_tokens: int = 1, features: bool = False, **options: Any
+    ) -> None:
+        """`options` are `generate()`'s, such as `repetition_penalty`."""
+        if options.pop("do_sample", False):
+            raise UnsupportedError("beam search for TLC does not sample")
+        fixed = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": "dynamic"}
+        if taken := sorted(options.keys() & {*fixed, "length_penalty", "max_length"}):
+            raise InputError(f"{taken[0]} cannot be set here: use TLCConfig and max_new_tokens")
+        if refused := sorted(options.keys() & _UNSUPPORTED):
+            raise UnsupportedError(f"beam search for TLC does not support {refused[0]}")
+        # transformers would warn that this means nothing with one beam.
+        defaults = options.get("generation_config") or model.generation_config
+        self.early_stopping = options.pop("early_stopping", defaults.early_stopping) or False
+        self.max_new_tokens = max_new_tokens
+        model.generate(
+            **_generation_inputs(model, inputs), **options, **fixed, do_sample=False, early_stopping=False,
+            length_penalty=1.0, max_new_tokens=max_new_tokens, custom_generate=self._take_over,
+        )  # fmt: skip
+        self._prefill(features)
+
+    def _take_over(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Tensor:
+        self.decoder, self.ids, self._processors, self._kwargs = model, input_ids, logits_processor, model_kwargs
+        ends = generation_config.eos_token_id
+        self.ends: list[int] = [] if ends is None else torch.as_tensor(ends).reshape(-1).tolist()
+        self.opener: int | None = generation_config.forced_bos_token_id
+        return input_ids
+
+    def _prefill(self, features: bool) -> None:
+        kwargs, self._probe = self._kwargs, Probe()
+        self._output, states = self._forward(
+            self.ids, kwargs, self._probe, states=features, all_logits=False, is_first_iteration=True
+        )
+        self.logits = self._output.logits[:, -1]
+        if CACHE not in self._output:
+            raise UnsupportedError(f"{type(self.decoder).__name__} returns no cache to continue from")
+        self._cache = self._output[CACHE]
+        self._kwargs = {name: value for name, value in kwargs.items() if not name.startswith(_PREFILL_ONLY)}
+        if states is not None:
+            mask = kwargs.get("attention_mask")
+            if "encoder_outputs" in kwargs:
+                states = kwargs["encoder_outputs"][0]
+            elif "encoder_hidden_states" in kwargs:
+                states, mask = kwargs["encoder_hidden_states"], kwargs.get("encoder_attention_mask")
+            self.features: Tensor = states
+            mask = states.new_ones(states.shape[:2]) if mask is None else mask
+            # GIT puts its image states in front of the prompt, outside the mask.
+            self.feature_mask = F.pad(mask.bool(), (states.shape[1] - mask.shape[1], 0), value=True)
+
+    def _forward(
+        self, ids: Tensor, kwargs: dict[str, Any], tap: Any, states: bool, all_logits: bool, **step: Any
+    ) -> tuple[Any, Tensor | None]:
+        config = self.decoder.config
+        inputs = self.decoder.prepare_inputs_for_generation(ids, **step, **kwargs)
+        if "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = 0 if states or all_logits else 1
+        if tap is not None and NAME in (config._attn_implementation, config.get_text_config()._attn_implementation):
+            # VisionEncoderDecoder sorts keywords between its halves by their prefix.
+            inputs[f"decoder_{TAP}" if config.model_type == "vision-encoder-decoder" else TAP] = tap
+        if not states:
+            return self.decoder(**inputs, return_dict=True), None
+        with _head_input(self.decoder, last_logits_only=not all_logits) as seen:
+            return self.decoder(**inputs, return_dict=True), seen[0]
+
+    def processors(self, count: int) -> Any:
+        """The logits processors, for `count` rows a prompt."""
+        processors = type(self._processors)(map(copy.copy, self._processors))
+        for processor in processors:
+            # The repetition penalty skips each row's padding.
+            if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):
+                processor.prompt_ignore_length = repeat(padding, count)
+        return processors
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def _generation_inputs(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(inputs, Mapping):
+        raise InputError(f"inputs must be the processor's output, not {type(inputs).__name__}")
+    if model.config.model_type == "git" and not GIT_RESUMES:
+        raise UnsupportedError("GIT needs transformers 5.27: in 5.17 its cached steps get the wrong positions")
+    mask = inputs.get("attention_mask")
+    padded = mask is not None and not mask.all()
+    if model.config.model_type == "blip":
+        if padded:  # its generate() cuts off the last column, taking it for every prompt's separator
+            raise UnsupportedError("BLIP cannot continue prompts of different lengths in one batch")
+        # It also overwrites the first column in place.
+        return {name: x.clone() if name == "input_ids" else x for name, x in inputs.items()}
+    return dict(pad_left(inputs) if padded and not model.config.is_encoder_decoder else inputs)
+
+
+class _CopiedCache:
+    """A cache for each branch, for attention that we cannot take over. The prefill still happens once."""
+
+    def __init__(self, prompt_cache: Any, parents: Tensor, count: int) -> None:
+        own, cross = halves(prompt_cache)
+        self.cache = self._own = copy.deepcopy(own)
+        self._own.reorder_cache(parents)
+        if cross is not None:  # the same for all of a prompt's branches, so never reordered
+            self.cache = copy.copy(prompt_cache)
+            self.cache.self_attention_cache = self._own
+            self.cache.cross_attention_cache = copy.copy(cross)
+            self.cache.cross_attention_cache.layers = layers = [copy.copy(layer) for layer in cross.layers]
+            for layer in layers:
+                if layer.keys is not None:
+                    layer.keys, layer.values = repeat(layer.keys, count), repeat(layer.values, count)
+
+    def reorder(self, parents: Tensor) -> None:
+        self._own.reorder_cache(parents)
+
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in _cache_tensors(self._own))
+
+
+class Branches:
+    """`count` continuations of each prompt, of up to `steps` tokens. The prompts stay as they were."""
+
+    def __init__(self, prompts: SharedPrompts, count: int, steps: int) -> None:
+        self._prompts, batch = prompts, len(prompts)
+        self.ids = repeat(prompts.ids, count)
+        self.shared = prompts._probe.can_share(prompts._cache, prompts.ids.shape[1], steps)
+        self._keys: SharedCache | _CopiedCache
+        if self.shared:
+            self._keys = SharedCache(prompts._cache, prompts._probe, batch * count, steps)
+        else:
+            parents = torch.arange(batch, device=self.ids.device).repeat_interleave(count)
+            self._keys = _CopiedCache(prompts._cache, parents, count)
+
+        def per_branch(name: str, value: Any) -> Any:
+            if name == "encoder_outputs":
+                return type(value)(**{key: per_branch(key, x) for key, x in value.items()})
+            if not isinstance(value, Tensor) or value.dim() == 0:
+                return value
+            dim = 1 if name == "position_ids" and value.dim() == 3 else 0  # Qwen's are [axes, B, P]
+            return repeat(value, count, dim) if value.shape[dim] == batch else value
+
+        self._kwargs = {name: per_branch(name, value) for name, value in prompts._kwargs.items()}
+
+    def feed(self, tokens: Tensor, *, logits: bool = True, states: bool = False) -> tuple[Any, Any]:
+        """Append tokens [B * count, Q]. Returns logits [B * count, Q, V] and states [.., Q, D], as asked."""
+        prompts = self._prompts
+        if tokens.shape[1] > 1 and not holds_only_keys(prompts._cache):
+            # Recurrent layers resume from their state for a single token only.
+            steps = [self.feed(token, logits=logits, states=states) for token in tokens.split(1, dim=1)]
+            first, second = (None if part[0] is None else torch.cat(part, 1) for part in zip(*steps, strict=True))
+            return first, second
+        # One token at a time, since transformers extends token types by copying as many as it adds.
+        for _ in range(tokens.shape[1]):
+            self._kwargs = prompts.decoder._update_model_kwargs_for_generation(
+                prompts._output, self._kwargs, is_encoder_decoder=prompts.decoder.config.is_encoder_decoder
+            )
+        self._kwargs[CACHE] = self._keys.cache
+        self.ids = torch.cat([self.ids, tokens], dim=1)
+        tap = None
+        if isinstance(self._keys, SharedCache):
+            tap = self._keys
+            tap.reserve(tokens.shape[1])
+        output, hidden = prompts._forward(
+            self.ids, self._kwargs, tap, states, all_logits=logits, next_sequence_length=tokens.shape[1]
+        )
+        return output.logits if logits else None, hidden
+
+    def reorder(self, parents: Tensor) -> None:
+        """Row r becomes a copy of row `parents[r]`, which must belong to the same prompt."""
+        self.ids = self.ids[parents]
+        self._keys.reorder(parents)
+
+    def cache_bytes(self) -> int:
+        """The prompts' keys and values, and the branches'."""
+        return sum(x.nbytes for x in _cache_tensors(self._prompts._cache)) + self._keys.nbytes()

@@ -1,0 +1,1 @@
+"""Watching one `generate()` call, and keeping what scoring needs from it."""

@@ -1,0 +1,82 @@
+"""Reading the cache that `generate` filled, without changing it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from uqkernels.errors import InputError
+from uqkernels.hf.models.anatomy import Anatomy
+
+_READABLE = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
+
+
+def check_usable(anatomy: Anatomy, cache: Any) -> None:
+    """Before the prefill."""
+    if cache is None:
+        raise anatomy.refuse("no cache (use_cache=False)")
+    kinds = {type(cache.layers[index]).__name__ for index in anatomy.attention_layers if index < len(cache.layers)}
+    if any("Quantized" in kind for kind in kinds):
+        raise anatomy.refuse("a quantised cache")
+    if unknown := kinds - set(_READABLE):
+        raise anatomy.refuse(f"a cache of {', '.join(sorted(unknown))}")
+    if getattr(cache, "offloading", False):
+        raise anatomy.refuse("an offloaded cache")
+    if cache.get_seq_length(anatomy.attention_layers[0]) > 0:
+        raise anatomy.refuse("a prefilled cache: pass the whole conversation, with an empty cache or none")
+
+
+def stored(cache: Any, layer: int, length: int, rows: Tensor | None) -> tuple[Tensor, Tensor, int]:
+    """Keys and values of a cache that has seen `length` tokens, and the first column that it still holds."""
+    keys, values = cache.layers[layer].keys, cache.layers[layer].values
+    count, chosen = min(length, keys.shape[2]), slice(None) if rows is None else rows
+    return keys[chosen, :, :count], values[chosen, :, :count], length - count
+
+
+def fork_states(anatomy: Anatomy, cache: Any, rows: Tensor | None) -> Any:
+    """A cache with copies of the recurrent layers' states, and no keys."""
+    fork = copy.copy(cache)
+    fork.layers = [
+        cache_utils.DynamicLayer() if index in anatomy.attention_layers else copy.deepcopy(layer)
+        for index, layer in enumerate(cache.layers)
+    ]
+    if rows is not None:
+        fork.reorder_cache(rows)
+    return fork
+
+
+class CacheGuard:
+    """Tells whether a cache still holds what one `generate` call left in it."""
+
+    def __init__(self, anatomy: Anatomy, cache: Any, prompt_length: int) -> None:
+        """Made after the prefill."""
+        self._cache = cache
+        self._layers = [cache.layers[index] for index in anatomy.attention_layers]
+        self._column = prompt_length - 1
+        # Tensors made in inference mode count no versions, so also keep values that depend on the whole prompt.
+        self._witness = self._read_witness().clone()
+        self._versions: list[tuple[int, int]] | None = None
+
+    def _read_witness(self) -> Tensor:
+        full = [layer for layer in self._layers if not layer.is_sliding]
+        # The whole of the first row, since beam search only ever swaps it for a row with the same prompt.
+        return full[-1].values[0, :, self._column] if full else torch.empty(0)
+
+    def _read_versions(self) -> list[tuple[int, int]]:
+        tensors = [x for layer in self._layers for x in (layer.keys, layer.values) if x is not None]
+        return [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in tensors]
+
+    def close(self) -> None:
+        """Called once `generate` has returned."""
+        self._versions = self._read_versions()
+
+    def check(self, lengths: set[int]) -> None:
+        intact = (
+            self._versions in (None, self._read_versions())
+            and int(self._layers[0].get_seq_length()) in lengths
+            and torch.allclose(self._read_witness(), self._witness, rtol=1e-2, atol=1e-2, equal_nan=True)
+        )
+        if not intact:
+            raise InputError("the cache has changed since generate() returned: call answers() before reusing it")

@@ -1,0 +1,214 @@
+"""Watching one `generate` call. Between the prefill and the end, nothing here waits for the device."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaList
+
+from uqkernels import ops
+from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.hf.backend import TAP, Call
+from uqkernels.hf.models.anatomy import CACHE, Anatomy
+from uqkernels.hf.observe import caches, compiled, hooks
+from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec, sum_states
+from uqkernels.hf.observe.prompt import PrefillTap, RecordedPrompt, read_prompt
+
+_VISUAL_INPUTS = ("pixel_values", "pixel_values_videos", "image_hidden_states", "mm_encoder_outputs")
+_MASS_STEP = 1024  # the mass buffer's length is a multiple of this, so that its shape seldom changes
+
+
+class _DecodeTap:
+    """Has the watched layers add a decode step's attention to one buffer."""
+
+    def __init__(self, watch: CaptureSpec, mass: Tensor) -> None:
+        self.watch, self.mass = watch, mass
+
+    def attend(self, call: Call) -> Tensor:
+        if call.layer not in self.watch.layers:
+            return call.run()
+        if isinstance(call.mask, Tensor):
+            raise UnsupportedError("cannot score a decode step that has a custom attention mask")
+        return call.run(self.watch.slots(self.mass, call.layer, call.mask.offset, call.k.shape[2]))
+
+
+class _Criteria(StoppingCriteriaList):
+    """The caller's stopping criteria, which also report each step's tokens and why a row stops."""
+
+    def __init__(self, criteria: Sequence[Any], report: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        super().__init__(criteria)
+        self._report = report
+        limits = (MaxLengthCriteria, MaxTimeCriteria)
+        self._limits = StoppingCriteriaList(c for c in criteria if isinstance(c, limits))
+        self._endings = StoppingCriteriaList(c for c in criteria if not isinstance(c, limits))
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        ended = self._endings(input_ids, scores, **kwargs)
+        done = ended | self._limits(input_ids, scores, **kwargs)
+        self._report(input_ids, done, ended)
+        return done
+
+
+class Recorder:
+    """What one `generate` call showed. `trace.py` turns it into per-answer values."""
+
+    prompt: RecordedPrompt
+    seal: caches.CacheGuard
+    first_logits: Tensor  # [B, V], kept only where the answers must be read again
+    body: AnswerTotals  # over each answer's rows but its last
+    last: AnswerTotals  # the last row's, where generation fed that token
+
+    def __init__(self, model: Any, anatomy: Anatomy, watch: CaptureSpec, prefill_only: bool = False) -> None:
+        self.anatomy, self.watch, self.prefill_only = anatomy, watch, prefill_only
+        self.after_step: Callable[[], None] | None = None  # called once a step's tokens are recorded
+        self.started = False
+        self.forwards = 0
+        self.beams = 1
+        self.prompt_states: Tensor | None = None
+        # One entry per step, [B] each: the token, whether it is part of its answer, and whether it ends it.
+        self.tokens: list[Tensor] = []
+        self.alive: list[Tensor] = []
+        self.ended: list[Tensor] = []
+        self.stats: list[ops.TokenStats] = []
+        # Beam search only: (prompt index, answer) of every candidate that stopped, and whether it ended.
+        self.finished: dict[tuple[int, tuple[int, ...]], bool] = {}
+        self._buffers = compiled.buffers(model, anatomy)
+        self._mass: Tensor | None = None
+        self._prefill: tuple[PrefillTap, Tensor, Tensor] | None = None
+        self._logits: Tensor | None = None
+        self._running: Tensor | None = None
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        try:
+            with hooks.observing(self.anatomy, self):
+                yield
+            if hasattr(self, "seal"):
+                self.seal.close()
+        finally:
+            self._release_mass()
+            self._prefill = self._logits = None
+
+    def on_start(self, original: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.started:
+            raise InputError("an observe block watches one generate() call: open a new block for each")
+        self.started = True
+        if generation_config.prefill_chunk_size is not None:
+            raise self.anatomy.refuse("chunked prefill (prefill_chunk_size)")
+        if torch.is_autocast_enabled(self.anatomy.model.device.type):
+            raise self.anatomy.refuse("autocast: load the model in the dtype that it should run in")
+        self.beams = generation_config.num_beams or 1
+        self.adapters = self.anatomy.adapters()
+        return _Criteria(original(generation_config, *args, **kwargs), self._on_tokens)
+
+    def on_assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
+        raise self.anatomy.refuse("assisted decoding (assistant_model, prompt lookup or early exit)")
+
+    def on_compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._buffers is None:
+            raise compiled.not_prepared()
+        return original(*args, **kwargs)
+
+    def on_inputs(self, original: Callable[..., Any], input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.started:  # the caller's own decoding loop
+            return original(input_ids, *args, **kwargs)
+        if self.forwards == 0:
+            tap: Any = self._start_prefill(input_ids, kwargs)
+        elif self.beams > 1:
+            return original(input_ids, *args, **kwargs)
+        else:
+            if input_ids.shape[1] != self.prompt.length + self.forwards or len(self.tokens) != self.forwards:
+                raise self.anatomy.refuse("a decoding loop that does not add one token a step")
+            tap = _DecodeTap(self.watch, self._mass_for(input_ids.shape[1]))
+        if kwargs.get("attention_mask") is None and kwargs[CACHE].is_compileable:
+            # Given no mask, transformers 5.17 builds it inside the compiled step, where a window cannot be read.
+            kwargs["attention_mask"] = torch.ones_like(input_ids)
+        inputs = {**original(input_ids, *args, **kwargs), TAP: tap}
+        if self.watch.detail:
+            inputs["output_hidden_states"] = True
+        return inputs
+
+    def _start_prefill(self, input_ids: Tensor, kwargs: dict[str, Any]) -> PrefillTap:
+        caches.check_usable(self.anatomy, kwargs.get(CACHE))
+        if input_ids.shape[1] == 0:
+            raise self.anatomy.refuse("inputs_embeds alone: input_ids are needed to find the image tokens")
+        ids = input_ids.to(self.anatomy.model.device)
+        mask = kwargs.get("attention_mask")
+        present = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device, torch.bool)
+        if present.shape != ids.shape:
+            raise self.anatomy.refuse("an attention mask that does not match input_ids token for token")
+        if not present[:, -1].all():
+            raise InputError(
+                "the batch is padded on the right, after which generate() gives wrong tokens: "
+                'use padding_side="left", or uq.generate, which takes either'
+            )
+        has_pixels = any(kwargs.get(name) is not None and len(kwargs[name]) for name in _VISUAL_INPUTS)
+        if has_pixels and not torch.isin(ids, ids.new_tensor(self.anatomy.image_tokens)).any():
+            raise self.anatomy.refuse("an image that has no tokens of its own in input_ids")
+        self._prefill = (PrefillTap(), ids, present)
+        return self._prefill[0]
+
+    def _mass_for(self, columns: int) -> Tensor:
+        """A zeroed buffer that covers a step's keys: `columns`, or all the slots of a static cache."""
+        if self._mass is None or self._mass.shape[-1] < columns:
+            self._release_mass()
+            layers = (self.prompt.cache.layers[index] for index in self.watch.layers)
+            keys = max(columns, *(getattr(layer, "max_cache_len", 0) for layer in layers))
+            shape = self.watch.mass_shape(self.anatomy, len(self.prompt.ids), keys + -keys % _MASS_STEP)
+            device = self.prompt.ids.device
+            self._mass = (self._buffers or compiled.Buffers()).take(shape, device)
+        return self._mass
+
+    def _release_mass(self) -> None:
+        if self._mass is not None and self._buffers is not None:
+            self._buffers.give_back(self._mass)
+        self._mass = None
+
+    def on_outputs(self, original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._prefill is not None:
+            self._end_prefill(outputs, *self._prefill)
+            self._prefill = None
+        elif self._mass is not None and self._running is not None:
+            fed = self.alive[-1]
+            states = sum_states(outputs.hidden_states, fed[:, None]) if self.watch.detail else None
+            step = AnswerTotals(self._mass[..., : self.prompt.length], states)
+            self.body = self.body.plus(step, self._running)
+            self.last = self.last.plus(step, fed ^ self._running)
+            self._mass.zero_()
+        if self.started:
+            self._logits = outputs.logits[:, -1]
+            self.forwards += 1
+        return original(outputs, *args, **kwargs)
+
+    def _end_prefill(self, outputs: Any, tap: PrefillTap, ids: Tensor, present: Tensor) -> None:
+        anatomy, cache = self.anatomy, outputs[CACHE]
+        self.prompt = read_prompt(anatomy, tap, ids, present, cache, own=self._buffers is not None)
+        self.seal = caches.CacheGuard(anatomy, cache, ids.shape[1])
+        shape = self.watch.mass_shape(anatomy, *ids.shape)
+        self.body = self.last = AnswerTotals(torch.zeros(shape, dtype=torch.float32, device=ids.device))
+        self._running = torch.ones_like(present[:, 0])
+        if self.beams > 1 or self.prefill_only:
+            self.first_logits = outputs.logits[:, -1].clone()
+        if self.watch.detail and self.watch.prompt_layer is not None:
+            self.prompt_states = outputs.hidden_states[self.watch.prompt_layer].clone()
+
+    def _on_tokens(self, input_ids: Tensor, done: Tensor, ended: Tensor) -> None:
+        if self._logits is None or self._running is None:
+            raise self.anatomy.refuse("a decoding loop other than greedy search, sampling or beam search")
+        if self.beams > 1:  # beam search waits for the device at every step anyway
+            candidates = len(input_ids) * self.beams // len(self.prompt.ids)
+            for row in done.nonzero()[:, 0].tolist():
+                answer = tuple(input_ids[row, self.prompt.length :].tolist())
+                self.finished[row // candidates, answer] = bool(ended[row])
+            return
+        device = self._running.device
+        token = input_ids[:, -1].to(device, copy=True)
+        self.tokens.append(token)
+        self.alive.append(self._running)
+        self.ended.append(ended.to(device))
+        self.stats.append(ops.token_stats(self._logits, token))
+        self._running, self._logits = self._running & ~done.to(device), None
+        if self.after_step is not None:
+            self.after_step()
