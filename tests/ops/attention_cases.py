@@ -43,7 +43,7 @@ def _fresh_mass(q, k, options, per_head):
     return rand(len(q), q.shape[1], keys, seed=5) if per_head else rand(len(q), keys, seed=5)
 
 
-def _assert_mass(got, start, exact, plain):
+def assert_mass(got, start, exact, plain):
     if got.dim() == 2:
         exact, plain = exact.sum(1), plain.sum(1)
     assert_accurate(got, start + exact, start + plain, "mass")
@@ -62,7 +62,7 @@ def check_attention(backend, q, k, v, *, mass="summed", layout=torch.clone, **op
     assert_accurate(out, exact[0], plain[0], "out")
     assert_accurate(lse, exact[1], single[1], "lse")
     if mass:
-        _assert_mass(got_mass, start, exact[2], single[2])
+        assert_mass(got_mass, start, exact[2], single[2])
     return out, lse
 
 
@@ -72,7 +72,7 @@ def check_attention_mass(backend, q, k, v, *, mass="summed", layout=torch.clone,
     got = layout(start)
     _, lse, exact = oracle.attention(q, k, v, torch.float64, **options)
     backend("attention_mass", q, k, layout(lse.float()), got, **options)
-    _assert_mass(got, start, exact, oracle.attention(q, k, v, torch.float32, **options)[2])
+    assert_mass(got, start, exact, oracle.attention(q, k, v, torch.float32, **options)[2])
 
 
 both_ops = pytest.mark.parametrize("check", [check_attention, check_attention_mass], ids=["fused", "from_lse"])

@@ -69,6 +69,49 @@ def attention(q, k, v, dtype, *, scale=None, row_weight=None, softcap=None, sink
     return out, lse, mass
 
 
+def packed_seen(
+    q, k_cache, *, row_starts, sequence, prefix_len, key_mask=None, row_mask=None, positions=None, window=None,
+    block_table=None, **_,
+):  # fmt: skip
+    """For each row that is in a segment: (segment, its cached sequence, the slots it sees, the rows it sees)."""
+    keys, batch = key_count(k_cache, block_table), len(k_cache if block_table is None else block_table)
+    starts = [min(max(start, 0), len(q)) for start in row_starts.tolist()]
+    seen = {}
+    for s, (b, prefix) in enumerate(zip(sequence.tolist(), prefix_len.tolist(), strict=True)):
+        prefix, rows = min(max(prefix, 0), keys), range(starts[s], starts[s + 1])
+        shown = [True] * keys if key_mask is None else key_mask[s].tolist()
+        slots = [j for j in range(prefix) if shown[j] and 0 <= b < batch]
+        if block_table is not None:
+            slots = [j for j in slots if 0 <= block_table[b, j // k_cache.shape[1]] < len(k_cache)]
+        own = [j for j in rows if row_mask is None or row_mask[j]]
+        position = {i: prefix + i - starts[s] if positions is None else int(positions[i]) for i in rows}
+        for i in rows:
+            oldest = -math.inf if window is None else position[i] - window + 1
+            seen[i] = s, b, [j for j in slots if j >= oldest], [j for j in own if j <= i and position[j] >= oldest]
+    return seen
+
+
+def packed_attention(q, k, v, k_cache, v_cache, dtype, *, scale=None, softcap=None, sinks=None, mass_rows=None, **rest):
+    """out [T, H, D], lse [T, H] and mass [G, H, N]: `attention` for one row at a time, over the keys that it sees."""
+    table, seen = rest.get("block_table"), packed_seen(q, k_cache, **rest)
+    out, lse = torch.zeros(q.shape, dtype=dtype), torch.zeros(q.shape[:2], dtype=dtype)
+    by_row = torch.zeros(*q.shape[:2], key_count(k_cache, table), dtype=dtype)
+    for i in range(len(q)):
+        _, b, slots, rows = seen.get(i, (None, None, [], []))
+        keys, values = (x[rows].transpose(0, 1) for x in (k, v))
+        if slots:
+            keys = torch.cat([_take(k_cache, b, torch.tensor(slots), table), keys], dim=1)
+            values = torch.cat([_take(v_cache, b, torch.tensor(slots), table), values], dim=1)
+        one = attention(q[None, i, :, None], keys[None], values[None], dtype, scale=scale, softcap=softcap, sinks=sinks)
+        out[i], lse[i], by_row[i, :, slots] = one[0][0, :, 0], one[1][0, :, 0], one[2][0, :, : len(slots)]
+    spans = list(itertools.pairwise(rest["row_starts"].tolist())) if mass_rows is None else mass_rows.tolist()
+    mass = torch.zeros(len(spans), *by_row.shape[1:], dtype=dtype)
+    for line, (start, stop) in zip(mass, spans, strict=True):
+        if (first := max(start, 0)) in seen:
+            line += by_row[[i for i in seen if first <= i < stop and seen[i][0] == seen[first][0]]].sum(0)
+    return out, lse, mass
+
+
 def token_stats(logits, targets):
     """entropy, logprob and logsumexp of [R, V], in the logits' dtype."""
     lse = logits.logsumexp(1)

@@ -14,7 +14,7 @@ from torch import Tensor
 from uqkernels.errors import InputError
 from uqkernels.ops import _library
 from uqkernels.ops._dispatch import check_name
-from uqkernels.ops._options import AttentionOptions
+from uqkernels.ops._options import AttentionOptions, PackedOptions
 
 __all__ = [
     "Reranked",
@@ -23,6 +23,7 @@ __all__ = [
     "attention_mass",
     "beam_rerank",
     "linear_token_stats",
+    "packed_attention",
     "token_stats",
     "topk_mask",
 ]
@@ -139,6 +140,67 @@ def attention_mass(
         window, positions, softcap, _float32(sinks), block_table,
     )  # fmt: skip
     _library.attention_mass(backend, _constant(q), _constant(k), _constant(lse), *options)
+
+
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    row_starts: Tensor,
+    sequence: Tensor,
+    prefix_len: Tensor,
+    max_rows: int | None = None,
+    key_mask: Tensor | None = None,
+    row_mask: Tensor | None = None,
+    positions: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
+    mass: Tensor | None = None,
+    mass_rows: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Attention for many continuations of cached sequences at once, with no padding and no copy of the cache.
+
+    A segment is a run of new tokens that continues a prefix of one cached sequence. The T rows of all S
+    segments lie end to end. Each row attends, under one softmax, to the visible keys of its segment's prefix
+    and to its segment's rows up to itself.
+
+    Args:
+        q: [T, H, D].
+        k, v: [T, Hkv, D], the rows' own keys and values. H is a multiple of Hkv.
+        k_cache, v_cache: [B, Hkv, N, D], or [pages, page_size, Hkv, D] with `block_table`. They are only read.
+        row_starts: int32 [S + 1], never decreasing. Segment s has rows `row_starts[s]` to `row_starts[s + 1]`.
+        sequence: int32 [S], the cached sequence that each segment continues. Segments may share one.
+        prefix_len: int32 [S], how many of that sequence's first slots the segment sees.
+        max_rows: the most rows in one segment, T by default. It is a hint that helps a GPU choose its tiles.
+        key_mask: bool [S, N]. False hides a cached key from a segment, and the key may then hold anything.
+        row_mask: bool [T]. False hides a row's own key from every row, itself included.
+        positions: int32 [T], each row's position for `window`. By default the rows are numbered from
+            `prefix_len`. The position of a cached key is its slot.
+        scale, window, softcap, sinks, block_table: as in `attention`.
+        mass: float32 [G, N] (summed over heads) or [G, H, N]. The probability that the rows give to each
+            cached key is added to it in place.
+        mass_rows: int32 [G, 2]. Line g of `mass` sums the rows from `mass_rows[g, 0]` up to `mass_rows[g, 1]`,
+            which lie in one segment. Spans may overlap or be empty. By default each segment has one line.
+        return_lse: also return the log-sum-exp, float32 [T, H].
+
+    Returns:
+        `out` [T, H, D], contiguous, or `(out, lse)`. A row that sees no key, or is in no segment, gives zeros.
+    """
+    check_name(backend)
+    options = PackedOptions(
+        _scale(q, scale), row_starts, sequence, prefix_len, max_rows, key_mask, row_mask, positions,
+        window, softcap, _float32(sinks), block_table, mass, mass_rows,
+    )  # fmt: skip
+    out, lse = _library.packed_attention(backend, *map(_constant, (q, k, v, k_cache, v_cache)), *options)
+    return (out, lse) if return_lse else out
 
 
 def topk_mask(scores: Tensor, eligible: Tensor, ratio: float, *, backend: str | None = None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.errors import InputError
-from uqkernels.ops._options import AttentionOptions, key_shape
+from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -36,39 +36,81 @@ def _softcap(softcap: float | None) -> None:
         raise InputError(f"softcap must be positive and finite, not {softcap}")
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor | None, o: AttentionOptions) -> None:
-    _leading("q", q, "B", "H", "Q", "D")
-    batch, heads, rows, size = q.shape
-    if o.block_table is None:
-        _leading("k", k, "B", "Hkv", "N", "D")
+def _length(x: Tensor, dim: int = 0) -> int:
+    """The size that `x` implies for the other arguments. `_matches` then refuses a wrong number of dimensions."""
+    return x.shape[dim] if x.dim() else 1
+
+
+def _cache(
+    q: Tensor, k: Tensor, v: Tensor | None, block_table: Tensor | None, batch: int, names: tuple[str, str]
+) -> tuple[int, int]:
+    """Check a dense or paged cache of `batch` sequences against `q` [_, H, ..., D], and return (Hkv, N)."""
+    heads, size = q.shape[1], q.shape[-1]
+    if block_table is None:
+        _leading(names[0], k, "B", "Hkv", "N", "D")
     else:
-        _leading("k", k, "pages", "page_size", "Hkv", "D")
-        blocks = o.block_table.shape[-1] if o.block_table.dim() else 1
-        _matches("block_table", o.block_table, q, torch.int32, (batch, blocks))
-    kv_shape = (batch if o.block_table is None else k.shape[0], k.shape[1], k.shape[2], size)
-    _matches("k", k, q, q.dtype, kv_shape)
-    _matches("v", v, q, q.dtype, kv_shape)
-    kv_heads, keys = key_shape(k, o.block_table)
+        _leading(names[0], k, "pages", "page_size", "Hkv", "D")
+        _matches("block_table", block_table, q, torch.int32, (batch, _length(block_table, -1)))
+    shape = (batch if block_table is None else k.shape[0], k.shape[1], k.shape[2], size)
+    _matches(names[0], k, q, q.dtype, shape)
+    _matches(names[1], v, q, q.dtype, shape)
+    kv_heads, keys = key_shape(k, block_table)
     if kv_heads == 0 or heads % kv_heads:
-        raise InputError(f"q's {heads} heads are not a multiple of k's {kv_heads}")
+        raise InputError(f"q's {heads} heads are not a multiple of {names[0]}'s {kv_heads}")
     if size == 0:
         raise InputError("the head size must be at least 1")
+    return kv_heads, keys
+
+
+def _mass(mass: Tensor | None, q: Tensor, lines: int, keys: int) -> None:
+    if mass is None:
+        return
+    _matches("mass", mass, q, torch.float32, (lines, keys), (lines, q.shape[1], keys))
+    steps = mass.stride()
+    if 0 in steps and mass.numel() and any(n > 1 for step, n in zip(steps, mass.shape, strict=True) if not step):
+        raise InputError("mass is added to in place, so it cannot be an expanded view")
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor | None, o: AttentionOptions) -> None:
+    _leading("q", q, "B", "H", "Q", "D")
+    batch, heads, rows, _ = q.shape
+    _, keys = _cache(q, k, v, o.block_table, batch, ("k", "v"))
     _matches("key_mask", o.key_mask, q, torch.bool, (batch, keys))
     _matches("kv_len", o.kv_len, q, torch.int32, (batch,))
-    _matches("mass", o.mass, q, torch.float32, (batch, keys), (batch, heads, keys))
+    _mass(o.mass, q, batch, keys)
     _matches("row_weight", o.row_weight, q, torch.float32, (batch, rows))
     _matches("positions", o.positions, q, torch.int32, (batch, keys))
     _matches("sinks", o.sinks, q, torch.float32, (heads,))
     _softcap(o.softcap)
-    steps = o.mass.stride() if o.mass is not None and o.mass.numel() else ()
-    if (
-        o.mass is not None
-        and 0 in steps
-        and any(n > 1 for step, n in zip(steps, o.mass.shape, strict=True) if not step)
-    ):
-        raise InputError("mass is added to in place, so it cannot be an expanded view")
     if o.window is not None and (o.window < 1 or not o.causal):
         raise InputError(f"window must be at least 1, with causal=True; got {o.window}, causal={o.causal}")
+
+
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, o: PackedOptions) -> None:
+    _leading("q", q, "T", "H", "D")
+    rows, heads, size = q.shape
+    batch = _length(k_cache if o.block_table is None else o.block_table)
+    kv_heads, keys = _cache(q, k_cache, v_cache, o.block_table, batch, ("k_cache", "v_cache"))
+    _matches("k", k, q, q.dtype, (rows, kv_heads, size))
+    _matches("v", v, q, q.dtype, (rows, kv_heads, size))
+    segments = _length(o.sequence)
+    _matches("sequence", o.sequence, q, torch.int32, (segments,))
+    _matches("row_starts", o.row_starts, q, torch.int32, (segments + 1,))
+    _matches("prefix_len", o.prefix_len, q, torch.int32, (segments,))
+    _matches("key_mask", o.key_mask, q, torch.bool, (segments, keys))
+    _matches("row_mask", o.row_mask, q, torch.bool, (rows,))
+    _matches("positions", o.positions, q, torch.int32, (rows,))
+    _matches("sinks", o.sinks, q, torch.float32, (heads,))
+    lines = segments if o.mass_rows is None else _length(o.mass_rows)
+    _matches("mass_rows", o.mass_rows, q, torch.int32, (lines, 2))
+    _mass(o.mass, q, lines, keys)
+    _softcap(o.softcap)
+    if o.mass is None and o.mass_rows is not None:
+        raise InputError("mass_rows was given without a mass to add to")
+    if o.window is not None and o.window < 1:
+        raise InputError(f"window must be at least 1, not {o.window}")
+    if o.max_rows is not None and o.max_rows < 0:
+        raise InputError(f"max_rows cannot be negative; got {o.max_rows}")
 
 
 def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:

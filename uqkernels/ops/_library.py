@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.ops import _checks, _dispatch
-from uqkernels.ops._options import AttentionOptions, key_shape
+from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
 
 _LIBRARY = torch.library.Library("uqkernels", "DEF")
 
@@ -20,6 +20,13 @@ _LIBRARY = torch.library.Library("uqkernels", "DEF")
 _OPTIONS = (
     "float scale, bool causal, Tensor? key_mask, Tensor? kv_len, Tensor(a!)? mass, Tensor? row_weight, "
     "int? window, Tensor? positions, float? softcap, Tensor? sinks, Tensor? block_table"
+)
+
+# In the order of `PackedOptions`.
+_PACKED_OPTIONS = (
+    "float scale, Tensor row_starts, Tensor sequence, Tensor prefix_len, SymInt? max_rows, Tensor? key_mask, "
+    "Tensor? row_mask, Tensor? positions, int? window, float? softcap, Tensor? sinks, Tensor? block_table, "
+    "Tensor(a!)? mass, Tensor? mass_rows"
 )
 
 _PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
@@ -58,6 +65,10 @@ def _attention_outputs(backend: str | None, q: Tensor, *_: Any) -> tuple[Tensor,
     batch, heads, rows, size = q.shape
     out = q.new_empty(batch, rows, heads, size).transpose(1, 2)
     return out, q.new_empty(batch, heads, rows, dtype=torch.float32)
+
+
+def _packed_outputs(backend: str | None, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
 def _stats_outputs(backend: str | None, x: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -101,6 +112,22 @@ def attention_mass(backend: str | None, q: Tensor, k: Tensor, lse: Tensor, *rest
     _checks.attention_mass(q, k, lse, options)
     if q.numel() and k.numel() and key_shape(k, options.block_table)[1]:
         _dispatch.run("attention_mass", backend, q, k, lse, options)
+
+
+@_operator(
+    f"(str? backend, Tensor q, Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, {_PACKED_OPTIONS})"
+    " -> (Tensor, Tensor)",
+    _packed_outputs,
+)
+def packed_attention(
+    backend: str | None, q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    options = PackedOptions(*rest)
+    _checks.packed_attention(q, k, v, k_cache, v_cache, options)
+    if q.numel() == 0 or options.sequence.numel() == 0:
+        out, lse = _packed_outputs(backend, q)
+        return out.zero_(), lse.fill_(-torch.inf) if options.sinks is None else lse.copy_(options.sinks)
+    return _dispatch.run("packed_attention", backend, q, k, v, k_cache, v_cache, options)
 
 
 @_operator("(str? backend, Tensor scores, Tensor eligible, float ratio) -> Tensor", _mask_output)

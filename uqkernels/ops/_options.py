@@ -24,6 +24,28 @@ class AttentionOptions(NamedTuple):
     block_table: Tensor | None = None  # int32 [B, blocks]; a page number out of range hides its keys
 
 
+class PackedOptions(NamedTuple):
+    """The keyword arguments of `ops.packed_attention`, for T rows in S segments and G lines of mass.
+
+    Shapes, dtypes and devices have been checked. Strides and the values inside the tensors have not.
+    """
+
+    scale: float
+    row_starts: Tensor  # int32 [S + 1], to be clamped to 0..T
+    sequence: Tensor  # int32 [S]; a number out of range hides the whole cache
+    prefix_len: Tensor  # int32 [S], to be clamped to 0..N
+    max_rows: int | None = None  # may affect the speed, and never the result's correctness
+    key_mask: Tensor | None = None  # bool [S, N]
+    row_mask: Tensor | None = None  # bool [T]
+    positions: Tensor | None = None  # int32 [T], read only with `window`
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None  # float32 [H]
+    block_table: Tensor | None = None  # int32 [B, blocks]; a page number out of range hides its keys
+    mass: Tensor | None = None  # float32 [G, N] or [G, H, N], added to in place
+    mass_rows: Tensor | None = None  # int32 [G, 2]; a span is cut at the end of its first row's segment
+
+
 def key_shape(k: Tensor, block_table: Tensor | None) -> tuple[int, int]:
     """(Hkv, N) of a plain or a paged cache."""
     if block_table is None:

@@ -45,6 +45,8 @@ def _warn_once() -> None:
 def unsupported(op: str, first: Tensor, *rest: object) -> str | None:
     if not first.is_cpu:
         return f"the tensors are on {first.device}"
+    if op == "packed_attention":
+        return "it has no kernel for it"
     if _C is None:
         _warn_once()
         return _missing

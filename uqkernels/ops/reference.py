@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, inf, nan
 
-from uqkernels.ops._options import AttentionOptions, key_shape
+from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
 
 
 def unsupported(op: str, *args: object) -> str | None:
@@ -58,11 +58,15 @@ def _visible(q: Tensor, k: Tensor, o: AttentionOptions) -> Tensor:
     return visible[:, None]
 
 
-def _scores(q: Tensor, k: Tensor, visible: Tensor, o: AttentionOptions) -> Tensor:
-    scores = q.float() @ _per_head(k, q.shape[1], o.block_table).mT * o.scale
+def _scaled(products: Tensor, visible: Tensor, o: AttentionOptions | PackedOptions) -> Tensor:
+    scores = products * o.scale
     if o.softcap is not None:
         scores = o.softcap * torch.tanh(scores / o.softcap)
     return scores.masked_fill(~visible, -inf)
+
+
+def _scores(q: Tensor, k: Tensor, visible: Tensor, o: AttentionOptions) -> Tensor:
+    return _scaled(q.float() @ _per_head(k, q.shape[1], o.block_table).mT, visible, o)
 
 
 def _probabilities(scores: Tensor, visible: Tensor, lse: Tensor) -> Tensor:
@@ -95,6 +99,71 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
 def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:
     visible = _visible(q, k, o)
     _add_mass(_probabilities(_scores(q, k, visible, o), visible, lse), visible, o)
+
+
+def _packed_visible(starts: Tensor, segment: Tensor, k_cache: Tensor, o: PackedOptions) -> Tensor:
+    """bool [T, N + T]: which slots of its cached sequence, and then which rows, each row sees."""
+    keys = key_shape(k_cache, o.block_table)[1]
+    row, slot = torch.arange(len(segment), device=starts.device), torch.arange(keys, device=starts.device)
+    prefix, sequence = o.prefix_len.long().clamp(0, keys)[segment], o.sequence[segment]
+    batch = len(k_cache if o.block_table is None else o.block_table)
+    cached = (slot < prefix[:, None]) & ((sequence >= 0) & (sequence < batch))[:, None]
+    if o.key_mask is not None:
+        cached = cached & o.key_mask[segment]
+    if o.block_table is not None and batch:
+        pages = o.block_table[sequence.clamp(0, batch - 1)]
+        cached = cached & ((pages >= 0) & (pages < len(k_cache))).repeat_interleave(k_cache.shape[1], dim=1)
+    own = (row >= starts[segment, None]) & (row <= row[:, None])
+    if o.row_mask is not None:
+        own = own & o.row_mask
+    visible = torch.cat([cached, own], dim=1) & ((row >= starts[0]) & (row < starts[-1]))[:, None]
+    if o.window is not None:
+        position = prefix + row - starts[segment] if o.positions is None else o.positions.long()
+        visible = visible & (position[:, None] - torch.cat([slot, position]) < o.window)
+    return visible
+
+
+def _mix(p: Tensor, visible: Tensor, values: Tensor) -> Tensor:
+    """`p @ values`, in which a value that is not finite spoils only the rows that see it."""
+    broken = ~values.isfinite()
+    return (p @ values.masked_fill(broken, 0)).masked_fill(visible.float() @ broken.float() > 0, nan)
+
+
+@_in_float32
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, o: PackedOptions
+) -> tuple[Tensor, Tensor]:
+    """Every row is multiplied with every cached sequence and keeps its own, so no index is read on the host."""
+    rows, heads, _ = q.shape
+    keys = key_shape(k_cache, o.block_table)[1]
+    batch = len(k_cache if o.block_table is None else o.block_table) if k_cache.numel() else 0
+    row, starts = torch.arange(rows, device=q.device), o.row_starts.long().clamp(0, rows)
+    segment = (row[:, None] >= starts[1:-1]).sum(1)
+    sequence = o.sequence[segment, None]
+    visible = _packed_visible(starts, segment, k_cache, o)
+
+    def cached(x: Tensor, b: int) -> Tensor:
+        one = (x[b : b + 1], None) if o.block_table is None else (x, o.block_table[b : b + 1])
+        return _per_head(one[0], heads, one[1])[0]
+
+    queries, own_k, own_v = (_per_head(x.transpose(0, 1)[None], heads, None)[0] for x in (q, k, v))
+    products = queries.new_zeros(heads, rows, keys)
+    for b in range(batch):
+        products = torch.where(sequence == b, queries @ cached(k_cache, b).mT, products)
+    scores = _scaled(torch.cat([products, queries @ own_k.mT], dim=2), visible, o)
+    lse = scores.logsumexp(-1)
+    if o.sinks is not None:
+        lse = torch.logaddexp(lse, o.sinks[:, None])
+    p = _probabilities(scores, visible, lse)
+    out = _mix(p[..., keys:], visible[:, keys:], own_v)
+    for b in range(batch):
+        out = torch.where(sequence == b, out + _mix(p[..., :keys], visible[:, :keys], cached(v_cache, b)), out)
+    if o.mass is not None:
+        first, stop = (starts[:-1], starts[1:]) if o.mass_rows is None else o.mass_rows.long().clamp(0, rows).unbind(1)
+        summed = (row >= first[:, None]) & (row < stop[:, None]) & (first[:, None] >= starts[segment])
+        lines = _mix(summed.float(), summed, p[..., :keys])
+        o.mass.add_(lines.transpose(0, 1) if o.mass.dim() == 3 else lines.sum(0))
+    return out.transpose(0, 1).contiguous().to(q.dtype), lse.T.contiguous()
 
 
 def topk_mask(scores: Tensor, eligible: Tensor, ratio: float) -> Tensor:

@@ -33,6 +33,8 @@ _MAX_HEAD_SIZE = 256
 def unsupported(op: str, first: Tensor, *_: Any) -> str | None:
     if not first.is_cuda and not (INTERPRETED and first.is_cpu):
         return f"the tensors are on {first.device}; it needs a GPU, or CPU tensors with TRITON_INTERPRET=1"
+    if op == "packed_attention":
+        return "it has no kernel for it"
     if chip(first.device).capability < 80:
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
     if op in ("attention", "attention_mass") and first.shape[-1] > _MAX_HEAD_SIZE:
