@@ -8,7 +8,7 @@ from uqkernels.baselines.batch import full_watch
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.observe import trace as tracing
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.vauq.calibration import probe_features
+from uqkernels.vauq.scoring import probe_features
 
 
 def stock_pass(family, seed, count, answer):
@@ -40,10 +40,10 @@ def test_sums_match_the_stock_model(family, given):
             ends = [int(free[0, 0]), int(free[2, 2])]
             output = model.generate(**inputs, max_new_tokens=5, do_sample=False, eos_token_id=ends)
         trace = tracing.trace_generation(recorder, output)
-    assert len(set(trace.passes.lengths.tolist())) > 1
+    assert len(set(trace.lengths.tolist())) > 1
 
-    for row, length in enumerate(trace.passes.lengths.tolist()):
-        prompt, attention, states = stock_pass(family, row, counts[row], trace.passes.tokens[row, :length].tolist())
+    for row, length in enumerate(trace.lengths.tolist()):
+        prompt, attention, states = stock_pass(family, row, counts[row], trace.tokens[row, :length].tolist())
         image = trace.prompt.is_image[row, -prompt:]
         close = {"rtol": 1e-3, "atol": 1e-4}
         torch.testing.assert_close(trace.prompt_states[row, -prompt:], states[watch.prompt_layer, :prompt], **close)

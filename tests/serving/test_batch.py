@@ -20,7 +20,7 @@ from uqkernels.serving.protocol import Wanted
 from uqkernels.serving.scoring import Scoring
 from uqkernels.serving.settings import Settings
 from uqkernels.serving.worker import Generation
-from uqkernels.vauq.answer import score_trace
+from uqkernels.vauq.scoring import score_trace
 
 pytestmark = pytest.mark.smoke
 

@@ -11,8 +11,9 @@ from PIL import Image
 import uqkernels as uq
 from tests import tiny
 from tests.serving.servers import data_url, photo, png, question, serve, stand_in, wait_until
+from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import Turn
-from uqkernels.vauq.calibration import SETTINGS, Calibration, describe_model
+from uqkernels.vauq.calibration import SETTINGS, Calibration
 
 SCORES = ("vauq", "entropy", "image_information")
 KEY = {"Authorization": "Bearer secret"}

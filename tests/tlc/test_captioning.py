@@ -8,7 +8,8 @@ import torch
 import uqkernels as uq
 from tests import tiny
 from tests.tlc import captioners
-from uqkernels.hf.models.captioner import Captioner, fingerprint
+from uqkernels.hf.models.captioner import Captioner
+from uqkernels.hf.models.fingerprints import sign_fingerprint
 from uqkernels.tlc import Estimator
 
 TOKENIZER = captioners.tokenizer()
@@ -113,7 +114,7 @@ def test_when_no_beam_passes_and_when_a_beam_has_no_concept():
 
 def test_an_estimator_knows_its_captioner():
     model, own = tiny.build(), estimator("llava")
-    own.captioner = {"name": "tiny", "fingerprint": fingerprint(model)}
+    own.captioner = {"name": "tiny", "fingerprint": sign_fingerprint(model)}
     own.check_captioner(tiny.build(dtype=torch.bfloat16))
     model.lm_head.weight.data.neg_()
     with pytest.raises(uq.InputError, match="belongs to tiny"):
@@ -157,4 +158,4 @@ def test_smolvlm_finds_transformers_beams_and_sees_the_image():
     assert [beam.score for beam in result.beams] == pytest.approx(stock.sequences_scores.tolist(), abs=1e-3)
     assert red.word("red") > 10 * blue.word("blue")
     # Estimators are bound to this value, under every supported version of transformers.
-    assert fingerprint(model) == "c7aa5111109369b183ce89a1de78ea2e"
+    assert sign_fingerprint(model) == "c7aa5111109369b183ce89a1de78ea2e"

@@ -65,7 +65,7 @@ class Batch:
         with recorder.attached():
             output = model.generate(**self.inputs(), max_new_tokens=self.max_new_tokens, do_sample=False, num_beams=1)
         self._trace = tracing.trace_generation(recorder, output)
-        tokens, lengths = self._trace.passes.tokens.tolist(), self._trace.passes.lengths.tolist()
+        tokens, lengths = self._trace.tokens.tolist(), self._trace.lengths.tolist()
         self.token_ids = [ids[:length] for ids, length in zip(tokens, lengths, strict=True)]
 
     def text(self, token_ids: Sequence[int]) -> str:
@@ -91,7 +91,7 @@ class Batch:
 
     def mean(self, per_token: Tensor) -> Tensor:
         """[B, T] to [B]: the mean over each answer's tokens."""
-        return token_mean(per_token, self.trace.passes.lengths)
+        return token_mean(per_token, self.trace.lengths)
 
     def sums(self, exact: bool = True) -> AnswerTotals:
         """Attention [B, layers, H, P] and states [B, depth + 1, hidden], summed over each answer's rows."""

@@ -23,9 +23,9 @@ def _vauq(batch: Batch, masked: Tensor, rows: Sequence[int] | slice = slice(None
 def _entropy_with(batch: Batch, images: dict[int, list[Image.Image]]) -> Tensor:
     """The mean entropy of some rows' answers, read after other images."""
     inputs = batch.loaded.prompts(list(images.values()), [batch.questions[row].text for row in images])
-    recorder = tracing.record_prompts(batch.loaded.model, batch.trace.passes.anatomy, inputs, CaptureSpec(()))
+    recorder = tracing.record_prompts(batch.loaded.model, batch.trace.anatomy, inputs, CaptureSpec(()))
     trace = tracing.read_answers(recorder, [batch.token_ids[row] for row in images])
-    return token_mean(trace.entropy, trace.passes.lengths)
+    return token_mean(trace.entropy, trace.lengths)
 
 
 def blank_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:

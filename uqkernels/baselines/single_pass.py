@@ -22,7 +22,7 @@ class Perplexity:
     name = "perplexity"
 
     def __call__(self, batch: Batch) -> list[float]:
-        return perplexity(batch.trace.logprob, batch.trace.passes.lengths).tolist()
+        return perplexity(batch.trace.logprob, batch.trace.lengths).tolist()
 
 
 def svar(mass: Tensor, is_image: Tensor, lengths: Tensor) -> Tensor:
@@ -41,9 +41,9 @@ class SVAR:
 
     def __call__(self, batch: Batch) -> list[float]:
         trace = batch.trace
-        layers = svar_layers(trace.passes.anatomy.depth)
-        chosen = [index for index, layer in enumerate(trace.watch.layers) if layer in layers]
-        return svar(batch.sums().mass[:, chosen], trace.prompt.is_image, trace.passes.lengths).tolist()
+        layers = svar_layers(trace.anatomy.depth)
+        chosen = [index for index, layer in enumerate(trace.spec.layers) if layer in layers]
+        return svar(batch.sums().mass[:, chosen], trace.prompt.is_image, trace.lengths).tolist()
 
 
 def contextual_lens(answer: Tensor, prompt: Tensor, is_image: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class ContextualLens:
     def __call__(self, batch: Batch) -> list[float]:
         trace, states = batch.trace, batch.sums().states
         assert states is not None and trace.prompt_states is not None
-        answer = states[:, trace.watch.prompt_layer]  # a sum has the mean's direction
+        answer = states[:, trace.spec.prompt_layer]  # a sum has the mean's direction
         return contextual_lens(answer, trace.prompt_states, trace.prompt.is_image).tolist()
 
 
@@ -79,4 +79,4 @@ class ChainOfEmbeddings:
     def __call__(self, batch: Batch) -> list[float]:
         states = batch.sums().states
         assert states is not None
-        return chain_of_embeddings(states / batch.trace.passes.lengths[:, None, None]).tolist()
+        return chain_of_embeddings(states / batch.trace.lengths[:, None, None]).tolist()

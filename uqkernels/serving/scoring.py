@@ -8,16 +8,15 @@ from uqkernels.errors import InputError
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.observe import trace
-from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.protocol import ApiError, Wanted
 from uqkernels.serving.settings import Settings
 from uqkernels.vauq import api
-from uqkernels.vauq.answer import Answer, score_trace
-from uqkernels.vauq.config import resolve
+from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.parts import Parts
+from uqkernels.vauq.scoring import ScoringPlan
 
 _SCORES = ("vauq", "entropy", "image_information")
 _PER_TOKEN = ("token_ids", "token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob")
@@ -28,25 +27,21 @@ class Scoring:
     def __init__(self, loaded: LoadedModel, settings: Settings, metrics: Metrics) -> None:
         self._loaded, self._metrics, self.calibration = loaded, metrics, settings.calibration
         self._anatomy = examine(loaded.model)
-        if self.calibration is None:
-            self._config, layers = resolve(self._anatomy, settings.config)
-            self._watch = CaptureSpec(layers)
-        else:
-            self._config, self._watch = self.calibration.resolve(self._anatomy, settings.config)
+        self._plan = ScoringPlan.make(self._anatomy, settings.config, self.calibration)
 
     def check(self, wanted: Wanted | None) -> None:
         if wanted and wanted.abstain and (self.calibration is None or self.calibration.threshold is None):
             raise ApiError(400, "abstaining needs a server whose calibration has a threshold", "uncertainty.abstain")
 
     def recorder(self) -> Recorder:
-        return Recorder(self._loaded.model, self._anatomy, self._watch)
+        return Recorder(self._loaded.model, self._anatomy, self._plan.spec)
 
     def warm_up(self, inputs: Any) -> None:
-        api.generate(self._loaded.model, inputs, self._config, max_new_tokens=3, num_beams=1, disable_compile=True)
+        api.generate(self._loaded.model, inputs, self._plan.config, max_new_tokens=3, num_beams=1, disable_compile=True)
 
     def prefill(self, conversation: Conversation) -> Recorder:
         with self._metrics.seconds.labels("prefill").time():
-            return trace.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._watch)
+            return trace.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._plan.spec)
 
     def given(self, recorder: Recorder, answer_ids: list[int], wanted: Wanted) -> Uncertainty:
         """The score of an answer to the prompt that `prefill` ran."""
@@ -55,7 +50,7 @@ class Scoring:
     def of(self, make_trace: Callable[[], trace.Trace], wanted: Wanted) -> Uncertainty:
         with self._metrics.seconds.labels("scoring").time():
             made = make_trace()
-            (answer,) = score_trace(made, self._config) if self.calibration is None else self.calibration.score(made)
+            (answer,) = self._plan.score(made)
         return self._describe(answer, wanted)
 
     def failed(self, error: Exception, wanted: Wanted) -> Uncertainty:

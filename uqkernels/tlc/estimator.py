@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from uqkernels.errors import InputError
-from uqkernels.hf.models.captioner import fingerprint
 from uqkernels.hf.models.features import write_tensors
+from uqkernels.hf.models.fingerprints import sign_fingerprint
 
 _FORMAT, _VERSION = "uqkernels.tlc.estimator", "1"
 
@@ -101,7 +101,7 @@ class Estimator(nn.Module):
 
     def check_captioner(self, model: Any) -> None:
         """Refuse a model whose features the estimator was not trained on."""
-        if (expected := self.captioner.get("fingerprint")) and expected != fingerprint(model):
+        if (expected := self.captioner.get("fingerprint")) and expected != sign_fingerprint(model):
             raise InputError(
                 f"the estimator belongs to {self.captioner.get('name') or 'another captioner'}, "
                 "and this model has other weights"

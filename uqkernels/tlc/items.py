@@ -20,8 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 from uqkernels.errors import InputError
 from uqkernels.hf.branches import beams
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
-from uqkernels.hf.models.captioner import Captioner, fingerprint
-from uqkernels.hf.models.features import digest, write_tensors
+from uqkernels.hf.models.captioner import Captioner
+from uqkernels.hf.models.features import write_tensors
+from uqkernels.hf.models.fingerprints import digest, sign_fingerprint
 
 _VERSION = 1
 
@@ -123,7 +124,11 @@ class TrainingItems:
             raise InputError("there are no reference captions to train on")
         manifest: dict[str, Any] = {
             "format_version": _VERSION,
-            "captioner": {"name": model.name_or_path, "fingerprint": fingerprint(model), "prompt": captioner.prompt},
+            "captioner": {
+                "name": model.name_or_path,
+                "fingerprint": sign_fingerprint(model),
+                "prompt": captioner.prompt,
+            },
             "image settings": [loaded.resolution, loaded.system],
             "sample": digest([example.name for example in examples], references, steps),
             "images": [index for index, own in enumerate(steps) if own],

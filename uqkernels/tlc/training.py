@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
-from uqkernels.hf.models.features import digest
+from uqkernels.hf.models.fingerprints import digest
 from uqkernels.tlc.estimator import Estimator
 from uqkernels.tlc.items import Progress, TrainingItem, TrainingItems, silent
 

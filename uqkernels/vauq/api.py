@@ -2,44 +2,38 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.observe import compiled, trace
-from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.vauq.answer import Answer, score_trace
+from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, as_calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
+from uqkernels.vauq.scoring import ScoringPlan
 
 _Calibration = Calibration | str | os.PathLike[str] | None
-_Scoring = Callable[[trace.Trace], list[Answer]]
 
 
-def _plan(anatomy: Anatomy, config: VAUQConfig | None, calibration: _Calibration) -> tuple[CaptureSpec, _Scoring]:
-    """What to gather, and how it becomes answers."""
-    if calibration is not None:
-        fitted = as_calibration(calibration)
-        return fitted.resolve(anatomy, config)[1], fitted.score
-    resolved, layers = resolve(anatomy, config)
-    return CaptureSpec(layers), lambda gathered: score_trace(gathered, resolved)
+def _plan(anatomy: Anatomy, config: VAUQConfig | None, calibration: _Calibration) -> ScoringPlan:
+    return ScoringPlan.make(anatomy, config, None if calibration is None else as_calibration(calibration))
 
 
 class Observation:
     """What `observe` yields."""
 
-    def __init__(self, recorder: Recorder, scoring: _Scoring) -> None:
+    def __init__(self, recorder: Recorder, plan: ScoringPlan) -> None:
         self._recorder: Recorder | None = recorder
-        self._scoring = scoring
+        self._plan = plan
 
     def answers(self, output: Any) -> list[Answer]:
         """Score what `generate` returned, tensor or output object, and release the cache. Call it once."""
         if self._recorder is None:
             raise InputError("this observation is over: answers() works once, and not after a failed block")
-        answers = self._scoring(trace.trace_generation(self._recorder, output))
+        answers = self._plan.score(trace.trace_generation(self._recorder, output))
         self._recorder = None
         return answers
 
@@ -55,8 +49,8 @@ def observe(model: Any, config: VAUQConfig | None = None, *, calibration: _Calib
     With a `calibration`, or its file's path, each answer gets a `risk`, and the settings are the fitted ones.
     """
     anatomy = examine(model)
-    watch, scoring = _plan(anatomy, config, calibration)
-    run = Observation(Recorder(model, anatomy, watch), scoring)
+    plan = _plan(anatomy, config, calibration)
+    run = Observation(Recorder(model, anatomy, plan.spec), plan)
     assert run._recorder is not None
     try:
         with run._recorder.attached():
@@ -90,10 +84,10 @@ def score(
 ) -> list[Answer]:
     """Score given answers, one list of token ids for each prompt. No end token is added."""
     anatomy = examine(model)
-    watch, scoring = _plan(anatomy, config, calibration)
+    plan = _plan(anatomy, config, calibration)
     inputs = pad_left(inputs)
     answers = trace.check_answers(anatomy, answer_ids, len(inputs["input_ids"]))
-    return scoring(trace.read_answers(trace.record_prompts(model, anatomy, inputs, watch), answers))
+    return plan.score(trace.read_answers(trace.record_prompts(model, anatomy, inputs, plan.spec), answers))
 
 
 def prepare(model: Any, config: VAUQConfig | None = None) -> None:

@@ -1,51 +1,20 @@
-"""Applying a calibration, which turns what we see of an answer into the probability that it is wrong."""
+"""A calibration file, which turns an answer's scores into the probability that it is wrong. `scoring.py` applies it."""
 
 import json
 import math
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from uqkernels.errors import InputError
-from uqkernels.hf.models.anatomy import Anatomy, unwrap
-from uqkernels.hf.models.features import digest
-from uqkernels.hf.observe.capture_spec import CaptureSpec
-from uqkernels.hf.observe.trace import Trace
-from uqkernels.vauq.answer import Answer, score_trace
-from uqkernels.vauq.config import VAUQConfig, resolve
+from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.config import VAUQConfig
 
 FORMAT, VERSION = "uqkernels-calibration", 1
 # What a calibration fixes besides VAUQ's own settings. All but `weights` are options of the commands.
 SETTINGS = ("model", "revision", "weights", "dtype", "resolution", "system", "instruction")
 _ENTROPY_FLOOR = 1e-4
-
-
-def describe_model(model: Any) -> dict[str, str]:
-    """`dtype`, and `weights`: a hash of a few values of each parameter, which a copy or a new name keeps."""
-    model = unwrap(model)
-    flats = (weight.detach().reshape(-1) for weight in model.parameters())
-    sample = torch.cat([flat[:: len(flat) // 8 | 1].to(model.device, torch.float32) for flat in flats])
-    # Sorted, since transformers renames and reorders modules between versions.
-    return {"dtype": str(model.dtype).removeprefix("torch."), "weights": digest(sample.cpu().sort().values)}
-
-
-def layer_mass(trace: Trace, layers: range, exact: bool) -> Tensor:
-    """[B, P]: step 2's attention, from a trace that kept each layer and head apart."""
-    chosen = [index for index, layer in enumerate(trace.watch.layers) if layer in layers]
-    return trace.sums(exact).mass[:, chosen].sum((1, 2))
-
-
-def probe_features(trace: Trace, state_layer: int, exact: bool) -> tuple[Tensor, Tensor]:
-    """Means over each answer's rows: each head's attention to the image [B, layers * H], and a state [B, hidden]."""
-    mass, states = trace.sums(exact)
-    assert states is not None
-    rows = (trace.passes.lengths - int(not exact)).clamp(min=1)[:, None]
-    heads = (mass * trace.prompt.is_image[:, None, None]).sum(-1).flatten(1)
-    return heads / rows, states[:, state_layer] / rows
 
 
 def entropy_features(entropy: float, masked_entropy: float) -> list[float]:
@@ -131,45 +100,6 @@ class Calibration:
         if given is not None and given != fitted:
             raise self._conflict(name, fitted, given)
         return fitted
-
-    def resolve(self, anatomy: Anatomy, config: VAUQConfig | None) -> tuple[VAUQConfig, CaptureSpec]:
-        """Refuse another model or other settings, and say what scoring must gather."""
-        model = describe_model(anatomy.model)
-        self.adopt("dtype", model["dtype"])
-        if model["weights"] != self.settings["weights"]:
-            raise InputError(
-                f"the calibration was fitted to {self.settings['model']}, and this model has other weights"
-            )
-        if config is not None:
-            resolve(anatomy, config)
-            for name, value in vars(config).items():
-                self.adopt(name, value)
-        config, layers = resolve(anatomy, self.config)
-        if self.state_layer is not None and self.state_layer > anatomy.depth:
-            raise InputError(f"the calibration is damaged: this model has no layer {self.state_layer}")
-        probes = self.state_layer is not None
-        return config, CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)
-
-    def risks(self, trace: Trace, answers: list[Answer]) -> list[float]:
-        if self.state_layer is None:
-            features = torch.tensor([[answer.vauq] for answer in answers], dtype=torch.float64)
-        else:
-            entropies = [entropy_features(answer.entropy, answer.masked_entropy) for answer in answers]
-            seen = probe_features(trace, self.state_layer, self.config.replay == "exact")
-            features = torch.cat([torch.tensor(entropies, dtype=torch.float64), *(x.cpu() for x in seen)], 1)
-        if features.shape[1] != len(self.weights):
-            raise InputError(
-                f"the calibration is damaged: it has {len(self.weights)} weights for {features.shape[1]} features"
-            )
-        return (features @ features.new_tensor(self.weights) + self.bias).sigmoid().tolist()
-
-    def score(self, trace: Trace) -> list[Answer]:
-        """`score_trace` with a risk on each answer, for a trace gathered as `resolve` says."""
-        assert self.config.layers is not None
-        exact = self.config.replay == "exact"
-        mass = layer_mass(trace, self.config.layers, exact) if trace.watch.detail else None
-        answers = score_trace(trace, self.config, mass)
-        return [replace(a, risk=risk) for a, risk in zip(answers, self.risks(trace, answers), strict=True)]
 
 
 def as_calibration(calibration: "Calibration | str | os.PathLike[str]") -> Calibration:

@@ -3,10 +3,12 @@
 import math
 import numbers
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from uqkernels.errors import InputError
-from uqkernels.hf.models.anatomy import Anatomy, unwrap
+
+if TYPE_CHECKING:
+    from uqkernels.hf.models.anatomy import Anatomy
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def preset(model: Any, dataset: str = "vilp") -> VAUQConfig:
     name = dataset.lower().replace("-", "").replace(" ", "")
     if name not in DATASETS:
         raise InputError(f"there is no preset for {dataset!r}: choose from {', '.join(DATASETS)}")
-    config = getattr(unwrap(model), "config", model)
+    config = getattr(model, "config", model)
     depth = config.get_text_config(decoder=True).num_hidden_layers
     is_13b = (config.model_type, depth) == ("llava", _LLAVA_13B.depth)
     known = _LLAVA_13B if is_13b else _BY_FAMILY.get(config.model_type, _LLAVA_7B)
@@ -93,7 +95,7 @@ def check_depth(layers: range | None, depth: int) -> None:
         raise InputError(f"layers {layers.start} to {layers.stop} go beyond this model's {depth} layers")
 
 
-def resolve(anatomy: Anatomy, config: VAUQConfig | None) -> tuple[VAUQConfig, tuple[int, ...]]:
+def resolve(anatomy: "Anatomy", config: VAUQConfig | None) -> tuple[VAUQConfig, tuple[int, ...]]:
     """`config` with nothing left at None, and those of its layers that have attention to watch."""
     if config is not None and not isinstance(config, VAUQConfig):
         raise InputError(f"config must be a VAUQConfig, not {type(config).__name__}")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.vauq.answer import Answer, scores
+from uqkernels.vauq import formula
+from uqkernels.vauq.answer import Answer
 
 _MAX_JSON_DEPTH = 64
 _SEPARATORS = re.compile(r"[\s,:]*")
@@ -112,7 +113,8 @@ class Parts:
             [values[index] for index in tokens]
             for values in (answer.token_entropy, answer.token_masked_entropy, answer.token_logprob)
         )
-        own = scores(entropy, masked, answer.config)
+        assert answer.config.alpha is not None
+        own = formula.scores(entropy, masked, answer.config.alpha)
         return Part(self.text[start:stop], start, stop, tokens, **own, logprob=sum(logprob))
 
     def words(self) -> list[Part]:

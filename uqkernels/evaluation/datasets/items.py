@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels.baselines.batch import Box, Question
-from uqkernels.hf.models.features import digest
+from uqkernels.hf.models.fingerprints import digest
 from uqkernels.images import read_image
 
 LETTERS = string.ascii_uppercase

@@ -24,13 +24,16 @@ from uqkernels.evaluation.datasets.labels import is_correct
 from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.results import Row
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.hf.models.features import FeatureStore, digest
+from uqkernels.hf.models.features import FeatureStore
+from uqkernels.hf.models.fingerprints import describe_model, digest
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
 from uqkernels.vauq import heatmap
-from uqkernels.vauq.answer import Answer, score_trace
-from uqkernels.vauq.calibration import Calibration, describe_model, layer_mass, probe_features
+from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
+from uqkernels.vauq.scoring import ScoringPlan, layer_mass, probe_features, score_trace
+from uqkernels.vauq.scoring import risks as calibrated_risks
 
 _HEATMAP_SIDE = 320
 _Work = tuple[Item, Question, Sequence[int] | None, Row | None]  # the answer's ids, and an earlier row, if any
@@ -99,7 +102,7 @@ class Scorer:
         if calibration is None:
             self.grid = list(dict.fromkeys(grid))
         else:
-            self.grid = [calibration.resolve(anatomy, None)[0]]
+            self.grid = [ScoringPlan.make(anatomy, None, calibration).config]
         self.config = self.grid[0]
         self.state_layer = round(0.6 * anatomy.depth)
         self.settings = {
@@ -217,7 +220,7 @@ class Scorer:
             replay: [x.cpu().numpy() for x in probe_features(trace, self.state_layer, replay == "exact")]
             for replay in dict.fromkeys(config.replay for config in self.grid)
         }
-        risks = self.calibration and self.calibration.risks(trace, answers)
+        risks = self.calibration and calibrated_risks(self.calibration, trace, answers)
 
         rows = []
         for index, (item, question, text) in enumerate(zip(items, batch.questions, batch.answers, strict=True)):
@@ -254,7 +257,7 @@ class Scorer:
         assert self.config.layers is not None
         exact = self.config.replay == "exact"
         batch.sums(exact)
-        return score_trace(batch.trace, self.config, layer_mass(batch.trace, self.config.layers, exact))
+        return score_trace(batch.trace, self.config)
 
     def _masked_entropy(self, batch: Batch, config: VAUQConfig) -> list[float]:
         assert config.layers is not None and config.mask_ratio is not None
@@ -276,7 +279,7 @@ class Scorer:
         if question.boxes:
             mass = batch.sums().mass[index].mean(1)[:, prompt.is_image[index]].cpu() / len(answer.token_ids)
             found = box_attention(mass[:, : len(tokens[0])], tokens[0].float(), torch.tensor(question.boxes))
-            row["box_attention"] = found and {"layers": list(batch.trace.watch.layers), **found}
+            row["box_attention"] = found and {"layers": list(batch.trace.spec.layers), **found}
         if may_be_wrong:
             core = set(answer.core)
             positions = prompt.is_image[index, prompt.present[index]].nonzero()[:, 0].tolist()

@@ -153,7 +153,7 @@ class _Request:
         with self._phase("scoring"):
             trace = trace_generation(recorder, output)
             mass = trace.sums(exact=True).mass[:, None, None] / anatomy.text_config.num_attention_heads
-            single_pass.svar(mass, trace.prompt.is_image, trace.passes.lengths).item()
+            single_pass.svar(mass, trace.prompt.is_image, trace.lengths).item()
 
     def eigenscore(self) -> None:
         self.plain()

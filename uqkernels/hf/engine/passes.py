@@ -38,7 +38,7 @@ class _Pass:
     key_mask: Tensor | None  # [B, N]
     columns: Tensor  # int32 [B, N]
     blocks: Tensor | None  # [B, N]
-    watch: CaptureSpec | None = None
+    spec: CaptureSpec | None = None
     gathered: Sequence[tuple[Tensor, Tensor | None]] = ()  # mass, and the row weights that feed it
     stop_early: bool = False
     unread: int = 0  # the first rows, which are there for their keys and values alone
@@ -59,7 +59,7 @@ class _Pass:
             # Nothing after the last attention mixes rows.
             self.products.unread = (len(call.q), call.q.shape[2], self.unread)
         (k, v, first), pattern = self.past(layer), self.prompt.masks[layer]
-        plain = self.watch is None and pattern.window is None and self.blocks is None
+        plain = self.spec is None and pattern.window is None and self.blocks is None
         # A GPU keeps the copy: avoiding it takes more launches, and that trade has not been timed.
         if plain and k.is_cpu and k.shape[2] > call.k.shape[2]:
             return self._attend_in_place(call, k, v, first)
@@ -77,11 +77,11 @@ class _Pass:
             window_binds_blocks=pattern.window_binds_blocks,
         )
         call = replace(call, mask=mask)
-        if self.watch is None or layer not in self.watch.layers:
+        if self.spec is None or layer not in self.spec.layers:
             return call.run()
         for mass, weight in self.gathered:
-            out = call.run(self.watch.slots(mass, layer, first, keys), weight)
-        if self.stop_early and layer == self.watch.layers[-1]:
+            out = call.run(self.spec.slots(mass, layer, first, keys), weight)
+        if self.stop_early and layer == self.spec.layers[-1]:
             raise _NothingLeftToWatch
         return out
 
@@ -170,11 +170,11 @@ class Passes:
             output = type(model).forward(model, **outer, use_cache=False, logits_to_keep=rows, **{TAP: plan})
         return ops.token_stats(output.logits[:, -rows:][:, :count], targets), output.hidden_states
 
-    def _new_mass(self, watch: CaptureSpec, plan: _Pass) -> Tensor:
-        shape = watch.mass_shape(self.anatomy, *plan.columns.shape)
+    def _new_mass(self, spec: CaptureSpec, plan: _Pass) -> Tensor:
+        shape = spec.mass_shape(self.anatomy, *plan.columns.shape)
         return torch.zeros(shape, dtype=torch.float32, device=self.tokens.device)
 
-    def close(self, watch: CaptureSpec) -> AnswerTotals:
+    def close(self, spec: CaptureSpec) -> AnswerTotals:
         """Feed the last column of `tokens`, which generation chose and never fed, against the whole cache."""
         prompt, fed = self.prompt, self.tokens.shape[1] - 1
         reused = F.pad(prompt.present, (0, fed), value=True)
@@ -182,15 +182,15 @@ class Passes:
         plan = self._plan(reused, torch.zeros_like(prompt.present), prompt.present, one, fed)
         if self.anatomy.recurrent:
             plan.inputs.update({CACHE: caches.fork_states(self.anatomy, prompt.cache, prompt.rows), "use_cache": True})
-        mass = self._new_mass(watch, plan)
-        plan.watch, plan.gathered, plan.stop_early = watch, [(mass, None)], not watch.detail
-        plan.inputs["output_hidden_states"] = watch.detail
+        mass = self._new_mass(spec, plan)
+        plan.spec, plan.gathered, plan.stop_early = spec, [(mass, None)], not spec.detail
+        plan.inputs["output_hidden_states"] = spec.detail
         states = None
         with contextlib.suppress(_NothingLeftToWatch):
             states = sum_states(self._decode(plan).hidden_states, one)
         return AnswerTotals(mass[..., : prompt.length], states)
 
-    def read(self, watch: CaptureSpec) -> tuple[ops.TokenStats, AnswerTotals, AnswerTotals]:
+    def read(self, spec: CaptureSpec) -> tuple[ops.TokenStats, AnswerTotals, AnswerTotals]:
         """Feed whole answers after their prompts.
 
         Returns the statistics of each token but the first, the sums over all rows but the last, and the last's.
@@ -203,11 +203,11 @@ class Passes:
         before = plan.inputs["attention_mask"].shape[1] - answer.shape[1]
         body = F.pad(self._answer_rows(short_by=1), (before, 1))
         parts = (body, F.pad(answer, (before, 0)) & ~body)
-        plan.watch, plan.gathered = watch, [(self._new_mass(watch, plan), rows.float()) for rows in parts]
-        plan.inputs["output_hidden_states"] = watch.detail
+        plan.spec, plan.gathered = spec, [(self._new_mass(spec, plan), rows.float()) for rows in parts]
+        plan.inputs["output_hidden_states"] = spec.detail
         stats, states = self._predict(plan, answer.shape[1], self.tokens[:, 1:])
         body_sums, last_sums = (
-            AnswerTotals(mass[..., : self.prompt.length], sum_states(states, rows) if watch.detail else None)
+            AnswerTotals(mass[..., : self.prompt.length], sum_states(states, rows) if spec.detail else None)
             for (mass, _), rows in zip(plan.gathered, parts, strict=True)
         )
         return stats, body_sums, last_sums

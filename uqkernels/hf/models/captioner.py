@@ -12,15 +12,8 @@ from PIL import Image
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.models import loading
-from uqkernels.hf.models.features import digest, weight_sample
 
 INSTRUCTION = "Caption the image in a few words."
-
-
-def fingerprint(model: Any) -> str:
-    """Tells checkpoints apart by the signs of their weights, which no change of dtype, name or place alters."""
-    samples = (weight_sample(weight) for weight in model.parameters() if weight.dim() == 2)
-    return digest(sorted({digest(sample.signbit()) for sample in samples}))
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,12 @@ An entry is keyed by the vision weights, their dtype, transformers' version and 
 """
 
 import contextlib
-import functools
-import hashlib
 import inspect
 import json
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +22,12 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from uqkernels.errors import UnsupportedError
+from uqkernels.hf import patching
+from uqkernels.hf.models.fingerprints import digest, vision_fingerprint
 
 FORMAT_VERSION = 1
 
@@ -38,44 +39,13 @@ _PER_ROW = {"pixel_values", "pixel_attention_mask", "image_sizes"}
 _Features = dict[str, Any]  # field name to a tensor, or to nested lists of tensors
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        return {name: _map(function, value) for name, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        return [_map(function, value) for value in tree]
-    return function(tree)
-
-
 def _size(features: _Features) -> int:
-    sizes: list[int] = []
-    _map(lambda tensor: sizes.append(tensor.nbytes), features)
-    return sum(sizes)
-
-
-def digest(*parts: Any) -> str:
-    """A hash of tensors' contents and of other values' `repr`."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Tensor):
-            state.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            state.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        else:
-            state.update(repr(part).encode())
-    return state.hexdigest()[:32]
-
-
-def weight_sample(weight: Tensor) -> Tensor:
-    """A few hundred values from all over `weight`: enough to tell checkpoints apart, at no cost."""
-    flat = weight.detach().reshape(-1)
-    return flat[:: len(flat) // 256 | 1]
+    return sum(tensor.nbytes for tensor in tree_leaves(features))
 
 
 def _tower_key(model: nn.Module, owner: nn.Module) -> str:
-    # A name cannot serve: local folders are overwritten, and adapters change weights under the same name.
-    language = {id(weight) for weight in model.get_decoder().parameters()}  # type: ignore[operator]
-    weights = [w for w in owner.parameters() if id(w) not in language] or list(owner.parameters())
     settings = [getattr(model.config, f"vision_feature_{name}", None) for name in ("layer", "select_strategy")]
-    return digest(FORMAT_VERSION, transformers.__version__, settings, *map(weight_sample, weights))
+    return vision_fingerprint(model, owner, FORMAT_VERSION, transformers.__version__, settings)
 
 
 def _rows(arguments: dict[str, Any]) -> list[dict[str, Any]]:
@@ -122,12 +92,9 @@ class FeatureStore:
         owner = _owner(model)
         if owner is None:
             raise UnsupportedError(f"{type(model).__name__} has no get_image_features whose result we can store")
-        compute, shadowed = owner.get_image_features, "get_image_features" in vars(owner)
-        tower = _tower_key(model, owner)
-        signature = inspect.signature(compute)
+        tower, signature = _tower_key(model, owner), inspect.signature(owner.get_image_features)
 
-        @functools.wraps(compute)  # generate() reads the signature to pick the tower's arguments
-        def get_image_features(*args: Any, **kwargs: Any) -> Any:
+        def get_image_features(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if torch.is_grad_enabled() or kwargs.get("return_dict") is False:
                 return compute(*args, **kwargs)
             arguments = dict(zip(signature.parameters, args, strict=False)) | kwargs
@@ -136,17 +103,11 @@ class FeatureStore:
             output = BaseModelOutputWithPooling()
             for name in rows[0]:
                 # A copy, so that nothing the model does in place reaches the store.
-                output[name] = _map(lambda x: x.to(device, copy=True), _join([row[name] for row in rows]))
+                output[name] = tree_map(lambda x: x.to(device, copy=True), _join([row[name] for row in rows]))
             return output
 
-        owner.get_image_features = get_image_features
-        try:
+        with patching.override(owner, "get_image_features", get_image_features, all_threads=True):
             yield self
-        finally:
-            if shadowed:
-                owner.get_image_features = compute
-            else:
-                del owner.get_image_features
 
     @staticmethod
     def supports(model: Any) -> bool:
@@ -172,7 +133,7 @@ class FeatureStore:
             kept = {name: x for name, x in vars(output).items() if x is not None and name not in _DROPPED}
             if "pooler_output" not in kept:
                 raise UnsupportedError("this model's get_image_features returns no pooler_output to store")
-            features = _map(lambda x: x.to("cpu", copy=True).contiguous(), kept)
+            features = tree_map(lambda x: x.to("cpu", copy=True).contiguous(), kept)
             self._write(key, features)
         self._remember(key, features, found)
         return features
@@ -193,7 +154,7 @@ class FeatureStore:
             return None
         try:
             with safe_open(self.folder / f"{key}.safetensors", "pt") as file:
-                return _map(file.get_tensor, json.loads(file.metadata()["layout"]))
+                return tree_map(file.get_tensor, json.loads(file.metadata()["layout"]))
         except (FileNotFoundError, SafetensorError):  # a damaged entry is computed and written again
             return None
 
@@ -206,7 +167,7 @@ class FeatureStore:
             tensors[str(len(tensors))] = tensor
             return str(len(tensors) - 1)
 
-        metadata = {"format_version": str(FORMAT_VERSION), "layout": json.dumps(_map(name, features))}
+        metadata = {"format_version": str(FORMAT_VERSION), "layout": json.dumps(tree_map(name, features))}
         write_tensors(self.folder / f"{key}.safetensors", tensors, metadata)
 
 

@@ -23,15 +23,15 @@ _MASS_STEP = 1024  # the mass buffer's length is a multiple of this, so that its
 class _DecodeTap:
     """Has the watched layers add a decode step's attention to one buffer."""
 
-    def __init__(self, watch: CaptureSpec, mass: Tensor) -> None:
-        self.watch, self.mass = watch, mass
+    def __init__(self, spec: CaptureSpec, mass: Tensor) -> None:
+        self.spec, self.mass = spec, mass
 
     def attend(self, call: Call) -> Tensor:
-        if call.layer not in self.watch.layers:
+        if call.layer not in self.spec.layers:
             return call.run()
         if isinstance(call.mask, Tensor):
             raise UnsupportedError("cannot score a decode step that has a custom attention mask")
-        return call.run(self.watch.slots(self.mass, call.layer, call.mask.offset, call.k.shape[2]))
+        return call.run(self.spec.slots(self.mass, call.layer, call.mask.offset, call.k.shape[2]))
 
 
 class _Criteria(StoppingCriteriaList):
@@ -55,13 +55,13 @@ class Recorder:
     """What one `generate` call showed. `trace.py` turns it into per-answer values."""
 
     prompt: RecordedPrompt
-    seal: caches.CacheGuard
+    guard: caches.CacheGuard
     first_logits: Tensor  # [B, V], kept only where the answers must be read again
     body: AnswerTotals  # over each answer's rows but its last
     last: AnswerTotals  # the last row's, where generation fed that token
 
-    def __init__(self, model: Any, anatomy: Anatomy, watch: CaptureSpec, prefill_only: bool = False) -> None:
-        self.anatomy, self.watch, self.prefill_only = anatomy, watch, prefill_only
+    def __init__(self, model: Any, anatomy: Anatomy, spec: CaptureSpec, prefill_only: bool = False) -> None:
+        self.anatomy, self.spec, self.prefill_only = anatomy, spec, prefill_only
         self.after_step: Callable[[], None] | None = None  # called once a step's tokens are recorded
         self.started = False
         self.forwards = 0
@@ -85,8 +85,8 @@ class Recorder:
         try:
             with hooks.observing(self.anatomy, self):
                 yield
-            if hasattr(self, "seal"):
-                self.seal.close()
+            if hasattr(self, "guard"):
+                self.guard.close()
         finally:
             self._release_mass()
             self._prefill = self._logits = None
@@ -121,12 +121,12 @@ class Recorder:
         else:
             if input_ids.shape[1] != self.prompt.length + self.forwards or len(self.tokens) != self.forwards:
                 raise self.anatomy.refuse("a decoding loop that does not add one token a step")
-            tap = _DecodeTap(self.watch, self._mass_for(input_ids.shape[1]))
+            tap = _DecodeTap(self.spec, self._mass_for(input_ids.shape[1]))
         if kwargs.get("attention_mask") is None and kwargs[CACHE].is_compileable:
             # Given no mask, transformers 5.17 builds it inside the compiled step, where a window cannot be read.
             kwargs["attention_mask"] = torch.ones_like(input_ids)
         inputs = {**original(input_ids, *args, **kwargs), TAP: tap}
-        if self.watch.detail:
+        if self.spec.detail:
             inputs["output_hidden_states"] = True
         return inputs
 
@@ -154,9 +154,9 @@ class Recorder:
         """A zeroed buffer that covers a step's keys: `columns`, or all the slots of a static cache."""
         if self._mass is None or self._mass.shape[-1] < columns:
             self._release_mass()
-            layers = (self.prompt.cache.layers[index] for index in self.watch.layers)
+            layers = (self.prompt.cache.layers[index] for index in self.spec.layers)
             keys = max(columns, *(getattr(layer, "max_cache_len", 0) for layer in layers))
-            shape = self.watch.mass_shape(self.anatomy, len(self.prompt.ids), keys + -keys % _MASS_STEP)
+            shape = self.spec.mass_shape(self.anatomy, len(self.prompt.ids), keys + -keys % _MASS_STEP)
             device = self.prompt.ids.device
             self._mass = (self._buffers or compiled.Buffers()).take(shape, device)
         return self._mass
@@ -172,7 +172,7 @@ class Recorder:
             self._prefill = None
         elif self._mass is not None and self._running is not None:
             fed = self.alive[-1]
-            states = sum_states(outputs.hidden_states, fed[:, None]) if self.watch.detail else None
+            states = sum_states(outputs.hidden_states, fed[:, None]) if self.spec.detail else None
             step = AnswerTotals(self._mass[..., : self.prompt.length], states)
             self.body = self.body.plus(step, self._running)
             self.last = self.last.plus(step, fed ^ self._running)
@@ -185,14 +185,14 @@ class Recorder:
     def _end_prefill(self, outputs: Any, tap: PrefillTap, ids: Tensor, present: Tensor) -> None:
         anatomy, cache = self.anatomy, outputs[CACHE]
         self.prompt = read_prompt(anatomy, tap, ids, present, cache, own=self._buffers is not None)
-        self.seal = caches.CacheGuard(anatomy, cache, ids.shape[1])
-        shape = self.watch.mass_shape(anatomy, *ids.shape)
+        self.guard = caches.CacheGuard(anatomy, cache, ids.shape[1])
+        shape = self.spec.mass_shape(anatomy, *ids.shape)
         self.body = self.last = AnswerTotals(torch.zeros(shape, dtype=torch.float32, device=ids.device))
         self._running = torch.ones_like(present[:, 0])
         if self.beams > 1 or self.prefill_only:
             self.first_logits = outputs.logits[:, -1].clone()
-        if self.watch.detail and self.watch.prompt_layer is not None:
-            self.prompt_states = outputs.hidden_states[self.watch.prompt_layer].clone()
+        if self.spec.detail and self.spec.prompt_layer is not None:
+            self.prompt_states = outputs.hidden_states[self.spec.prompt_layer].clone()
 
     def _on_tokens(self, input_ids: Tensor, done: Tensor, ended: Tensor) -> None:
         if self._logits is None or self._running is None:

@@ -29,14 +29,26 @@ class Trace:
     """B answers, padded on the right to T tokens. It holds on to the cache until it is dropped."""
 
     passes: Passes
-    watch: CaptureSpec
+    spec: CaptureSpec
     entropy: Tensor  # [B, T]
     logprob: Tensor  # [B, T]
     truncated: list[bool | None]  # None for an answer that was given
-    prompt_states: Tensor | None  # [B, P, hidden], after `watch.prompt_layer` layers
+    prompt_states: Tensor | None  # [B, P, hidden], after `spec.prompt_layer` layers
     _body: AnswerTotals
     _last: AnswerTotals
     _unfed: Tensor | None = None  # bool [B]: the answers whose last row is still missing from `_last`
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.passes.tokens
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.passes.lengths
+
+    @property
+    def anatomy(self) -> Anatomy:
+        return self.passes.anatomy
 
     @property
     def prompt(self) -> RecordedPrompt:
@@ -48,7 +60,7 @@ class Trace:
         lengths = self.passes.lengths
         with_last = lengths >= 1 if exact else lengths == 1
         if self._unfed is not None and (self._unfed & with_last).any():
-            self._last, self._unfed = self._last.plus(self.passes.close(self.watch), self._unfed), None
+            self._last, self._unfed = self._last.plus(self.passes.close(self.spec), self._unfed), None
         return self._body.plus(self._last, with_last)
 
     @torch.no_grad()
@@ -89,19 +101,19 @@ def read_answers(
     tokens = torch.tensor([[*ids, *[0] * (longest - len(ids))] for ids in answers], device=device)
     passes = _passes(recorder.anatomy, prompt, tokens, torch.tensor(list(map(len, answers)), device=device))
     first = ops.token_stats(logits[:, None], tokens[:, :1])
-    rest, body, last = passes.read(recorder.watch)
+    rest, body, last = passes.read(recorder.spec)
     assert first.logprob is not None and rest.logprob is not None
     entropy, logprob = (
         torch.cat([first.entropy, rest.entropy], 1),
         torch.cat([first.logprob, rest.logprob], 1),
     )
     cut = list(truncated or [None] * len(answers))
-    return Trace(passes, recorder.watch, entropy, logprob, cut, states, body, last)
+    return Trace(passes, recorder.spec, entropy, logprob, cut, states, body, last)
 
 
-def record_prompts(model: Any, anatomy: Anatomy, inputs: Mapping[str, Any], watch: CaptureSpec) -> Recorder:
+def record_prompts(model: Any, anatomy: Anatomy, inputs: Mapping[str, Any], spec: CaptureSpec) -> Recorder:
     """Run the prompts alone, for `read_answers`. `generate` does it, since it knows each model's positions."""
-    recorder = Recorder(model, anatomy, watch, prefill_only=True)
+    recorder = Recorder(model, anatomy, spec, prefill_only=True)
     with recorder.attached():
         model.generate(**{**pad_left(inputs), **_PREFILL_ONLY})
     return recorder
@@ -144,7 +156,7 @@ def _beam_trace(recorder: Recorder, generated: Tensor) -> Trace:
 @torch.no_grad()
 def trace_generation(recorder: Recorder, output: Any) -> Trace:
     """For the output, tensor or object, of the `generate` call that `recorder` watched."""
-    if not hasattr(recorder, "seal"):
+    if not hasattr(recorder, "guard"):
         raise InputError("no generate() call was observed: make it inside the block, in the thread that entered it")
     sequences = getattr(output, "sequences", output)
     if not isinstance(sequences, Tensor) or sequences.dim() != 2:
@@ -157,7 +169,7 @@ def trace_generation(recorder: Recorder, output: Any) -> Trace:
         raise _not_ours()
     # transformers may run one step too many and undo it, in the cache or only in the tokens.
     fed = recorder.forwards - 1
-    recorder.seal.check({prompt.length + fed, prompt.length + count - 1})
+    recorder.guard.check({prompt.length + fed, prompt.length + count - 1})
     if recorder.adapters != recorder.anatomy.adapters():
         raise recorder.anatomy.refuse("adapters that changed after generate(), as they do with adapter_names")
     if recorder.beams > 1:
@@ -189,6 +201,4 @@ def trace_steps(recorder: Recorder, count: int, rows: Sequence[int] | None = Non
     lengths = alive.sum(1)
     passes = _passes(recorder.anatomy, prompt, tokens.where(alive, 0), lengths)
     truncated = (~(ended & alive).any(1)).tolist()
-    return Trace(
-        passes, recorder.watch, stats[0], stats[1], truncated, states, body, last, lengths >= recorder.forwards
-    )
+    return Trace(passes, recorder.spec, stats[0], stats[1], truncated, states, body, last, lengths >= recorder.forwards)

@@ -1,0 +1,128 @@
+"""From a trace to scored answers: pick each core, replay once, and apply any calibration."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from uqkernels import ops
+from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.models.fingerprints import describe_model
+from uqkernels.hf.observe.capture_spec import CaptureSpec
+from uqkernels.hf.observe.trace import Trace
+from uqkernels.vauq import formula
+from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.calibration import Calibration, entropy_features
+from uqkernels.vauq.config import VAUQConfig, resolve
+
+
+def layer_mass(trace: Trace, layers: range, exact: bool) -> Tensor:
+    """[B, P]: the attention that each answer paid to each prompt token, summed over heads and `layers`."""
+    mass = trace.sums(exact).mass
+    if not trace.spec.detail:  # the trace has one sum, over the layers that it was asked for
+        return mass
+    return mass[:, [index for index, layer in enumerate(trace.spec.layers) if layer in layers]].sum((1, 2))
+
+
+def probe_features(trace: Trace, state_layer: int, exact: bool) -> tuple[Tensor, Tensor]:
+    """Means over each answer's rows: each head's attention to the image [B, layers * H], and a state [B, hidden]."""
+    mass, states = trace.sums(exact)
+    assert states is not None
+    rows = (trace.lengths - int(not exact)).clamp(min=1)[:, None]
+    heads = (mass * trace.prompt.is_image[:, None, None]).sum(-1).flatten(1)
+    return heads / rows, states[:, state_layer] / rows
+
+
+def risks(calibration: Calibration, trace: Trace, answers: list[Answer]) -> list[float]:
+    """The probability that each answer is wrong."""
+    if calibration.state_layer is None:
+        features = torch.tensor([[answer.vauq] for answer in answers], dtype=torch.float64)
+    else:
+        entropies = [entropy_features(answer.entropy, answer.masked_entropy) for answer in answers]
+        seen = probe_features(trace, calibration.state_layer, calibration.config.replay == "exact")
+        features = torch.cat([torch.tensor(entropies, dtype=torch.float64), *(x.cpu() for x in seen)], 1)
+    if features.shape[1] != len(calibration.weights):
+        raise InputError(
+            f"the calibration is damaged: it has {len(calibration.weights)} weights for {features.shape[1]} features"
+        )
+    return (features @ features.new_tensor(calibration.weights) + calibration.bias).sigmoid().tolist()
+
+
+def score_trace(trace: Trace, config: VAUQConfig) -> list[Answer]:
+    """VAUQ for each answer of `trace`. No setting of `config` may be None."""
+    assert config.layers is not None and config.mask_ratio is not None and config.alpha is not None
+    prompt, exact = trace.prompt, config.replay == "exact"
+    mass = layer_mass(trace, config.layers, exact)
+    core = ops.topk_mask(mass, prompt.is_image, config.mask_ratio)
+    per_token = (trace.tokens, trace.entropy, trace.logprob, *trace.masked(core, exact))
+    columns = [x.tolist() for x in per_token]
+    mass, core, is_image, present = (x.cpu() for x in (mass, core, prompt.is_image, prompt.present))
+
+    answers = []
+    for row, length in enumerate(trace.lengths.tolist()):
+        ids, entropy, logprob, masked_entropy, masked_logprob = (x[row][:length] for x in columns)
+        attention = mass[row, is_image[row]].tolist()
+        if not math.isfinite(sum(entropy + masked_entropy + attention)):
+            raise UnsupportedError(f"the model gave NaN or infinity for answer {row}; float16 may have overflowed")
+        answers.append(
+            Answer(
+                token_ids=ids,
+                **formula.scores(entropy, masked_entropy, config.alpha),
+                token_entropy=entropy,
+                token_logprob=logprob,
+                token_masked_entropy=masked_entropy,
+                token_masked_logprob=masked_logprob,
+                image_attention=attention,
+                core=core[row, present[row]].nonzero()[:, 0].tolist(),
+                risk=None,
+                config=config,
+                truncated=trace.truncated[row],
+            )
+        )
+    return answers
+
+
+def _calibrated_config(anatomy: Anatomy, config: VAUQConfig | None, calibration: Calibration) -> VAUQConfig:
+    """The fitted settings, once it is known that the calibration is for this model and agrees with `config`."""
+    model = describe_model(anatomy.model)
+    calibration.adopt("dtype", model["dtype"])
+    if model["weights"] != calibration.settings["weights"]:
+        raise InputError(
+            f"the calibration was fitted to {calibration.settings['model']}, and this model has other weights"
+        )
+    if config is not None:
+        resolve(anatomy, config)
+        for name, value in vars(config).items():
+            calibration.adopt(name, value)
+    if calibration.state_layer is not None and calibration.state_layer > anatomy.depth:
+        raise InputError(f"the calibration is damaged: this model has no layer {calibration.state_layer}")
+    return calibration.config
+
+
+@dataclass(frozen=True)
+class ScoringPlan:
+    """How one model's answers are scored: the settings, and what must be recorded while it generates."""
+
+    config: VAUQConfig  # with nothing left at None
+    spec: CaptureSpec
+    calibration: Calibration | None = None
+
+    @classmethod
+    def make(
+        cls, anatomy: Anatomy, config: VAUQConfig | None = None, calibration: Calibration | None = None
+    ) -> "ScoringPlan":
+        if calibration is not None:
+            config = _calibrated_config(anatomy, config, calibration)
+        config, layers = resolve(anatomy, config)
+        probes = calibration is not None and calibration.state_layer is not None
+        spec = CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)
+        return cls(config, spec, calibration)
+
+    def score(self, trace: Trace) -> list[Answer]:
+        """`trace` must have recorded what `spec` asks for, or everything in detail."""
+        answers = score_trace(trace, self.config)
+        if self.calibration is None:
+            return answers
+        return [replace(a, risk=risk) for a, risk in zip(answers, risks(self.calibration, trace, answers), strict=True)]
