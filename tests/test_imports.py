@@ -7,7 +7,7 @@ PACKAGE = Path(__file__).parents[1] / "uqkernels"
 # A module may import from its own level or a lower one.
 LEVELS = [
     {"errors"},
-    {"ops", "images", "_ray"},
+    {"ops", "images", "text", "_ray"},
     {"hf"},
     {"vauq", "tlc"},
     {"baselines"},

@@ -1,42 +1,28 @@
-"""From a caption's characters to its sub-word tokens."""
+"""Finds the tokens of each concept that a caption mentions, in the form that `ops.beam_rerank` takes."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from uqkernels.text import Aligned, Range, align
 from uqkernels.tlc.concepts import Concepts
 
-Offsets = list[tuple[int, int]]
+Offsets = list[Range]
 
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> tuple[str, Offsets]:
-    """The text, and the characters that each token stands for.
-
-    Encoding the text again would not do: a model may spell a word in other tokens than its tokenizer would.
-    """
-    prefixes = [
-        tokenizer.decode(list(ids[: count + 1]), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        for count in range(len(ids))
-    ]
-    raw = prefixes[-1] if prefixes else ""
-    text, lead = raw.strip(), len(raw) - len(raw.lstrip())
-    offsets, start = [], 0
-    for prefix in prefixes:
-        whole = max(start, len(os.path.commonprefix([prefix, raw])))  # noqa: RUF071 (text, not paths)
-        # A token that ends inside a character shares it with the next.
-        end = whole + 1 if prefix.endswith("\ufffd") and not raw.startswith(prefix) else whole
-        offsets.append((min(max(start - lead, 0), len(text)), min(max(end - lead, 0), len(text))))
-        start = whole
-    return text, offsets
+    """A caption's text, without the whitespace around it, and the characters that each token stands for."""
+    aligned = align(tokenizer, ids).strip()
+    return aligned.text, aligned.offsets
 
 
 def tokens_over(offsets: Offsets, start: int, end: int) -> range:
-    """The tokens that hold any of the characters `start` to `end`."""
-    inside = [index for index, (first, stop) in enumerate(offsets) if max(first, start) < min(stop, end)]
+    """The tokens from the first to the last that covers any of the characters `start` to `end`."""
+    inside = Aligned("", offsets).tokens(start, end)
     return range(inside[0], inside[-1] + 1) if inside else range(0)
 
 
 def number(spans: Iterable[range], length: int) -> list[int]:
+    """For each of `length` tokens, the index of the span that it is in, or -1."""
     ids = [-1] * length
     for index, tokens in enumerate(spans):
         ids[tokens.start : tokens.stop] = [index] * len(tokens)

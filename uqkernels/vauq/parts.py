@@ -1,19 +1,18 @@
 """Scores for parts of an answer, from its per-token values and with no further pass."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.errors import InputError
+from uqkernels.text import align, words
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
 
 _MAX_JSON_DEPTH = 64
 _SEPARATORS = re.compile(r"[\s,:]*")
-_CONTEXT = 8  # tokens decoded ahead of a new one, so that its spacing and any split character come out right
 
 
 @dataclass(frozen=True)
@@ -29,29 +28,6 @@ class Part:
     masked_entropy: float
     image_information: float
     logprob: float  # summed over `tokens`
-
-
-def _token_ranges(ids: list[int], decode: Any, text: str) -> list[tuple[int, int]]:
-    """The characters of `text` that each token touches. The tokens of a split character all touch it.
-
-    Encoding `text` again would not do: a model may spell it with other tokens than the tokenizer would.
-    """
-    ranges, settled = [], 0
-    anchor, anchor_end = 0, 0  # the last point at which a token and a character both ended
-    for index in range(len(ids)):
-        context = max(0, anchor - _CONTEXT)
-        new = decode(ids[context : index + 1])[len(decode(ids[context:anchor])) :]
-        if new and text.startswith(new, anchor_end):
-            end, whole = anchor_end + len(new), True
-        else:  # a split character, or a context that began inside one
-            prefix = decode(ids[: index + 1])
-            end, whole = len(os.path.commonprefix([prefix, text])), text.startswith(prefix)  # noqa: RUF071
-        end = max(end, settled)
-        ranges.append((settled, end if whole else end + 1))
-        settled = end
-        if whole:
-            anchor, anchor_end = index + 1, end
-    return ranges
 
 
 def _leaves(text: str, at: int, path: str, depth: int) -> Iterator[tuple[str, int, int]]:
@@ -91,23 +67,15 @@ class Parts:
     """
 
     def __init__(self, answer: Answer, tokenizer: Any, *, reasoning: tuple[str, str] = ("<think>", "</think>")) -> None:
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-        added = tokenizer.added_tokens_decoder
-        silent = {id_ for id_, token in added.items() if token.special and token.content not in reasoning}
-
-        def decode(ids: list[int]) -> str:
-            return tokenizer.decode([id_ for id_ in ids if id_ not in silent], clean_up_tokenization_spaces=False)
-
         self._answer, self._reasoning = answer, reasoning
-        self.text: str = decode(answer.token_ids)
-        ranges = _token_ranges(answer.token_ids, decode, self.text)
-        self._ranges = [(0, 0) if id_ in silent else own for id_, own in zip(answer.token_ids, ranges, strict=True)]
+        self._aligned = align(tokenizer, answer.token_ids, keep=reasoning)
+        self.text: str = self._aligned.text
 
     def span(self, start: int, stop: int) -> Part:
         """The characters `text[start:stop]`."""
         if not 0 <= start < stop <= len(self.text):
             raise InputError(f"{start}:{stop} is not a span of the answer's {len(self.text)} characters")
-        tokens = [index for index, (a, b) in enumerate(self._ranges) if max(a, start) < min(b, stop)]
+        tokens = self._aligned.tokens(start, stop)
         answer = self._answer
         entropy, masked, logprob = (
             [values[index] for index in tokens]
@@ -119,7 +87,7 @@ class Parts:
 
     def words(self) -> list[Part]:
         """Each word or number, without the punctuation around it."""
-        return [self.span(*word.span()) for word in re.finditer(r"\w+(?:[-'\u2019.,]\w+)*", self.text)]
+        return [self.span(*word) for word in words(self.text)]
 
     def final(self, *, thinking: bool = False) -> Part:
         """What follows the reasoning; the whole text if there was none.
