@@ -31,7 +31,8 @@ from uqkernels.evaluation.datasets.caption_data import Annotations, read_rows
 from uqkernels.evaluation.datasets.matching_data import read_cases
 from uqkernels.hf.branches import beams
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
-from uqkernels.hf.models.captioner import INSTRUCTION, Captioner
+from uqkernels.hf.models.captioner import Captioner
+from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import DEFAULT_MODEL
 from uqkernels.images import read_image
@@ -117,7 +118,7 @@ class Study:
     def report(self) -> None:
         figures = {
             "model": DEFAULT_MODEL,
-            "prompt": INSTRUCTION,
+            "prompt": CAPTION_INSTRUCTION,
             "images": {"test": TEST, "validation": VALIDATION},
             "estimator": json.loads((self.work / "training.json").read_text()) | {"recipe": asdict(RECIPE)},
             **json.loads((self.work / "captioning.json").read_text()),

@@ -1,54 +1,153 @@
+"""The package's layers, and what importing it loads and registers."""
+
 import ast
+import functools
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[1] / "uqkernels"
 # A module may import from its own level or a lower one.
 LEVELS = [
-    {"errors"},
-    {"ops", "images", "text", "_ray"},
+    {"errors", "_lazy"},
+    {"text", "files", "images", "_ray"},
+    {"ops"},
+    {"passes"},
     {"hf"},
-    {"vauq", "tlc"},
+    {"vauq", "tlc", "claims"},
     {"baselines"},
     {"evaluation", "serving"},
-    {"cli"},
+    {"cli", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+FILES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+OURS = sorted(FILES.keys() - {"uqkernels"})
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def python(program):
+    done = subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@functools.cache
+def imports(module):
+    """What `module` imports anywhere, in functions and for type checking too, with the packages on the way."""
+    names = [module]
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert node.level == 0, f"{module} has a relative import"
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    found = set()
+    for name in names:
+        parts = name.split(".")
+        if parts[0] != "uqkernels":
+            found.add(parts[0])
+        elif name == "uqkernels" or (parts[1] not in LEVEL and parts[1] != "__version__"):
+            found.add("uqkernels")  # a public name, which may come from any level
+        else:
+            found |= {".".join(parts[:stop]) for stop in range(2, len(parts) + 1)} & FILES.keys()
+    return found - {module}
+
+
+def reached(module):
+    """All that `module` imports, directly or not, each with a chain of imports that leads to it."""
+    chains, queue = {module: module}, [module]
+    for one in queue:
+        for name in sorted(imports(one) - chains.keys()) if one in FILES else ():
+            chains[name] = f"{chains[one]} -> {name}"
+            queue.append(name)
+    return chains
+
+
+def level(module):
+    return LEVEL[module.split(".")[1]]
 
 
 def test_imports_go_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in () if own.startswith("__") else imports(path):
-            top, _, rest = name.partition(".")
-            assert (own, top) != ("ops", "transformers"), path
-            if top == "uqkernels" and rest != "__version__":
-                assert LEVEL[rest.split(".")[0]] <= LEVEL[own], f"{path} imports {name}"
+    for module in OURS:
+        for name, chain in reached(module).items():
+            assert name not in OURS or level(name) <= level(module), chain
+
+
+def test_nothing_below_hf_reaches_transformers():
+    assert "transformers" in reached("uqkernels.vauq.api")
+    for module in OURS:
+        if level(module) < LEVEL["hf"]:
+            assert reached(module).get("transformers") is None
+
+
+@pytest.mark.parametrize("package", ["uqkernels", "uqkernels.tlc"])
+def test_lazy_names_are_those_that_type_checkers_see(package):
+    module = importlib.import_module(package)
+    declared = {
+        alias.name: getattr(importlib.import_module(node.module), alias.name)
+        for node in ast.walk(ast.parse(FILES[package].read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("uqkernels")
+        for alias in node.names
+    }
+    for name in module.__all__:
+        assert getattr(module, name) is declared[name]
+    assert not hasattr(module, "misspelt")
+
+
+def test_the_package_and_the_ops_load_only_what_they_need():
+    python("""
+import sys
+import uqkernels.tlc
+for module in (uqkernels, uqkernels.tlc):
+    assert set(module.__all__) <= set(dir(module))
+assert not {"torch", "transformers"} & sys.modules.keys()
+import uqkernels.ops, torch
+uqkernels.ops.token_stats(torch.zeros(1, 4))
+assert torch.ops.uqkernels.token_stats and "transformers" not in sys.modules
+""")
+
+
+def test_any_order_of_imports_registers_the_backend_and_the_operators():
+    """The backend, or one of its own imports, may be what first imports transformers. Each is tried first."""
+    below = [name for name in reached("uqkernels.hf.backend") if name.startswith("uqkernels.hf.")]
+    orders = [
+        "import uqkernels; import transformers.modeling_utils",
+        "import transformers.modeling_utils; import uqkernels",
+        *(f"import {name}; import transformers.modeling_utils" for name in below),
+    ]
+    # The forks share the seconds that torch takes to import.
+    python(f"""
+import os
+import torch, torch._dynamo
+for order in {orders}:
+    if not os.fork():
+        exec(order)
+        from transformers import AttentionInterface, AttentionMaskInterface
+        assert "uqkernels" in AttentionInterface() and "uqkernels" in AttentionMaskInterface()
+        assert torch.ops.uqkernels.attention
+        os._exit(0)
+    assert os.wait()[1] == 0, order
+""")
 
 
 def test_runs_without_triton_extras_or_the_extension():
     absent = ["triton", "flash_attn", "sklearn", "scipy", "pyarrow", "datasets", "matplotlib", "fastapi", "ray", "peft"]
-    program = f"""
+    done = python(f"""
 import sys
 sys.modules.update(dict.fromkeys({[*absent, "uqkernels.ops._C"]}))
 import uqkernels as uq
+import torch
+assert torch.ops.uqkernels.attention
 from tests import tiny
 from uqkernels.cli import main
 for _ in range(2):
     uq.generate(tiny.build(), tiny.batch(), max_new_tokens=2)
 sys.exit(main(["doctor"]))
-"""
-    done = subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+""")
     assert done.stderr.count("extension is not available") == 1
     assert "Triton is not installed" in done.stdout

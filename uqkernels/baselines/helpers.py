@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from uqkernels.errors import InputError
 from uqkernels.hf.branches.sampling import sample
 from uqkernels.hf.models.anatomy import CACHE
+from uqkernels.hf.models.defaults import ENTAILMENT_MODEL as ENTAILMENT_MODEL
+from uqkernels.hf.models.defaults import REPHRASING_MODEL as REPHRASING_MODEL
 
-ENTAILMENT_MODEL = "facebook/bart-large-mnli"
-REPHRASING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Entails = Callable[[Sequence[tuple[str, str]]], Sequence[bool]]
 
 _REMEMBERED_PAIRS, _PAIRS_AT_ONCE = 4096, 32

@@ -1,4 +1,11 @@
-"""The `uqkernels` command. Each subcommand is a module with `register(subparsers)`."""
+"""The `uqkernels` command.
+
+Each subcommand is a module with `register(subparsers)`, which adds its options, and `run(args)`.
+
+Every such module is imported at each start, so its top-level imports must be quick. torch, transformers,
+scikit-learn and whatever imports them are imported inside functions, after the arguments and files have been
+checked. That keeps `--help`, and the message for a mistyped path, under a second. `tests/cli/test_start.py` checks it.
+"""
 
 import argparse
 import importlib

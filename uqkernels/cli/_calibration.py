@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from uqkernels.hf.models.loading import DEFAULT_MODEL
+from uqkernels.hf.models.defaults import DEFAULT_MODEL
 from uqkernels.vauq.calibration import Calibration
 
 

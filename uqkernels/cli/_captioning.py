@@ -4,16 +4,20 @@ import argparse
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from uqkernels import tlc
 from uqkernels.cli._common import add_json_option, add_model_options, positive, status
 from uqkernels.errors import InputError
-from uqkernels.hf.models.captioner import INSTRUCTION, Captioner
-from uqkernels.hf.models.features import FeatureStore
-from uqkernels.tlc import Concepts, Estimator, TLCConfig
+from uqkernels.files import require_file
+from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
+from uqkernels.tlc import Concepts, TLCConfig
 from uqkernels.tlc.config import ALGEBRAIC, MAX_NEW_TOKENS, REDUCTIONS
+
+if TYPE_CHECKING:
+    from uqkernels.hf.models.captioner import Captioner
 
 
 def add_captioner_options(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +25,7 @@ def add_captioner_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt",
         metavar="TEXT",
-        help=f"a chat model's instruction (default: {INSTRUCTION!r}), Florence-2's task, or BLIP's first words",
+        help=f"a chat model's instruction (default: {CAPTION_INSTRUCTION!r}), Florence-2's task, or BLIP's first words",
     )
     parser.add_argument("--features", type=Path, metavar="FOLDER", help="keep vision features here between runs")
     add_model_options(parser)
@@ -56,19 +60,25 @@ def add_search_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_concepts(args: argparse.Namespace) -> Concepts:
-    return Concepts.coco() if args.concepts is None else Concepts.load(args.concepts)
+    return Concepts.coco() if args.concepts is None else Concepts.load(require_file(args.concepts))
 
 
 def read_config(args: argparse.Namespace, **fields: Any) -> TLCConfig:
-    confidence = args.confidence or "softmax" if args.estimator is None else Estimator.load(args.estimator)
     if "beams" in args:
         fields |= {"concepts": read_concepts(args), "beams": args.beams, "length_penalty": args.length_penalty}
+    confidence = args.confidence or "softmax"
+    if args.estimator is not None:
+        require_file(args.estimator, "estimator")
+        confidence = tlc.Estimator.load(args.estimator)
     return TLCConfig(confidence=confidence, span_reduce=args.reduce, **fields)
 
 
 @contextlib.contextmanager
-def open_captioner(args: argparse.Namespace, estimator: Estimator | None = None) -> Iterator[Captioner]:
-    """By default with the prompt that the estimator was trained on."""
+def open_captioner(args: argparse.Namespace, estimator: "tlc.Estimator | None" = None) -> Iterator["Captioner"]:
+    """Load the captioner, with its store of vision features. The default prompt is the estimator's, if there is one."""
+    from uqkernels.hf.models.captioner import Captioner
+    from uqkernels.hf.models.features import FeatureStore
+
     prompt = args.prompt or (estimator.captioner.get("prompt") if estimator else None)
     options = {name: getattr(args, name) for name in ("device", "dtype", "revision", "resolution", "system")}
     with status(f"Loading {args.model}"):

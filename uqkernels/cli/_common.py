@@ -3,27 +3,37 @@
 import argparse
 import json
 import math
+import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import rich.markup
 import rich.progress
-import transformers
+import wrapt
 from PIL import Image
 from rich.console import Console
 
-from uqkernels.hf.models import loading
+from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES
+
+if TYPE_CHECKING:
+    from uqkernels.hf.models.loading import LoadedModel
 
 T = TypeVar("T")
 
 
-def quiet_libraries() -> None:
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `read_image` refuses such an image itself
-    transformers.logging.set_verbosity_error()
+def _quiet_transformers(logging: Any) -> None:
+    logging.set_verbosity_error()
     if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+        logging.disable_progress_bar()
+
+
+def quiet_libraries() -> None:
+    """Silence the libraries' warnings, without importing transformers for a command that never uses it."""
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `read_image` refuses such an image itself
+    wrapt.register_post_import_hook(_quiet_transformers, "transformers.utils.logging")
 
 
 def positive(text: str) -> int:
@@ -37,18 +47,25 @@ def _resolution(text: str) -> int | str:
     return "native" if text.lower() == "native" else positive(text)
 
 
+def model_name(text: str) -> str:
+    """An argparse type: a hub name or a folder. A path that no hub name could be must exist."""
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and not os.path.exists(text):
+        raise argparse.ArgumentTypeError(f"cannot load a model from {text}: it is neither a folder nor a hub name")
+    return text
+
+
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
 
-def add_model_options(parser: argparse.ArgumentParser, default: str | None = loading.DEFAULT_MODEL) -> None:
+def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", default=default, help="a hub name or a folder (default: %(default)s)")
+    group.add_argument(
+        "--model", type=model_name, default=default, help="a hub name or a folder (default: %(default)s)"
+    )
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
     group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-    group.add_argument(
-        "--dtype", choices=list(loading.DTYPES), help="default: float32 on a CPU, the checkpoint's on a GPU"
-    )
+    group.add_argument("--dtype", choices=DTYPE_NAMES, help="default: float32 on a CPU, the checkpoint's on a GPU")
     group.add_argument(
         "--resolution",
         type=_resolution,
@@ -64,9 +81,18 @@ def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     return {"name": args.model, **{name: getattr(args, name) for name in names}}
 
 
-def load_model(args: argparse.Namespace, **options: Any) -> loading.LoadedModel:
+def load_model(args: argparse.Namespace, **options: Any) -> "LoadedModel":
     with status(f"Loading {args.model}"):
+        from uqkernels.hf.models import loading
+
         return loading.load(**model_arguments(args), **options)
+
+
+def load_config(args: argparse.Namespace) -> Any:
+    """The model's configuration alone, for checks that need not wait for the weights."""
+    from uqkernels.hf.models import loading
+
+    return loading.load_config(args.model, args.revision)
 
 
 def add_ray_options(parser: argparse.ArgumentParser, copies: str) -> None:

@@ -9,6 +9,12 @@ from rich.table import Table
 
 from uqkernels.cli import _common
 from uqkernels.errors import InputError
+from uqkernels.files import require_file
+
+
+def check_inputs(paths: Sequence[Path]) -> None:
+    for path in paths:
+        require_file(path)
 
 
 def check_output(path: Path, inputs: Sequence[Path]) -> None:

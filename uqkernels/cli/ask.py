@@ -1,25 +1,27 @@
 """`uqkernels ask`: answer a question about photos, and score the answer."""
 
+from __future__ import annotations
+
 import argparse
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from PIL import Image
 from rich.table import Table
 from rich.text import Text
 
 from uqkernels.cli import _calibration, _common, _vauq
 from uqkernels.errors import InputError
-from uqkernels.hf.models import loading
 from uqkernels.images import read_image
-from uqkernels.vauq import api, heatmap
-from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import check_depth
-from uqkernels.vauq.parts import Parts
+
+if TYPE_CHECKING:
+    from uqkernels.hf.models.loading import LoadedModel
+    from uqkernels.vauq.answer import Answer
+    from uqkernels.vauq.parts import Parts
 
 # A word is doubtful when one of its tokens was as open as a choice among 4.5 equally likely ones.
 _DOUBTFUL_NATS = 1.5
@@ -58,14 +60,18 @@ def _check(args: argparse.Namespace) -> None:
         if args.heatmap.exists() and any(map(args.heatmap.samefile, args.images)):
             raise InputError(f"the heat map would overwrite the image {args.heatmap}")
     if args.layers is not None:
-        config = loading.load_config(args.model, args.revision)
+        config = _common.load_config(args)
         check_depth(args.layers, config.get_text_config(decoder=True).num_hidden_layers)
 
 
 def _answer(
-    args: argparse.Namespace, loaded: loading.LoadedModel, inputs: Any, calibration: Calibration | None
+    args: argparse.Namespace, loaded: LoadedModel, inputs: Any, calibration: Calibration | None
 ) -> tuple[Answer, dict[str, float]]:
     """The scored answer, and the seconds that each phase took."""
+    import torch
+
+    from uqkernels.vauq import api
+
     config, start = _vauq.vauq_config(args), time.perf_counter()
     if args.answer is not None:
         ids = loaded.answer_ids(args.question, args.answer)
@@ -131,6 +137,9 @@ def run(args: argparse.Namespace) -> None:
             setattr(args, name, calibration.adopt(name, getattr(args, name)))
         args.question += f"\n{args.instruction}" if args.instruction else ""
     loaded = _common.load_model(args)
+    from uqkernels.vauq import heatmap
+    from uqkernels.vauq.parts import Parts
+
     with _common.status("Answering"):
         answer, seconds = _answer(args, loaded, loaded.prompts([images], [args.question]), calibration)
     parts = Parts(answer, loaded.tokenizer)

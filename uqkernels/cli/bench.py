@@ -1,17 +1,19 @@
 """`uqkernels bench`: latency and memory beside the other methods."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.table import Table
 
-from uqkernels.baselines import helpers
 from uqkernels.cli import _common, _vauq
 from uqkernels.errors import InputError
-from uqkernels.evaluation.speed import latency
-from uqkernels.hf.models import loading, random_llava
+from uqkernels.files import require_file
+from uqkernels.hf.models import defaults
 from uqkernels.images import drawn_shapes, read_image
+
+if TYPE_CHECKING:
+    from uqkernels.evaluation.speed import latency
 
 _SHAPES = {"llava-1.5-7b": "7b", "llava-1.5-13b": "13b", "llava-1.5-quarter": "quarter"}
 
@@ -22,19 +24,25 @@ def register(subparsers: Any) -> None:
     parser.add_argument("question", nargs="?", default="What is in this image?", metavar="QUESTION")
     parser.add_argument("--shape", choices=list(_SHAPES), help="random weights at this shape, in place of --model")
     parser.add_argument(
-        "--methods", nargs="+", choices=list(latency.METHODS), metavar="NAME", help="of %(choices)s (default: all)"
+        "--methods",
+        nargs="+",
+        metavar="NAME",
+        help="such as exact or svar; a wrong name prints the list (default: all)",
     )
     parser.add_argument("--tokens", type=_common.positive, default=32, metavar="N", help="per answer (default: 32)")
     parser.add_argument("--rounds", type=_common.positive, default=5, metavar="N", help="after a warm-up (default: 5)")
-    parser.add_argument("--entailment-model", default=helpers.ENTAILMENT_MODEL, metavar="NAME")
-    parser.add_argument("--rephrasing-model", default=helpers.REPHRASING_MODEL, metavar="NAME")
+    parser.add_argument("--entailment-model", default=defaults.ENTAILMENT_MODEL, metavar="NAME")
+    parser.add_argument("--rephrasing-model", default=defaults.REPHRASING_MODEL, metavar="NAME")
     _common.add_json_option(parser)
     _vauq.add_vauq_options(parser, replay=False)
     _common.add_model_options(parser)
     parser.set_defaults(run=run)
 
 
-def _requests(args: argparse.Namespace, methods: list[str]) -> latency.RandomRequests | latency.PhotoRequests:
+def _requests(args: argparse.Namespace, methods: list[str]) -> "latency.RandomRequests | latency.PhotoRequests":
+    from uqkernels.evaluation.speed import latency
+    from uqkernels.hf.models import loading, random_llava
+
     if args.shape is None:
         image = drawn_shapes() if args.image is None else read_image(args.image)
         helper_models = (args.entailment_model, args.rephrasing_model)
@@ -42,7 +50,7 @@ def _requests(args: argparse.Namespace, methods: list[str]) -> latency.RandomReq
         with _common.status("Loading the helper models"):
             requests.load_helpers(methods)
         return requests
-    if args.image is not None or args.model != loading.DEFAULT_MODEL:
+    if args.image is not None or args.model != defaults.DEFAULT_MODEL:
         raise InputError("--shape makes its own model and images: give it no --model and no IMAGE")
     device = loading.pick_device(args.device)
     dtype = loading.DTYPES[args.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
@@ -71,6 +79,12 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.image is not None and args.shape is None:
+        require_file(args.image, "image")
+    from uqkernels.evaluation.speed import latency
+
+    if unknown := [name for name in args.methods or () if name not in latency.METHODS]:
+        raise InputError(f"there is no method {unknown[0]!r}: choose from {', '.join(latency.METHODS)}")
     config, methods = _vauq.vauq_config(args), list(dict.fromkeys(args.methods or latency.METHODS))
     requests = _requests(args, methods)
     figures = latency.measure(

@@ -14,7 +14,6 @@ from uqkernels.cli._captioning import printable
 from uqkernels.cli._common import console, print_json, progress, status
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import read_rows
-from uqkernels.hf.models.captioner import MatchingHead
 from uqkernels.images import read_image
 from uqkernels.tlc.config import SOFTMAX_THRESHOLD, threshold_of
 
@@ -47,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     done = _captioned(args.out, _settings(args))
     if len(images) == 1:
         read_image(images[0])  # before the weights are loaded
+    from uqkernels.hf.models.captioner import MatchingHead
+
     head = args.itm and MatchingHead.load(args.itm, device=args.device, dtype=args.dtype)
 
     with _captioning.open_captioner(args, config.estimator) as captioner:
@@ -98,7 +99,7 @@ def _captioned(out: Path | None, settings: dict[str, str]) -> set[str]:
     return {row.text("image") for row in rows}
 
 
-def _record(path: Path, result: tlc.Reranking, rejected: list[list[tlc.Span]]) -> dict[str, Any]:
+def _record(path: Path, result: "tlc.Reranking", rejected: "list[list[tlc.Span]]") -> dict[str, Any]:
     chosen = result.caption
     return {
         "image": str(path),

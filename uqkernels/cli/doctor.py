@@ -6,13 +6,10 @@ import platform
 from importlib import metadata
 from typing import Any
 
-import torch
 from rich.table import Table
 
 from uqkernels import __version__
 from uqkernels.cli import _common
-from uqkernels.ops import _dispatch, _selftest, cpu, flash
-from uqkernels.vauq.check import check_model
 
 
 def register(subparsers: Any) -> None:
@@ -32,6 +29,10 @@ def _backend(detail: str, checks: list[dict[str, Any]] | None = None) -> dict[st
 
 
 def _triton(gpu: str | None) -> dict[str, Any]:
+    import torch
+
+    from uqkernels.ops import _dispatch, _selftest
+
     if _dispatch.load("triton") is None:
         return _backend("Triton is not installed")
     version = f"Triton {metadata.version('triton')}"
@@ -43,6 +44,10 @@ def _triton(gpu: str | None) -> dict[str, Any]:
 
 
 def _backends(device: str | None) -> dict[str, dict[str, Any]]:
+    import torch
+
+    from uqkernels.ops import _selftest, cpu, flash
+
     gpu = (device if device and device.startswith("cuda") else "cuda") if torch.cuda.is_available() else None
     vectors, provider = cpu.instruction_set(), flash.provider()
     return {
@@ -86,6 +91,8 @@ def run(args: argparse.Namespace) -> int:
         report["backends"] = _backends(args.device)
     checks = [{"backend": name, **check} for name, backend in report["backends"].items() for check in backend["checks"]]
     if args.model is not None:
+        from uqkernels.vauq.check import check_model
+
         loaded = _common.load_model(args)
         with _common.status("Checking the model"):
             report["model"] = {"name": args.model, "checks": check_model(loaded)}

@@ -18,11 +18,12 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.report is not None:
+        _results.check_output(args.report, args.results)
+    _results.check_inputs(args.results)
     require("sklearn")
     from uqkernels.evaluation.analysis import compare, labelled, report
 
-    if args.report is not None:
-        _results.check_output(args.report, args.results)
     with _common.status("Comparing"):
         data = labelled.read_labelled(args.results, free=["instruction"])
         figures = compare.compare(data, args.by, curves=args.report is not None)

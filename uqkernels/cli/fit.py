@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels.cli import _common
-from uqkernels.cli._results import check_output, say, say_left_out, show_table
+from uqkernels.cli._results import check_inputs, check_output, say, say_left_out, show_table
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.tables import require
 from uqkernels.vauq.calibration import Calibration
@@ -109,10 +109,11 @@ def _show_choices(calibration: Calibration, tried_probe: bool) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    check_output(args.out, args.results)
+    check_inputs(args.results)
     require("sklearn")
     from uqkernels.evaluation.analysis import fitting, labelled
 
-    check_output(args.out, args.results)
     with _common.status("Fitting"):
         data = labelled.read_labelled(args.results, features=True, free=["alpha", "calibration"])
         if args.by is not None and args.by != "file" and not data.has_column(args.by):

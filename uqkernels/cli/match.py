@@ -11,7 +11,6 @@ from uqkernels.cli._common import console, print_json, progress, status
 from uqkernels.errors import InputError
 from uqkernels.evaluation.captions import matching
 from uqkernels.evaluation.datasets.matching_data import read_cases
-from uqkernels.hf.models.captioner import MatchingHead
 from uqkernels.tlc.config import REDUCTIONS
 
 
@@ -37,6 +36,8 @@ def run(args: argparse.Namespace) -> None:
         if given := next((name for name in unused if getattr(args, name)), None):
             raise InputError(f"--{given} does not apply to --itm")
         with status(f"Loading {args.model}"):
+            from uqkernels.hf.models.captioner import MatchingHead
+
             head = MatchingHead.load(args.model, device=args.device, dtype=args.dtype, revision=args.revision)
         scores = matching.score_pairs(data.cases, matching.head_scorer(head), args.blank, progress)
     else:

@@ -1,5 +1,7 @@
 """`uqkernels run`: score a data set."""
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import dataclasses
@@ -8,23 +10,25 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels import baselines
 from uqkernels.cli import _calibration, _common, _results, _vauq
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import labels, layouts
 from uqkernels.evaluation.datasets.data import COLUMNS, DataSet
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
-from uqkernels.evaluation.run import ray_data
 from uqkernels.evaluation.run.runner import Run, Summary
-from uqkernels.evaluation.run.scorer import Options, Scorer
-from uqkernels.hf.models import loading
-from uqkernels.hf.models.features import FeatureStore
+from uqkernels.files import require_file
+from uqkernels.hf.models import defaults
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import DATASETS, VAUQConfig, check_depth, preset
+
+if TYPE_CHECKING:
+    from uqkernels import baselines
+    from uqkernels.evaluation.run import ray_data
+    from uqkernels.evaluation.run.scorer import Options, Scorer
 
 _ALWAYS = ("vauq", "entropy", "image_information")
 
@@ -71,11 +75,19 @@ def register(subparsers: Any) -> None:
     _calibration.add_option(group)
 
     group = parser.add_argument_group("other methods")
-    names = ", ".join([*baselines.METHODS, *baselines.GROUPS, "all"])
-    group.add_argument("--methods", metavar="NAME", help=f"{names}, or your own as MODULE:CLASS", **several)
+    names = (
+        "methods such as perplexity or svar, groups (single_pass, generating, masking, all), or your own as "
+        "MODULE:CLASS; a wrong name prints the list"
+    )
+    group.add_argument(
+        "--methods",
+        metavar="NAME",
+        help=names,
+        **several,
+    )
     group.add_argument("--samples", type=_common.positive, metavar="K", help="for eigenscore and semantic_entropy")
-    group.add_argument("--entailment-model", metavar="NAME", help=f"default: {baselines.helpers.ENTAILMENT_MODEL}")
-    group.add_argument("--rephrasing-model", metavar="NAME", help=f"default: {baselines.helpers.REPHRASING_MODEL}")
+    group.add_argument("--entailment-model", metavar="NAME", help=f"default: {defaults.ENTAILMENT_MODEL}")
+    group.add_argument("--rephrasing-model", metavar="NAME", help=f"default: {defaults.REPHRASING_MODEL}")
     _common.add_ray_options(parser, "--workers")
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
@@ -83,6 +95,8 @@ def register(subparsers: Any) -> None:
 
 
 def _own_method(name: str) -> baselines.Method:
+    from uqkernels import baselines
+
     module, _, attribute = name.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -100,6 +114,8 @@ def _own_method(name: str) -> baselines.Method:
 
 
 def _methods(args: argparse.Namespace) -> list[baselines.Method]:
+    from uqkernels import baselines
+
     known = {name: (kind,) for name, kind in baselines.METHODS.items()} | baselines.GROUPS
     known |= {"all": tuple(baselines.METHODS.values()), "verbalized": known["verbalised"]} | dict.fromkeys(_ALWAYS, ())
     methods = []
@@ -116,6 +132,8 @@ def _methods(args: argparse.Namespace) -> list[baselines.Method]:
 
 
 def _options(args: argparse.Namespace, calibration: Calibration | None) -> Options:
+    from uqkernels.evaluation.run.scorer import Options
+
     if (args.judge is None) != (args.judge_model is None):
         raise InputError("--judge and --judge-model go together")
     if args.samples == 1:
@@ -124,7 +142,7 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
         VAUQConfig(mask_ratio=ratio, alpha=args.alpha)
     layers, ratios, alpha = args.layers, args.mask_ratio, args.alpha
     if args.preset or layers:
-        config = loading.load_config(args.model, args.revision)
+        config = _common.load_config(args)
         for one in layers:
             check_depth(one, config.get_text_config(decoder=True).num_hidden_layers)
     if args.preset:
@@ -144,6 +162,9 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
 
 def build_scorer(args: argparse.Namespace) -> Scorer:
     """`args` is plain data, so another process can build the same scorer from it."""
+    from uqkernels.evaluation.run.scorer import Scorer
+    from uqkernels.hf.models.features import FeatureStore
+
     calibration = _calibration.adopt(args)
     options, methods = _options(args, calibration), _methods(args)
     features = FeatureStore(args.features, max_bytes=32 << 20)
@@ -152,6 +173,8 @@ def build_scorer(args: argparse.Namespace) -> Scorer:
 
 def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_data.Scoring]:
     if args.ray:
+        from uqkernels.evaluation.run import ray_data
+
         return ray_data.spread(functools.partial(build_scorer, args), args.ray, args.copies, args.device)
     scorer = build_scorer(args)
     return contextlib.nullcontext(
@@ -167,6 +190,8 @@ def _show(summary: Summary, out: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.calibration is not None:
+        require_file(args.calibration, "calibration")
     corners = args.box_format == "xyxy"
     data = DataSet(args.data, args.layout, dict(args.column), args.images, corners, args.subset, args.split, args.limit)
     total = data.count()

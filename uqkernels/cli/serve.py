@@ -71,11 +71,11 @@ def _listen(host: str, port: int) -> socket.socket:
 def run(args: argparse.Namespace) -> None:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httpx", "prometheus_client"))):
         raise InputError('serving needs the serve extra: pip install ".[serve]" in a clone')
+    settings = _settings(args)
     import uvicorn
 
     from uqkernels.serving import app, ray_serve
 
-    settings = _settings(args)
     with _listen(args.host, args.port) as listener:  # before the model loads, so that a taken port is told at once
         port = listener.getsockname()[1]
         _common.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)

@@ -13,8 +13,7 @@ from uqkernels.cli._common import positive, print_json, progress
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.images import read_image
-from uqkernels.tlc.items import TrainingItems
-from uqkernels.tlc.training import Recipe, train
+from uqkernels.tlc.recipe import Recipe
 
 _RECIPE = {
     "epochs": positive, "batch_size": positive, "learning_rate": float,
@@ -59,6 +58,9 @@ def run_train(args: argparse.Namespace) -> None:
         tlc.Estimator.load(args.out)  # only an estimator may be replaced
     args.out.parent.mkdir(parents=True, exist_ok=True)
     work = args.work or args.out.with_name(args.out.name + ".work")
+    from uqkernels.tlc.items import TrainingItems
+    from uqkernels.tlc.training import train
+
     with _captioning.open_captioner(args) as captioner:
         items = TrainingItems.build(captioner, examples, work, args.items, args.seed, progress)
     estimator, losses = train(items, recipe, captioner.model.device, progress)
@@ -78,8 +80,8 @@ def run_train(args: argparse.Namespace) -> None:
 def run_threshold(args: argparse.Namespace) -> None:
     if not 0 < args.precision <= 1:
         raise InputError(f"--precision is a fraction above 0 and at most 1, not {args.precision:g}")
-    config = _captioning.read_config(args, threshold=-math.inf)
     images, annotations = _captioning.list_images(args.images), Annotations.read(args.truth)
+    config = _captioning.read_config(args, threshold=-math.inf)
     truths = annotations.truth([annotations.find(file=str(path)) for path in images], config.concepts)
     confidence, correct = [], []
     with _captioning.open_captioner(args, config.estimator) as captioner:

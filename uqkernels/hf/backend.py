@@ -180,6 +180,7 @@ def attention(
     return out.transpose(1, 2).contiguous(), None
 
 
-def register() -> None:
-    AttentionInterface.register(NAME, attention)
-    AttentionMaskInterface.register(NAME, make_mask)
+# `uqkernels/__init__.py` imports this module as soon as `transformers.modeling_utils` has been imported. So none of
+# our modules that this one imports may import that, or it would be found half imported.
+AttentionInterface.register(NAME, attention)
+AttentionMaskInterface.register(NAME, make_mask)

@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from uqkernels.errors import InputError
 from uqkernels.tlc.concepts import Concepts
-from uqkernels.tlc.estimator import Estimator
+
+if TYPE_CHECKING:
+    from uqkernels.tlc.estimator import Estimator
 
 ALGEBRAIC = ("softmax", "logit", "entropy", "energy")
 REDUCTIONS = ("min", "mean")
@@ -27,7 +30,7 @@ class TLCConfig:
         abstain: when no beam passes, return no caption in place of the top beam.
     """
 
-    confidence: str | Estimator = "softmax"
+    confidence: "str | Estimator" = "softmax"
     concepts: Concepts = field(default_factory=Concepts.coco)
     threshold: float | None = None
     span_reduce: str | None = None
@@ -52,7 +55,11 @@ class TLCConfig:
             raise InputError(f"length_penalty must be finite, not {self.length_penalty}")
 
     @property
-    def estimator(self) -> Estimator | None:
+    def estimator(self) -> "Estimator | None":
+        if isinstance(self.confidence, str):
+            return None
+        from uqkernels.tlc.estimator import Estimator  # it needs torch, which the commands' `--help` does not
+
         return self.confidence if isinstance(self.confidence, Estimator) else None
 
     @property

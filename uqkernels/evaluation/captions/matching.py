@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
-from uqkernels.hf.models.captioner import Captioner, MatchingHead
+from uqkernels import tlc
 from uqkernels.images import read_image
-from uqkernels.tlc import TLCConfig, token_confidence
-from uqkernels.tlc.items import Progress, silent
+
+if TYPE_CHECKING:
+    from uqkernels.hf.models.captioner import Captioner, MatchingHead
+    from uqkernels.tlc.items import Progress
 
 
 class Pair(NamedTuple):
@@ -32,13 +34,13 @@ class Case(NamedTuple):
 Scorer = Callable[[Image.Image, Sequence[Pair]], Sequence[float]]
 
 
-def tlc_scorer(captioner: Captioner, config: TLCConfig) -> Scorer:
+def tlc_scorer(captioner: "Captioner", config: tlc.TLCConfig) -> Scorer:
     def score(image: Image.Image, pairs: Sequence[Pair]) -> list[float]:
         # Scored once, so that captions with the same tokens tie exactly.
         ids = [tuple(captioner.caption_ids(pair.caption)) for pair in pairs]
         distinct = sorted(set(ids), key=lambda one: (len(one), one))
         inputs = captioner.inputs([image])
-        (scored,) = token_confidence(captioner.model, inputs, [distinct], config, tokenizer=captioner.tokenizer)
+        (scored,) = tlc.token_confidence(captioner.model, inputs, [distinct], config, tokenizer=captioner.tokenizer)
         captions = map(dict(zip(distinct, scored, strict=True)).__getitem__, ids)
         return [
             one.confidence if pair.word is None else one.word(pair.word, config.span_reduction, pair.occurrence)
@@ -48,7 +50,7 @@ def tlc_scorer(captioner: Captioner, config: TLCConfig) -> Scorer:
     return score
 
 
-def head_scorer(head: MatchingHead) -> Scorer:
+def head_scorer(head: "MatchingHead") -> Scorer:
     return lambda image, pairs: head.score(image, [pair.caption for pair in pairs])
 
 
@@ -61,7 +63,7 @@ def by_image(cases: Sequence[Case]) -> dict[Path, list[Pair]]:
 
 
 def score_pairs(
-    cases: Sequence[Case], scorer: Scorer, blank: bool = False, progress: Progress = silent
+    cases: Sequence[Case], scorer: Scorer, blank: bool = False, progress: "Progress" = lambda items, _: items
 ) -> dict[Pair, float]:
     """Each image is read once. With `blank` all are a plain grey one, which leaves only the language prior."""
     grey = Image.new("RGB", (512, 512), "grey")

@@ -7,12 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from uqkernels.errors import InputError
+from uqkernels.files import require_file
 from uqkernels.images import read_image
 from uqkernels.tlc.concepts import Concepts
-from uqkernels.tlc.items import Example
+
+if TYPE_CHECKING:
+    from uqkernels.tlc.items import Example
 
 
 def read_text(path: Path) -> str:
@@ -177,15 +180,17 @@ class Annotations:
             for image in images
         ]
 
-    def examples(self, folder: Path) -> list[Example]:
+    def examples(self, folder: Path) -> list["Example"]:
         """The images that have reference captions, for training TLC-L."""
         if not self.references:
             raise InputError("the annotations hold no captions")
-        examples = []
-        for image, references in self.references.items():
+        for image in self.references:
             if image not in self.files:
                 raise InputError(f"image {image} has captions, and no file_name under 'images'")
-            if not (path := folder / self.files[image]).is_file():
-                raise InputError(f"there is no image at {path}")
-            examples.append(Example(self.files[image], functools.partial(read_image, path), references))
-        return examples
+            require_file(folder / self.files[image], "image")
+        from uqkernels.tlc.items import Example  # after the checks, because it loads torch
+
+        return [
+            Example(self.files[image], functools.partial(read_image, folder / self.files[image]), references)
+            for image, references in self.references.items()
+        ]

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from uqkernels.baselines.batch import Box
 from uqkernels.errors import InputError
-from uqkernels.evaluation.datasets.items import LETTERS
+from uqkernels.evaluation.datasets.items import LETTERS, Box
 from uqkernels.evaluation.datasets.labels import chosen, normalise
 
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)

@@ -4,12 +4,14 @@ import io
 import string
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from uqkernels.baselines.batch import Box, Question
-from uqkernels.hf.models.fingerprints import digest
 from uqkernels.images import read_image
 
+if TYPE_CHECKING:
+    from uqkernels.baselines import Question
+
+Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 LETTERS = string.ascii_uppercase
 CHOICE_INSTRUCTION = "Answer with the letter."
 
@@ -45,6 +47,8 @@ class Item:
 
     def fingerprint(self) -> str:
         """Tells a changed item from the one that a result was made for. A moved folder is no change."""
+        from uqkernels.hf.models.fingerprints import digest
+
         images = [x.name if isinstance(x, Path) else x for x in self.images]
         asked = (self.question, self.choices, self.answers, self.boxes, self.answer, self.correct)
         return digest(self.id, *images, *asked)[:16]
@@ -55,7 +59,11 @@ class Item:
         last = CHOICE_INSTRUCTION if options else instruction
         return "\n".join([self.question, *([] if self.lists_choices else options), *([last] if last else [])])
 
-    def load(self, instruction: str | None = None, seed: int = 0) -> Question:
+    def load(self, instruction: str | None = None, seed: int = 0) -> "Question":
+        """Read the images, and return what the model is asked."""
+        from uqkernels.baselines import Question
+        from uqkernels.hf.models.fingerprints import digest
+
         images = [
             read_image(x) if isinstance(x, Path) else read_image(io.BytesIO(x), "the embedded image")
             for x in self.images

@@ -12,8 +12,7 @@ from PIL import Image
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.models import loading
-
-INSTRUCTION = "Caption the image in a few words."
+from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,9 @@ class Captioner:
     def inputs(self, images: Sequence[Image.Image]) -> Any:
         """A batch with one prompt for each image."""
         if self._chats:
-            return self.loaded.prompts([[image] for image in images], [self.prompt or INSTRUCTION] * len(images))
+            return self.loaded.prompts(
+                [[image] for image in images], [self.prompt or CAPTION_INSTRUCTION] * len(images)
+            )
         kind, processor = self.model.config.model_type, self.loaded.processor
         if self.loaded.system:
             raise InputError(f"a {kind} model takes no system prompt")
@@ -69,7 +70,7 @@ class Captioner:
     def caption_ids(self, caption: str) -> list[int]:
         """`caption` as the model would have produced it, end token included."""
         if self._chats:
-            return self.loaded.answer_ids(self.prompt or INSTRUCTION, caption)
+            return self.loaded.answer_ids(self.prompt or CAPTION_INSTRUCTION, caption)
         ids = self.tokenizer(caption.strip(), add_special_tokens=False, split_special_tokens=True).input_ids
         if not ids:
             raise InputError("the caption is empty")

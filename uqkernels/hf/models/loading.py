@@ -14,9 +14,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.backend import NAME
+from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPE_NAMES}
 _TEXT_OF = {"system": "system prompt", "user": "question", "assistant": "answer"}
 
 

@@ -1,0 +1,8 @@
+"""The default models and prompt. They are kept apart from the loading code so that `--help` needs no torch."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DTYPE_NAMES = ("float32", "bfloat16", "float16")
+CAPTION_INSTRUCTION = "Caption the image in a few words."
+# The helper models of the sampling baselines.
+ENTAILMENT_MODEL = "facebook/bart-large-mnli"
+REPHRASING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
