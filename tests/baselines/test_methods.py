@@ -130,3 +130,8 @@ def test_each_method_is_charged_for_the_work_that_it_shares(batch):
         return [batch.shared("key", lambda: now.__setitem__(0, now[0] + 6)) for _ in range(2)]
 
     assert [batch.timed(method)[1] for _ in range(2)] == [3, 3] and now == [6]
+
+
+def test_a_seed_gives_the_samples_that_version_0_1_gave():
+    drawn = sample(tiny.build("llava", "sdpa"), tiny.batch("llava", (1, 1)), [1, 2], 2, 1.0, 5)
+    assert drawn.token_ids == [[[74, 71, 9, 45, 49], [33, 72, 73, 66, 48]], [[50, 44, 65, 33, 48], [33, 39, 55, 10, 5]]]

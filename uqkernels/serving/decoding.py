@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import TopPLogitsWarper
+
+from uqkernels.hf.branches.sampling import draw_tokens, seeded_uniforms
+from uqkernels.text import TextStream
 
 _GREEDY_BELOW = 1e-4
 
@@ -21,42 +22,42 @@ class Sampling:
 
 @dataclass
 class Choice:
-    """It draws from a generator of its own, so that its tokens do not depend on the rest of its batch."""
+    """One of a request's `n` answers. Its tokens depend on its own seed, and not on the rest of its batch."""
 
     index: int
     sampling: Sampling
     seed: int
     ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
-    delivered: bool = False
-    _sent: int = 0  # characters
+    ended: bool = False  # by the model's end token, as opposed to a stop string or the limit
+    delivered: bool = False  # its last event has been sent
+    _stream: TextStream | None = None
+    _held: str = ""  # text that may be the beginning of a stop string
 
     def __post_init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(self.seed % 2**64)
+        self._uniform = seeded_uniforms(self.seed % 2**64, self.sampling.max_tokens)
 
     def draw(self, scores: Tensor) -> Tensor:
         """The next token for `scores` [V]."""
         if self.sampling.temperature < _GREEDY_BELOW:
             return scores.argmax()
-        scores = scores[None] / self.sampling.temperature
-        if self.sampling.top_p < 1:
-            scores = TopPLogitsWarper(self.sampling.top_p)(None, scores)
-        return torch.multinomial(scores[0].softmax(-1).cpu(), 1, generator=self._generator)[0].to(scores.device)
+        uniform = self._uniform[:, len(self.ids)]
+        return draw_tokens(scores[None], uniform, self.sampling.temperature, self.sampling.top_p)[0]
 
     def add(self, token: int, is_end: bool, tokenizer: Any) -> str:
         """Returns the text that is now certain: no half of a character, and nothing that may begin a stop string."""
         self.ids.append(token)
-        shown = self.ids[:-1] if is_end else self.ids
-        text = tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        self._stream, self.ended = self._stream or TextStream(tokenizer), is_end
+        is_last = is_end or len(self.ids) == self.sampling.max_tokens
+        text = self._held + ("" if is_end else self._stream.add(token)) + (self._stream.finish() if is_last else "")
         stops = [at for stop in self.sampling.stop if (at := text.find(stop)) >= 0]
-        if stops or is_end or len(self.ids) == self.sampling.max_tokens:
-            self.finish_reason, certain = "stop" if stops or is_end else "length", min(stops, default=len(text))
-        else:
-            text = text.rstrip("\ufffd")
-            begun = (size for stop in self.sampling.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
-            certain = len(text) - max(begun, default=0)
-        new, self._sent = text[self._sent : certain], max(self._sent, certain)
-        return new
+        if stops or is_last:
+            self.finish_reason = "stop" if stops or is_end else "length"
+            return text[: min(stops, default=len(text))]
+        begun = (size for stop in self.sampling.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        certain = len(text) - max(begun, default=0)
+        self._held = text[certain:]
+        return text[:certain]
 
     def logprobs(self, logits: Tensor, tokenizer: Any) -> list[dict[str, Any]]:
         """OpenAI's entry for the last token, from the raw `logits` [V] that it was drawn from."""

@@ -1,14 +1,21 @@
-"""Sampled answers from any model that can generate, under any attention backend, with a seed for each prompt."""
+"""Seeded sampling, for the baselines and the server. It works with any model and any attention backend.
 
-from collections.abc import Mapping, Sequence
+`generate(do_sample=True)` draws a whole batch from PyTorch's global generator, so an answer depends on its neighbours.
+Here each answer has uniform numbers of its own, and a token is the inverse of the cumulative distribution at one.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import TopPLogitsWarper
 
 from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.models.loading import end_tokens
+from uqkernels.hf.patching import override
 
 # Plain sampling from the whole distribution, whatever the checkpoint's own generation settings are.
 _PLAIN = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
@@ -22,20 +29,43 @@ class Samples(NamedTuple):
     states: Tensor | None  # [B, K, hidden]: of the row that predicted the answer's last token
 
 
+def seeded_uniforms(seed: int, steps: int, count: int = 1) -> Tensor:
+    """[count, steps]: a number in [0, 1) for each token of `count` answers. More steps leave the first as they were."""
+    return torch.rand(steps, count, generator=torch.Generator().manual_seed(seed)).T
+
+
+def draw_tokens(scores: Tensor, uniform: Tensor, temperature: Tensor | float, top_p: float = 1.0) -> Tensor:
+    """The tokens [B] that `uniform` [B] picks from the logits `scores` [B, V]. A tensor `temperature` is [B, 1]."""
+    scores = scores / temperature
+    if top_p < 1:
+        scores = TopPLogitsWarper(top_p)(None, scores)
+    cumulative = scores.softmax(-1).cumsum(-1)
+    point = uniform.to(scores.device)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp(max=scores.shape[1] - 1)
+
+
+def force_tokens(scores: Tensor, tokens: Tensor) -> Tensor:
+    """What a logits processor returns so that `generate` has no choice but `tokens` [B]."""
+    return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, None], 0.0)
+
+
+def answer_lengths(model: Any, tokens: Tensor) -> Tensor:
+    """The length [B] of each row of generated `tokens` [B, T], up to and including its first end token."""
+    ends = torch.isin(tokens, tokens.new_tensor(end_tokens(model)))
+    return (ends.cumsum(1) - ends.long() == 0).sum(1)
+
+
 class _Draw:
-    """A logits processor that leaves one token. It inverts the distribution at a number drawn beforehand,
-    so that an answer depends on its own seed, and not on its batch or on PyTorch's global generator."""
+    """A logits processor that draws each row's token, and keeps its log-probability."""
 
     def __init__(self, uniform: Tensor, temperature: Tensor) -> None:
         self.uniform, self.temperature = uniform, temperature
         self.logprobs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        cumulative = (scores / self.temperature).softmax(-1).cumsum(-1)
-        point = self.uniform[:, len(self.logprobs), None] * cumulative[:, -1:]
-        token = torch.searchsorted(cumulative, point, right=True).clamp(max=scores.shape[1] - 1)
-        self.logprobs.append(scores.gather(1, token)[:, 0] - scores.logsumexp(-1))
-        return torch.full_like(scores, -torch.inf).scatter(1, token, 0.0)
+        tokens = draw_tokens(scores, self.uniform[:, len(self.logprobs)], self.temperature)
+        self.logprobs.append(scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(-1))
+        return force_tokens(scores, tokens)
 
 
 @torch.no_grad()
@@ -54,28 +84,28 @@ def sample(
     With `state_layer`, 1 or more, each answer also gets a hidden state after that many layers.
     """
     inputs, device, prompts = pad_left(inputs), model.device, len(seeds)
-    # One row of numbers a step, so that a longer limit leaves the earlier tokens as they were.
-    draws = [torch.rand(max_new_tokens + 1, count, generator=torch.Generator().manual_seed(s)).T for s in seeds]
+    # `generate` may run one step too many, and undo it.
+    draws = [seeded_uniforms(seed, max_new_tokens + 1, count) for seed in seeds]
     heat = torch.tensor(temperature, dtype=torch.float32).expand(prompts).repeat_interleave(count)
     draw = _Draw(torch.cat(draws).to(device), heat[:, None].to(device))
 
     steps: list[Tensor] = []
 
-    def keep(module: Any, args: Any, output: Any) -> None:
+    def keep_state(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
         steps.append((output if isinstance(output, Tensor) else output[0])[:, -1].to(device, torch.float32, copy=True))
+        return output
 
-    hook = unwrap(model).get_decoder().layers[state_layer - 1].register_forward_hook(keep) if state_layer else None
     options = {**_PLAIN, "num_return_sequences": count, "max_new_tokens": max_new_tokens, **generate_kwargs}
-    try:
+    with contextlib.ExitStack() as stack:
+        if state_layer:
+            stack.enter_context(override(unwrap(model).get_decoder().layers[state_layer - 1], "forward", keep_state))
+            options["disable_compile"] = True  # a compiled step skips overrides
         output = model.generate(**inputs, **options, logits_processor=[draw], return_dict_in_generate=False)
-    finally:
-        if hook is not None:
-            hook.remove()
 
     tokens = output[:, inputs["input_ids"].shape[1] :]
-    ends = torch.isin(tokens, tokens.new_tensor(end_tokens(model)))
-    alive = ends.cumsum(1) - ends.long() == 0
-    lengths = alive.sum(1)
+    lengths = answer_lengths(model, tokens)
+    alive = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
     logprob = torch.stack(draw.logprobs[: tokens.shape[1]], 1).where(alive, 0).sum(1) / lengths
     states = torch.stack(steps, 1)[torch.arange(len(tokens)), lengths - 1].view(prompts, count, -1) if steps else None
     ids = [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
