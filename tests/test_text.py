@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from tests.vauq.test_parts import BYTES
-from uqkernels.text import TextStream, align, sentences, words
+from uqkernels.text import TextStream, align, opens_reasoning, sentences, words
 
 
 def wrap(model, decoder):
@@ -89,6 +89,13 @@ def test_kept_special_tokens():
     assert align(BYTES, ids).text == "ab"
     kept = align(BYTES, ids, keep=["</think>"])
     assert (kept.text, kept.offsets) == ("a</think>b", [(0, 1), (1, 9), (9, 10), (10, 10)])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "opens"), [("Why? A:<think>\n", True), ("<think>\n\n</think>\n\n", False), ("<think>? A:", False)]
+)
+def test_a_prompt_that_opens_the_reasoning(prompt, opens):
+    assert opens_reasoning(BYTES, BYTES(prompt).input_ids) == opens
 
 
 def test_the_work_is_linear():

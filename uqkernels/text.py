@@ -8,7 +8,7 @@ import os
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -17,6 +17,7 @@ from typing import Any
 from icu4py.breakers import BaseBreaker, SentenceBreaker, WordBreaker
 
 Range = tuple[int, int]  # start and stop, as in a slice
+REASONING = ("<think>", "</think>")  # the markers around a thinking model's reasoning
 
 _BROKEN = "\ufffd"  # what a tokenizer writes for bytes that are not, or not yet, a whole character
 _JOINERS = frozenset("-\u2010\u2011'\u2019.")
@@ -125,6 +126,11 @@ def align(tokenizer: Any, ids: Iterable[int], keep: Collection[str] = ()) -> Ali
             stream._settle()
             settled = stop
     return Aligned(text, offsets)
+
+
+def opens_reasoning(tokenizer: Any, prompt_ids: Sequence[int]) -> bool:
+    """Whether a prompt ends with `<think>`, as some chat templates have it, so that the answer starts as reasoning."""
+    return align(tokenizer, prompt_ids[-16:], keep=REASONING).text.rstrip().endswith(REASONING[0])
 
 
 def _segments(breaker: type[BaseBreaker], text: str, locale: str) -> Iterator[Range]:

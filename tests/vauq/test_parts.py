@@ -82,7 +82,9 @@ def test_fields(frame, indent):
 @pytest.mark.parametrize(
     ("text", "truncated", "cause"),
     [
-        ('{"a": {"b": 1}, "c": "x', True, "cut off"),
+        ('{"a": {"b": "x', True, "cut off"),
+        ('{"a": {"b": 1}, "c": "x', False, "not valid JSON"),
+        ('<think>Perhaps {"a": 1}', True, "during its reasoning"),
         ("{'a': [1]}", False, "not valid JSON"),
         ("A cat.", False, "not valid JSON"),
         ("[" * 100 + "]" * 100, False, "nested"),
@@ -91,6 +93,23 @@ def test_fields(frame, indent):
 def test_no_fields(text, truncated, cause):
     with pytest.raises(uq.InputError, match=cause):
         parts(text, truncated=truncated).fields()
+
+
+def test_fields_before_a_cut_off_are_kept():
+    assert list(parts('{"a": {"b": 1}, "c": "x', truncated=True).fields()) == ["a.b"]
+    assert list(parts('{"a": 1, "b": 25', truncated=True).fields()) == ["a"]
+    assert list(parts('{"a": 1, "b": 25\n', truncated=True).fields()) == ["a", "b"]
+
+
+def test_json_in_reasoning_that_the_prompt_opened():
+    cut_off = parts('Perhaps {"a": 1} or', truncated=True)
+    with pytest.raises(uq.InputError, match="during its reasoning"):
+        cut_off.fields(thinking=True)
+    object.__setattr__(cut_off._answer, "thinking", True)
+    for method in (cut_off.fields, cut_off.final):
+        with pytest.raises(uq.InputError, match="during its reasoning"):
+            method()
+    assert list(parts('Perhaps {"a": 1}</think>{"b": 2}').fields(thinking=True)) == ["b"]
 
 
 @pytest.mark.parametrize("text", ["<think>Hm.</think>\n\nA cat.<end>", "Hm.</think>A cat.", " A cat.<end>"])

@@ -1,23 +1,22 @@
-"""Scores for parts of an answer, from its per-token values and with no further pass."""
+"""Scores for a word, a JSON value or any other part of an answer. They need no further pass of the model."""
 
-import json
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.text import align, words
+from uqkernels.text import REASONING, align, words
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
-
-_MAX_JSON_DEPTH = 64
-_SEPARATORS = re.compile(r"[\s,:]*")
+from uqkernels.vauq.json_leaves import find_leaves
 
 
 @dataclass(frozen=True)
 class Part:
-    """`text` is `Parts.text[start:stop]`. The scores are means over `tokens`, indices into the answer."""
+    """The characters `Parts.text[start:stop]` of an answer, and their scores.
+
+    `tokens` are the indices of the answer's tokens that spell them. The four scores come from the mean entropies of
+    those tokens, as an `Answer`'s come from all of its tokens.
+    """
 
     text: str
     start: int
@@ -30,35 +29,11 @@ class Part:
     logprob: float  # summed over `tokens`
 
 
-def _leaves(text: str, at: int, path: str, depth: int) -> Iterator[tuple[str, int, int]]:
-    """Path, start and stop of each leaf of the valid JSON value at `at`."""
-    if depth > _MAX_JSON_DEPTH:
-        raise InputError(f"the answer's JSON is nested more than {_MAX_JSON_DEPTH} deep")
-    decode = json.JSONDecoder().raw_decode
-    value, stop = decode(text, at)
-    if not (isinstance(value, dict | list) and value):
-        quoted = isinstance(value, str) and value != ""
-        yield path, at + quoted, stop - quoted
-        return
-
-    def skip(position: int) -> int:
-        return _SEPARATORS.match(text, position).end()  # type: ignore[union-attr]
-
-    at, index = skip(at + 1), 0
-    while at < stop - 1:
-        step = f"[{index}]"
-        if isinstance(value, dict):
-            key, at = decode(text, at)
-            plain = re.fullmatch(r"[^.\[\]]+", key)
-            step, at = (f".{key}" if path else key) if plain else f"[{json.dumps(key)}]", skip(at)
-        yield from _leaves(text, at, path + step, depth + 1)
-        at, index = skip(decode(text, at)[1]), index + 1
-
-
 class Parts:
     """An answer's text, and the scores of any part of it.
 
-    Every part uses the core of the whole answer. A token counts in each part that it overlaps.
+    The masked entropies are those of the whole answer's core: a part has no core of its own. A token counts in each
+    part that it overlaps.
 
     Args:
         answer: from `generate`, `score` or `observe`.
@@ -66,7 +41,7 @@ class Parts:
         reasoning: the markers around a thinking model's reasoning. They stay in `text`.
     """
 
-    def __init__(self, answer: Answer, tokenizer: Any, *, reasoning: tuple[str, str] = ("<think>", "</think>")) -> None:
+    def __init__(self, answer: Answer, tokenizer: Any, *, reasoning: tuple[str, str] = REASONING) -> None:
         self._answer, self._reasoning = answer, reasoning
         self._aligned = align(tokenizer, answer.token_ids, keep=reasoning)
         self.text: str = self._aligned.text
@@ -86,41 +61,31 @@ class Parts:
         return Part(self.text[start:stop], start, stop, tokens, **own, logprob=sum(logprob))
 
     def words(self) -> list[Part]:
-        """Each word or number, without the punctuation around it."""
+        """Each word or number by Unicode's rules, without the punctuation around it."""
         return [self.span(*word) for word in words(self.text)]
 
     def final(self, *, thinking: bool = False) -> Part:
-        """What follows the reasoning; the whole text if there was none.
+        """What follows the reasoning, or the whole text if there was none.
 
-        Pass `thinking=True` where the prompt opens the reasoning, so that an answer that never left it is
-        refused too.
+        An answer that was cut off during its reasoning is refused. If the prompt itself opened the reasoning, that
+        cannot be told from the answer's text: `Answer.thinking` says so, or else pass `thinking=True`.
         """
         opening, closing = self._reasoning
         _, closed, rest = self.text.rpartition(closing)
-        if opening in rest or (thinking and not closed):
+        if opening in rest or (not closed and (thinking or getattr(self._answer, "thinking", False))):
             raise InputError("the answer was cut off during its reasoning")
         if not rest.strip():
             raise InputError("the answer has no text after its reasoning" if closed else "the answer has no text")
         start = len(self.text) - len(rest.lstrip())
         return self.span(start, start + len(rest.strip()))
 
-    def fields(self) -> dict[str, Part]:
+    def fields(self, *, thinking: bool = False) -> dict[str, Part]:
         """Each value of the JSON in the final answer, by path (`total`, `items[0].price`), without its quotes.
 
-        The JSON may stand in a code fence or after a sentence.
+        The JSON may stand in a code fence or among prose. Several objects count as the items of one array
+        (`[0].total`, `[1].total`). An answer that was cut off gives the values that were complete by then.
+        `thinking` is as for `final`.
         """
-        final = self.final()
-        text, at = self.text, final.start
-        fence = text.find("```", at)
-        at = fence if fence >= 0 and not final.text.startswith(("{", "[")) else at
-        opening = re.compile(r'\{|\[\s*(?:[-"\d{\[\]]|true|false|null)').search(text, at)
-        try:
-            if opening is None:
-                raise json.JSONDecodeError("no object or array", text, at)
-            leaves = _leaves(text, opening.start(), "", 0)
-            return {path: self.span(start, stop) for path, start, stop in leaves}
-        except json.JSONDecodeError as error:
-            cause = "was cut off before its JSON ended" if self._answer.truncated else "is not valid JSON"
-            raise InputError(f"the answer {cause}: {error}") from None
-        except RecursionError:
-            raise InputError(f"the answer's JSON is nested more than {_MAX_JSON_DEPTH} deep") from None
+        may_be_cut_off = self._answer.truncated is not False  # None: the answer was given, so we cannot know
+        leaves = find_leaves(self.text, self.final(thinking=thinking).start, may_be_cut_off)
+        return {leaf.path: self.span(leaf.start, leaf.stop) for leaf in leaves}
