@@ -27,8 +27,9 @@ from transformers import AutoTokenizer
 from bench import timing, tlc_tables
 from uqkernels import tlc
 from uqkernels.evaluation.captions import chair, matching
-from uqkernels.evaluation.datasets.caption_data import Annotations, read_rows
+from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.evaluation.datasets.matching_data import read_cases
+from uqkernels.files.records import read_fields
 from uqkernels.hf.branches import beams
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.models.captioner import Captioner
@@ -52,7 +53,7 @@ RESAMPLES = 2000
 class Study:
     def __init__(self, data: Path, work: Path, seconds: float) -> None:
         self.data, self.work, self.deadline = data, work, time.monotonic() + seconds
-        scenes = sorted({Path(row.text("image")).name for row in read_rows(data / "objects.jsonl")})
+        scenes = sorted({Path(row.text("image")).name for row in read_fields(data / "objects.jsonl", "image")})
         random.Random(SEED).shuffle(scenes)
         self.held_out = scenes[: TEST + VALIDATION]  # the test images first
         self.annotations = Annotations.read([data / "instances.json", data / "captions.json"])

@@ -63,7 +63,7 @@ def test_captions_as_people_save_them(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "empty"), ('{"caption": "x"}', "line 1 has no 'image_id'"), ('\n{"image_id": 1,', "line 2 is not valid")],
+    [("", "empty"), ('{"caption": "x"}', "line 1 has no 'image_id'"), ('\n{"image_id": 1,', "line 2: it is not valid")],
 )
 def test_bad_captions(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

@@ -111,17 +111,17 @@ def add_ray_options(parser: argparse.ArgumentParser, copies: str) -> None:
     )
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
+    """`value` with None in place of every NaN and infinity, which JSON does not have."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_json(value: dict[str, Any]) -> None:
-    """JSON has no NaN or infinity: they become null."""
-    print(json.dumps(_finite(value)))
+    print(json.dumps(finite(value)))
 
 
 def console(stderr: bool = False) -> Console:

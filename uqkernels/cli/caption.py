@@ -1,7 +1,8 @@
 """`uqkernels caption`: a caption, re-ranked by TLC."""
 
 import argparse
-import json
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,24 @@ from rich.table import Table
 from uqkernels import tlc
 from uqkernels.cli import _captioning
 from uqkernels.cli._captioning import printable
-from uqkernels.cli._common import console, print_json, progress, status
+from uqkernels.cli._common import console, finite, print_json, progress, status
 from uqkernels.errors import InputError
-from uqkernels.evaluation.datasets.caption_data import read_rows
+from uqkernels.files import lines
 from uqkernels.images import read_image
 from uqkernels.tlc.config import SOFTMAX_THRESHOLD, threshold_of
+
+# The options that decide a caption. Each row of `--out` stores those that are not None, and a resumed run must match
+# them. So a new option needs a default of None, or earlier files would stop resuming.
+_SETTINGS = (
+    "confidence", "estimator", "reduce", "concepts", "beams", "length_penalty", "max_new_tokens", "threshold",
+    "abstain", "itm", "prompt", "model", "revision", "dtype", "resolution", "system",
+)  # fmt: skip
+_FORMAT = lines.LineFormat(
+    "caption",
+    first_key="image",
+    recognises=lambda row: isinstance(row.get("image"), str) and isinstance(row.get("settings"), dict),
+    version=1,
+)
 
 
 def register(subparsers: Any) -> None:
@@ -43,13 +57,34 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--itm chooses the beam itself, without --estimator, --threshold or --abstain")
     config = _captioning.read_config(args, threshold=args.threshold, abstain=args.abstain)
     threshold_of(config)
-    done = _captioned(args.out, _settings(args))
     if len(images) == 1:
         read_image(images[0])  # before the weights are loaded
+    if args.out is None:
+        with _describing(args, config) as describe, status("Searching"):
+            record = describe(images[0])
+        (print_json if args.json else _show)(record)
+        return
+
+    settings = {name: str(value) for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    _captioned(args.out, settings)  # so that no lock file is left beside a file that is not ours
+    with lines.locked(args.out):
+        done, end = _captioned(args.out, settings)
+        todo = [path for path in dict.fromkeys(images) if str(path) not in done]
+        with _describing(args, config) as describe, lines.appending(args.out, end) as write:
+            for path in progress(todo, "Captioning"):
+                write([finite(describe(path)) | {"settings": settings, "version": _FORMAT.version}])
+    if args.json:
+        print_json({"out": str(args.out), "added": len(todo)})
+    else:
+        print(f"Added {len(todo)} captions to {args.out}, which held {len(done)}")
+
+
+@contextlib.contextmanager
+def _describing(args: argparse.Namespace, config: tlc.TLCConfig) -> Iterator[Callable[[Path], dict[str, Any]]]:
+    """Load the models, and yield a function from an image's path to its record."""
     from uqkernels.hf.models.captioner import MatchingHead
 
     head = args.itm and MatchingHead.load(args.itm, device=args.device, dtype=args.dtype)
-
     with _captioning.open_captioner(args, config.estimator) as captioner:
 
         def describe(path: Path) -> dict[str, Any]:
@@ -65,38 +100,19 @@ def run(args: argparse.Namespace) -> None:
             chosen = replace(result, caption=result.beams[best], index=best, accepted=True)
             return _record(path, chosen, []) | {"threshold": None, "itm": scores[best]}
 
-        if args.out is None:
-            with status("Searching"):
-                record = describe(images[0])
-            (print_json if args.json else _show)(record)
-            return
-        todo = [path for path in dict.fromkeys(images) if str(path) not in done]
-        with args.out.open("a", encoding="utf-8") as file:
-            for path in progress(todo, "Captioning"):
-                print(json.dumps(describe(path) | {"settings": _settings(args)}), file=file, flush=True)
-    if args.json:
-        print_json({"out": str(args.out), "added": len(todo)})
-    else:
-        print(f"Added {len(todo)} captions to {args.out}, which held {len(done)}")
+        yield describe
 
 
-def _settings(args: argparse.Namespace) -> dict[str, str]:
-    """The options that decide a caption."""
-    other = ("images", "out", "json", "features", "device", "run")
-    return {name: str(value) for name, value in vars(args).items() if name not in other and value is not None}
-
-
-def _captioned(out: Path | None, settings: dict[str, str]) -> set[str]:
-    if out is None or not out.exists() or not out.stat().st_size:
-        return set()
-    rows = read_rows(out)
-    if not all("settings" in row for row in rows) or not out.read_bytes().endswith(b"\n"):
-        raise InputError(f"{out} is not as `uqkernels caption` left it: name another file")
-    for row in rows:
-        if changed := sorted(row.get("settings", dict).items() ^ settings.items()):
-            option = changed[0][0].replace("_", "-")
+def _captioned(out: Path, settings: dict[str, str]) -> tuple[set[str], int]:
+    """The images that `out` already has, and the offset at which their rows end. Refuses other settings."""
+    done, end = set(), 0
+    for row, end in _FORMAT.scan(out) if out.is_file() else ():  # noqa: B007
+        stored = row["settings"]
+        if changed := [name for name in sorted(stored | settings) if stored.get(name) != settings.get(name)]:
+            option = changed[0].replace("_", "-")
             raise InputError(f"{out} holds captions made with another --{option}: name another file")
-    return {row.text("image") for row in rows}
+        done.add(row["image"])
+    return done, end
 
 
 def _record(path: Path, result: "tlc.Reranking", rejected: "list[list[tlc.Span]]") -> dict[str, Any]:

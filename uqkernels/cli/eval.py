@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels.cli import _common, _results
-from uqkernels.evaluation.datasets.tables import require
+from uqkernels.evaluation._extra import require
 
 
 def register(subparsers: Any) -> None:

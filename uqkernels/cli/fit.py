@@ -7,7 +7,7 @@ from typing import Any
 from uqkernels.cli import _common
 from uqkernels.cli._results import check_inputs, check_output, say, say_left_out, show_table
 from uqkernels.errors import InputError
-from uqkernels.evaluation.datasets.tables import require
+from uqkernels.evaluation._extra import require
 from uqkernels.vauq.calibration import Calibration
 
 _NAMES = {

@@ -13,6 +13,7 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.analysis import metrics
 from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.results import Row
+from uqkernels.files import require_file
 
 # Files may differ in these and still be pooled: they change no score's meaning.
 _FREE = ("model", "revision", "labels", "seed", "max_new_tokens")
@@ -70,10 +71,8 @@ def read_labelled(paths: Sequence[Path], features: bool = False, free: Iterable[
     """`free` names more settings in which the files may differ."""
     data, seen, ignored = Labelled(), set(), {*_FREE, *free}
     for path in paths:
-        if not path.is_file():
-            raise InputError(f"there is no file at {path}")
         own = set()
-        for row in results.read(path):
+        for row in results.read(require_file(path)):
             if "error" in row or row.get("correct") is None:
                 data.left_out["failed" if "error" in row else "unlabelled"] += 1
                 continue

@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from uqkernels.evaluation.analysis import metrics
+from uqkernels.vauq import formula
 from uqkernels.vauq.calibration import entropy_features
 
 ALPHAS = np.arange(101) / 20
@@ -35,7 +36,7 @@ class Tuned(NamedTuple):
     alpha: float
 
     def vauq(self, data: Evidence) -> np.ndarray:
-        return data.entropy - self.alpha * (data.masked_entropy[:, self.combination] - data.entropy)
+        return formula.vauq(data.entropy, data.masked_entropy[:, self.combination], self.alpha)
 
     def blocks(self, data: Evidence, probe: bool) -> list[np.ndarray]:
         """The features, in the order that `Calibration.risks` has them."""
@@ -57,9 +58,9 @@ class Model(NamedTuple):
 
 def tune(data: Evidence) -> Tuned:
     """The combination and alpha with the best AUROC. A tie goes to the smaller alpha."""
-    information = data.masked_entropy - data.entropy[:, None]
+    scores = (formula.vauq(data.entropy[:, None], data.masked_entropy, alpha) for alpha in ALPHAS)
     # AUROC rises with the wrong answers' rank sum.
-    sums = [stats.rankdata(data.entropy[:, None] - a * information, axis=0)[data.wrong].sum(0) for a in ALPHAS]
+    sums = [stats.rankdata(score, axis=0)[data.wrong].sum(0) for score in scores]
     alpha, combination = np.unravel_index(np.argmax(sums), np.shape(sums))
     return Tuned(int(combination), float(ALPHAS[alpha]))
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from uqkernels.errors import UnsupportedError
+from uqkernels.evaluation._extra import require
 from uqkernels.tlc.concepts import Concepts, words
 
 
@@ -59,10 +59,7 @@ def diversity(captions: Sequence[str], training: Iterable[str] | None = None) ->
 
 def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     """pycocoevalcap's CIDEr times 100, on lower-case words: its own tokeniser needs Java."""
-    try:
-        from pycocoevalcap.cider.cider import Cider
-    except ImportError:
-        raise UnsupportedError("CIDEr needs pycocoevalcap: pip install 'uqkernels[eval]'") from None
+    scorer = require("pycocoevalcap.cider.cider").Cider()
     truth = {index: [" ".join(_words(text)) for text in own] for index, own in enumerate(references)}
     found = {index: [" ".join(_words(text))] for index, text in enumerate(captions)}
-    return 100 * float(Cider().compute_score(truth, found)[0])
+    return 100 * float(scorer.compute_score(truth, found)[0])

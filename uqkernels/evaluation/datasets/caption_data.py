@@ -1,16 +1,16 @@
 """Captions, reference captions and the objects that images hold, from COCO's formats and plain JSON."""
 
 import functools
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
+from uqkernels.files.records import Fields, column_name, read_fields, read_json
 from uqkernels.images import read_image
 from uqkernels.tlc.concepts import Concepts
 
@@ -18,72 +18,16 @@ if TYPE_CHECKING:
     from uqkernels.tlc.items import Example
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text") from None
-    except FileNotFoundError:
-        raise InputError(f"there is no file at {path}") from None
-
-
-def _parse(text: str, where: object) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{where} is not valid JSON: {error}") from None
-
-
-class Row:
-    """A record whose errors say where it stands. Field names match in any letter case."""
-
-    def __init__(self, values: Any, where: str) -> None:
-        if not isinstance(values, dict):
-            raise InputError(f"{where} must be an object with named fields")
-        self.values = {str(name).strip().lower(): value for name, value in values.items()}
-        self.where = where
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.values
-
-    def get(self, name: str, *kinds: type) -> Any:
-        if name not in self.values:
-            raise InputError(f"{self.where} has no {name!r}")
-        if not isinstance(self.values[name], kinds):
-            raise InputError(f"{self.where}: {name!r} cannot be {json.dumps(self.values[name])[:40]}")
-        return self.values[name]
-
-    def text(self, name: str) -> str:
-        if not (value := self.get(name, str).strip()):
-            raise InputError(f"{self.where}: {name!r} is empty")
-        return value
-
-    def id(self, name: str) -> str:
-        return _id(self.get(name, int, float, str))
-
-    def rows(self, name: str) -> Iterator["Row"]:
-        values = self.get(name, list) if name in self else ()
-        return (Row(value, f"{self.where}, {name}[{index}]") for index, value in enumerate(values))
-
-
-def read_rows(path: Path) -> list[Row]:
-    """JSON Lines, or one JSON list."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        rows = [Row(value, f"{path}, entry {n}") for n, value in enumerate(_parse(text, path), 1)]
-    else:
-        lines = ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-        rows = [Row(_parse(line, where), where) for where, line in lines]
-    if not rows:
-        raise InputError(f"{path} is empty")
-    return rows
-
-
 def _id(value: int | float | str) -> str:
     """42, 42.0, "42", "000042" and "COCO_val2014_000042" are one image."""
     text = str(value).strip()
     number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)(?:\.0+)?", text)
     return str(int(number[1])) if number else text
+
+
+def read_id(record: Fields, name: str) -> str:
+    """The id in the field `name`, in the one spelling that `_id` gives."""
+    return _id(record.get(name, int, float, str))
 
 
 def _file_name(path: str) -> str:
@@ -103,8 +47,8 @@ def read_captions(path: Path) -> list[Captioned]:
     return [
         Captioned(row.get("caption", str, type(None)), None, row.text("image"))
         if "image" in row and "image_id" not in row
-        else Captioned(row.get("caption", str, type(None)), row.id("image_id"), None)
-        for row in read_rows(path)
+        else Captioned(row.get("caption", str, type(None)), read_id(row, "image_id"), None)
+        for row in read_fields(path, header="caption")
     ]
 
 
@@ -121,10 +65,11 @@ class Annotations:
         """COCO instance files, COCO caption files, and JSON maps from an image to its objects, merged."""
         merged = cls()
         for path in paths:
-            content = _parse(read_text(path), path)
-            top = Row(content, str(path))
-            if "annotations" in top:
-                merged._add_coco(top)
+            content = read_json(path)
+            if not isinstance(content, dict):
+                raise InputError(f"{path} must be a JSON object: COCO's format, or a map from an image to its objects")
+            if "annotations" in map(column_name, content):
+                merged._add_coco(Fields(content, str(path)))
                 continue
             for image, names in content.items():
                 if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -132,18 +77,18 @@ class Annotations:
                 merged.objects.setdefault(_id(image), set()).update(names)
         return merged
 
-    def _add_coco(self, top: Row) -> None:
-        categories = {row.id("id"): row.text("name") for row in top.rows("categories")}
-        for row in top.rows("images"):
-            self.objects.setdefault(row.id("id"), set())
+    def _add_coco(self, top: Fields) -> None:
+        categories = {read_id(row, "id"): row.text("name") for row in top.nested("categories")}
+        for row in top.nested("images"):
+            self.objects.setdefault(read_id(row, "id"), set())
             if "file_name" in row:
-                self.files[row.id("id")] = row.text("file_name")
-        for row in top.rows("annotations"):
-            objects = self.objects.setdefault(row.id("image_id"), set())
+                self.files[read_id(row, "id")] = row.text("file_name")
+        for row in top.nested("annotations"):
+            objects = self.objects.setdefault(read_id(row, "image_id"), set())
             if "caption" in row:
                 if text := row.get("caption", str).strip():
-                    self.references[row.id("image_id")].append(text)
-            elif (category := row.id("category_id")) in categories:
+                    self.references[read_id(row, "image_id")].append(text)
+            elif (category := read_id(row, "category_id")) in categories:
                 objects.add(categories[category])
             else:
                 raise InputError(f"{row.where}: category {category} is not among the file's categories")

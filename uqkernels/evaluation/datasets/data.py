@@ -10,6 +10,7 @@ from typing import Any
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import cells, layouts, tables
 from uqkernels.evaluation.datasets.items import Item
+from uqkernels.files.records import column_name, named_fields
 
 COLUMNS = ("id", "image", "question", "answers", "choices", "boxes", "answer", "correct")
 _LONGEST_KEPT = 80  # characters, of another column's value
@@ -37,7 +38,7 @@ class DataSet:
     limit: int | None = None
 
     def __iter__(self) -> Iterator[Item]:
-        question = tables.column_name(self.columns.get("question", "question"))
+        question = column_name(self.columns.get("question", "question"))
         records = enumerate(tables.records(self.source, question, self.subset, self.split))
         return itertools.islice((item for position, x in records for item in self._items(position, *x)), self.limit)
 
@@ -55,12 +56,8 @@ class DataSet:
         return total
 
     def _renamed(self, record: Any) -> layouts.Values:
-        if not isinstance(record, dict):
-            raise record if isinstance(record, InputError) else InputError("it is not an object with named fields")
-        row = {tables.column_name(name): value for name, value in record.items()}
-        if len(row) < len(record):
-            raise InputError("two of its names differ only in letter case")
-        sources = {ours: tables.column_name(theirs) for ours, theirs in self.columns.items()}
+        row = named_fields(record)
+        sources = {ours: column_name(theirs) for ours, theirs in self.columns.items()}
         kept = {name: value for name, value in row.items() if name not in sources.values()}
         return kept | {ours: row.get(theirs) for ours, theirs in sources.items()}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.evaluation.datasets.tables import require
+from uqkernels.evaluation._extra import require
 
 KEY_VARIABLE = "UQKERNELS_JUDGE_KEY"
 _VOTES = 3

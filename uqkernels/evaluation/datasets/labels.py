@@ -48,14 +48,11 @@ def chosen(answer: str, choices: Sequence[str]) -> int | None:
 
 
 def anls(answer: str, truth: str) -> float:
-    """One less the edit distance over the longer length, as DocVQA has it, ignoring case and spacing."""
+    """DocVQA's similarity: 1 - edit distance / length of the longer text. Case and spacing are ignored."""
+    from rapidfuzz.distance import Levenshtein
+
     a, b = (" ".join(text.casefold().split()) for text in (answer, truth))
-    row = list(range(len(b) + 1))
-    for i, x in enumerate(a, 1):
-        above, row = row, [i]
-        for j, y in enumerate(b):
-            row.append(min(above[j] + (x != y), above[j + 1] + 1, row[j] + 1))
-    return 1 - row[-1] / max(len(a), len(b), 1)
+    return Levenshtein.normalized_similarity(a, b)
 
 
 def _contains(said: tuple[str, ...], part: tuple[str, ...]) -> bool:

@@ -1,15 +1,15 @@
 """Caption pairs, Winoground and SVO-Probes, as cases for `matching.py`."""
 
-import csv
-import io
 import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.errors import InputError
+from uqkernels.evaluation._extra import require
 from uqkernels.evaluation.captions.matching import Case, Pair
-from uqkernels.evaluation.datasets.caption_data import Row, read_rows, read_text
+from uqkernels.evaluation.datasets.caption_data import read_id
+from uqkernels.files.records import TABLE_SUFFIXES, Fields, read_fields
 from uqkernels.tlc.concepts import words
 
 _DETERMINERS = {"a", "an", "the", "his", "its", "their", "my", "your", "our"}
@@ -24,32 +24,32 @@ class Cases(NamedTuple):
 
 def read_cases(path: Path, images: Path | None = None) -> Cases:
     """The format follows from the fields. `images` is the folder that the file's images are in."""
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if path.suffix.lower() in TABLE_SUFFIXES:
         return _svo_probes(path, images or path.parent / "images")
-    rows = read_rows(path)
+    rows = read_fields(path, header="caption")
     if "caption_0" in rows[0]:
         return Cases("winoground", [_winoground(row, images or path.parent / "images") for row in rows], {})
     return Cases("pairs", [_caption_pair(row, images or path.parent) for row in rows], {})
 
 
-def _existing(row: Row, path: Path) -> Path:
+def _existing(row: Fields, path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"{row.where}: there is no image at {path} (--images names the folder)")
     return path
 
 
-def _kind(row: Row, name: str) -> str | None:
+def _kind(row: Fields, name: str) -> str | None:
     value = row.values.get(name)
     return None if value is None else str(value).strip()
 
 
-def _caption_pair(row: Row, folder: Path) -> Case:
+def _caption_pair(row: Fields, folder: Path) -> Case:
     image = _existing(row, folder / row.text("image").replace("\\", "/"))
     rivals = Pair(image, row.text("caption")), Pair(image, row.text("negative_caption"))
     return Case(_kind(row, "kind"), {"accuracy": [rivals]})
 
 
-def _winoground(row: Row, folder: Path) -> Case:
+def _winoground(row: Fields, folder: Path) -> Case:
     def pair(image: int, caption: int) -> Pair:
         name = row.text(f"image_{image}")
         file = folder / name if (folder / name).is_file() else folder / f"{name}.png"
@@ -62,15 +62,12 @@ def _winoground(row: Row, folder: Path) -> Case:
 
 def find_verb(sentence: str, triplets: str) -> tuple[str, int] | None:
     """A triplet's verb as the sentence spells it, and which occurrence of that word it is."""
-    try:
-        from lemminflect import getAllLemmas
-    except ImportError:
-        raise UnsupportedError("SVO-Probes needs lemminflect: pip install 'uqkernels[eval]'") from None
+    lemminflect = require("lemminflect")
     listed = re.findall(r"""(['"])(.*?)\1""", triplets) if triplets.startswith("[") else [("", triplets)]
     verbs = {parts[1].strip().lower() for _, one in listed if len(parts := one.split(",")) == 3}
     spelled = [word[0].lower() for word in words(sentence)]
     for index, word in enumerate(spelled):
-        lemmas = {word, *getAllLemmas(word, upos="VERB").get("VERB", ())}
+        lemmas = {word, *lemminflect.getAllLemmas(word, upos="VERB").get("VERB", ())}
         # "A fish" is a noun, where "a fishing man" still has the verb.
         noun = index and spelled[index - 1] in _DETERMINERS and not word.endswith(("ing", "ed"))
         if lemmas & verbs and not noun:
@@ -78,37 +75,14 @@ def find_verb(sentence: str, triplets: str) -> tuple[str, int] | None:
     return None
 
 
-def _table(path: Path, column: str) -> list[Row]:
-    """The rows under the first line that names `column`, which also shows the separator."""
-    text = read_text(path)
-    header = re.search(rf'^.*?([,;\t])[ "]*{column}\b|^[ "]*{column}[ "]*([,;\t])', text, re.I | re.M)
-    if header is None:
-        raise InputError(f"{path} has no {column} column, so it is not SVO-Probes")
-    above = text.count("\n", 0, header.start())
-    reader = csv.DictReader(
-        io.StringIO(text[header.start() :]), delimiter=header[1] or header[2], restval="", skipinitialspace=True
-    )
-    rows = []
-    try:
-        for values in reader:
-            where = f"{path}, line {above + reader.line_num}"
-            if any(values.pop(None, ())):
-                raise InputError(f"{where} has more cells than the header: a triplet needs quotes round it")
-            if any(value.strip() for value in values.values()):
-                rows.append(Row(values, where))
-    except csv.Error as error:
-        raise InputError(f"{path}, line {above + reader.line_num}: {error}") from None
-    return rows
-
-
-def _flag(row: Row, name: str) -> bool:
+def _flag(row: Fields, name: str) -> bool:
     if (value := _FLAGS.get(row.text(name).lower())) is None:
         raise InputError(f"{row.where}: {name!r} must be True or False, not {row.text(name)!r}")
     return value
 
 
 def _svo_probes(path: Path, folder: Path) -> Cases:
-    rows = _table(path, "pos_triplet")
+    rows = read_fields(path, header="pos_triplet", advice=", so it is not SVO-Probes")
     if not folder.is_dir():
         raise InputError(f"there is no folder of images at {folder} (--images names it)")
     files = {file.stem.lstrip("0"): file for file in sorted(folder.iterdir())}
@@ -118,7 +92,7 @@ def _svo_probes(path: Path, folder: Path) -> Cases:
         if [_flag(row, name) for name in ("subj_neg", "verb_neg", "obj_neg")] != [False, True, False]:
             skipped["not a contrast of the verb alone"] += 1
             continue
-        true, false = (files.get(row.id(name).lstrip("0")) for name in ("pos_image_id", "neg_image_id"))
+        true, false = (files.get(read_id(row, name).lstrip("0")) for name in ("pos_image_id", "neg_image_id"))
         sentence = row.text("sentence")
         if true is None or false is None:
             skipped["image missing"] += 1
@@ -129,6 +103,6 @@ def _svo_probes(path: Path, folder: Path) -> Cases:
         else:
             cases[rivals] = Case(None, {"accuracy": [rivals]})
     if not cases:
-        reasons = "; ".join(f"{reason}: {count}" for reason, count in skipped.items()) or "it has no rows"
+        reasons = "; ".join(f"{reason}: {count}" for reason, count in skipped.items())
         raise InputError(f"no row of {path} can be used ({reasons}); images are {folder}/<image id>.<any type>")
     return Cases("svo-probes", list(cases.values()), dict(skipped))

@@ -1,25 +1,23 @@
-"""Filling a results file, so that a kill at any moment loses no item and repeats none.
+"""Fills a results file in such a way that a run which is killed at any moment loses no item and repeats none.
 
-Rows are appended in the data's order, so resuming is a walk along both files and holds neither in memory. Rows
-that must change (a new method, a failed item) are written to a second file, which then replaces the first.
+Rows are appended in the data's order. To resume, we read the data and the results side by side, so neither has to
+fit in memory. When existing rows must change, to gain a method or to retry a failed item, all rows are written to
+`FILE.partial`, which then replaces `FILE`.
 """
 
-import contextlib
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.results import Row
+from uqkernels.files import lines
 
-# Items, and each one's earlier row or None: a `Scorer`'s arguments.
+# One batch for a `Scorer`: the items, and for each one the row from an earlier run, or None.
 Job = tuple[Sequence[Item], Sequence[Row | None]]
 
 
@@ -46,9 +44,13 @@ def summarise(out: Path) -> Summary:
 
 @dataclass
 class Run:
-    """`score` maps a stream of jobs to their rows, in order. `settings` and `methods` are its `Scorer`'s.
+    """One pass of scoring over a data set, into the results file `out`.
 
-    `items` is walked more than once. `report` is called with the number of items that are done.
+    Attributes:
+        items: the data set. It is iterated more than once.
+        score: takes a stream of jobs, and yields each job's rows in order.
+        settings, methods: the scorer's settings and each method's. Rows already in the file must have the same.
+        report: called with the number of items that are done.
     """
 
     out: Path
@@ -60,36 +62,27 @@ class Run:
     report: Callable[[int], None] = lambda done: None
 
     def finish(self) -> Summary:
-        with self._locked():
+        """Score whatever the file lacks, and return a summary of all that it then holds."""
+        with lines.locked(self.out):
             self.out.touch()
             done, end, stale = self._check(self.out, whole=True)
-            _cut(self.out, end)
             if stale:
                 self._rewrite()
-            self._append(self.out, zip(self.items, itertools.repeat(None)), done)
+                end = self.out.stat().st_size
+            self._append(self.out, zip(self.items, itertools.repeat(None)), done, end)
             return summarise(self.out)
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        self.out.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.out.with_name(f".{self.out.name}.lock"), blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"another run is writing {self.out}") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _refuse(self, why: str) -> InputError:
         return InputError(f"cannot resume {self.out}: {why}. Use another --out to start afresh")
 
     def _check(self, path: Path, whole: bool) -> tuple[int, int, bool]:
-        """The number of rows, the offset of their end, and whether any failed or lacks a method."""
+        """Refuse a file that was made from other data or settings.
+
+        Returns the number of rows, the offset of their end, and whether any row failed or lacks a method.
+        """
         done = end = 0
         stale, unnamed, items = False, set(), iter(self.items)
-        for row, end in results.scan(path):  # noqa: B007
+        for row, end in results.FORMAT.scan(path):  # noqa: B007
             item = next(items, None)
             done += 1
             if item is None:
@@ -120,17 +113,19 @@ class Run:
                 done = end = 0
         except InputError:  # left by a run with other settings, and `out` still has all that it had
             done = end = 0
-        _cut(partial, end)
-        self._append(partial, zip(self.items, results.read(self.out), strict=False), done)
+        self._append(partial, zip(self.items, results.read(self.out), strict=False), done, end)
         partial.replace(self.out)
 
     def _carries_on(self, new: Row, old: Row) -> bool:
+        """Whether `new`, from a leftover `.partial` file, is what this run would make of the row `old`."""
         if "error" in new:
             return "error" in old
         wanted = set(old.get("methods", ())) | (set() if "method_error" in new else set(self.methods))
         return new["methods"].keys() == wanted
 
-    def _append(self, path: Path, work: Iterable[tuple[Item, Row | None]], done: int) -> None:
+    def _append(self, path: Path, work: Iterable[tuple[Item, Row | None]], done: int, end: int) -> None:
+        """Score `work` from index `done` on, and add its rows after the first `end` bytes of `path`."""
+
         def jobs() -> Iterator[Job]:
             # Batches start at multiples of their size, so that a resumed run has the same ones.
             rest = itertools.islice(enumerate(work), start, None)
@@ -140,18 +135,7 @@ class Run:
 
         start = done
         self.report(done)
-        with path.open("ab") as file:
+        with lines.appending(path, end) as write:
             for rows in self.score(jobs()):
-                file.write(b"".join(map(results.encode, rows)))
-                file.flush()
-                os.fsync(file.fileno())
+                write(rows)
                 self.report(done := done + len(rows))
-
-
-def _cut(path: Path, end: int) -> None:
-    """Drop a torn last line, and end a whole one that lacks only its newline."""
-    with path.open("r+b") as file:
-        file.truncate(end)
-        file.seek(max(end - 1, 0))
-        if file.read(1) not in (b"", b"\n"):
-            file.write(b"\n")
