@@ -6,7 +6,7 @@ import torch
 from tests import tiny
 from uqkernels.baselines.batch import full_watch
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.hf.observe import trace as tracing
+from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.vauq.scoring import probe_features
 

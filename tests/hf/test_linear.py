@@ -16,14 +16,14 @@ def layers():
 
 @torch.no_grad()
 def test_unread_rows_are_left_out_for_this_thread_alone(layers):
-    x = torch.randn(2, 30, 20)
+    x = torch.randn(1, 30, 20)
     stock = layers(x)
     with few_row_products(layers) as products, ThreadPoolExecutor(1) as other:
         torch.testing.assert_close(layers(x), stock)
-        products.unread = (2, 30, 26)
+        products.compute_only(torch.arange(26, 30), 30)
         assert not layers(x)[:, :26].any()
         torch.testing.assert_close(layers(x)[:, 26:], stock[:, 26:])
-        torch.testing.assert_close(layers(x[:1]), stock[:1])
+        torch.testing.assert_close(layers(x[:, :9]), stock[:, :9])
         assert other.submit(torch.no_grad()(layers), x).result().equal(stock)
 
 

@@ -11,7 +11,7 @@ from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import Turn, load
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import trace_steps
+from uqkernels.hf.observe.tracing import trace_steps
 from uqkernels.serving import batch
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.intake import Conversation
@@ -64,7 +64,7 @@ def test_a_request_that_breaks_the_model_does_not_fail_its_batch(folder):
 
 
 @pytest.mark.parametrize(
-    "broken", ["uqkernels.hf.engine.passes.Passes.replay", "uqkernels.hf.observe.recorder.read_prompt"]
+    "broken", ["uqkernels.hf.observe.trace.Trace.replay", "uqkernels.hf.observe.recorder.read_prompt"]
 )
 def test_the_answer_arrives_when_scoring_fails(loaded, monkeypatch, broken):
     healthy = run(loaded, (4, 4))

@@ -6,7 +6,7 @@ import torch
 from tests import tiny
 from tests.tlc import captioners
 from uqkernels import InputError, UnsupportedError
-from uqkernels.hf.branches import beams
+from uqkernels.hf.branches import beams, given_captions
 from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts
 
 FAMILIES = [*tiny.CONFIGS, *captioners.CONFIGS]
@@ -64,16 +64,16 @@ def test_search_gives_transformers_beams_and_a_teacher_forced_pass_statistics(fa
 
 @pytest.mark.parametrize("family", EVERY)
 def test_given_captions_get_an_uncached_pass_statistics(family, monkeypatch):
-    monkeypatch.setattr(beams, "_TOKENS_PER_PASS", 24)  # two passes, of different widths
+    monkeypatch.setattr(given_captions, "_TOKENS_PER_PASS", 24)  # two passes, of different widths
     captions = [[[5, 6, 7, 8, 9, tiny.END], [11], [12, 13]], [[20, 21, 22]]]
     prompts = SharedPrompts(captioners.build(family), captioners.batch(family))
-    found = beams.force(prompts, captions, states=True)
+    found = given_captions.force(prompts, captions, states=True)
     assert found.lengths.tolist() == [[6, 1, 2], [3, 0, 0]]
     for where in [(0, 0), (0, 1), (0, 2), (1, 0)]:
         logits = check_statistics(family, where[0], found, where)
         assert found.likeliest[where][: len(logits)].tolist() == logits.argmax(-1).tolist()
-    close(beams.read_states(prompts, captions)[0, 0], found.states[0, 0])
-    close(beams.force(prompts, captions).logprob[0, 0], found.logprob[0, 0])
+    close(given_captions.read_states(prompts, captions)[0, 0], found.states[0, 0])
+    close(given_captions.force(prompts, captions).logprob[0, 0], found.logprob[0, 0])
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_softcap_sinks_and_a_window_that_is_just_reached_or_passed(family, steps
     caption = list(range(7, 8 + steps))
     logits = tiny.build(family, "eager")(torch.tensor([[5, 6, *caption]])).logits[0, 1:-1]
     close(
-        beams.force(prompts, [[caption, caption[::-1]]]).logprob[0, 0],
+        given_captions.force(prompts, [[caption, caption[::-1]]]).logprob[0, 0],
         logits.log_softmax(-1)[range(steps + 1), caption],
     )
 
@@ -165,9 +165,9 @@ def test_bfloat16_stays_near_float32():
     captions = [[[5, 6, 7, 8], [9, 10, 11, 12]]]
     inputs = tiny.batch()
     half = inputs | {"pixel_values": inputs["pixel_values"].bfloat16()}
-    found = beams.force(SharedPrompts(tiny.build(dtype=torch.bfloat16), half), captions)
+    found = given_captions.force(SharedPrompts(tiny.build(dtype=torch.bfloat16), half), captions)
     torch.testing.assert_close(
-        found.logprob, beams.force(SharedPrompts(tiny.build(), inputs), captions).logprob, atol=0.15, rtol=0
+        found.logprob, given_captions.force(SharedPrompts(tiny.build(), inputs), captions).logprob, atol=0.15, rtol=0
     )
 
 
@@ -194,7 +194,7 @@ def test_refusals():
     with pytest.raises(InputError, match="num_beams"):
         SharedPrompts(model, inputs, num_beams=3)
     with pytest.raises(InputError, match="vocabulary"):
-        beams.force(SharedPrompts(model, inputs), [[[tiny.VOCAB]]])
+        given_captions.force(SharedPrompts(model, inputs), [[[tiny.VOCAB]]])
     model.lm_head.weight.data.fill_(torch.nan)
     with pytest.raises(InputError, match="NaN"):
         beams.search(SharedPrompts(model, inputs, 3), 2)

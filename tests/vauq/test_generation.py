@@ -143,7 +143,7 @@ def test_a_step_that_is_undone_does_not_count(monkeypatch, family, config, cache
     expected = uq.generate(model, inputs, config, **options)
     monkeypatch.setattr(hf.generation.utils.DeferredStopCheck, "is_supported", lambda *a, **k: True)
     monkeypatch.setattr(torch, "Event", Event)
-    model.register_forward_hook(lambda *_: steps.append(1))
+    options["logits_processor"] = [lambda ids, scores: steps.append(1) or scores]
     answers = uq.generate(model, inputs, config, **options, return_dict_in_generate=cache_returned)
     assert len(steps) == 5
     for answer, other in zip(answers, expected, strict=True):

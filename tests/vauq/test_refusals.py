@@ -83,7 +83,7 @@ def test_cross_attention():
 
 
 def test_unknown_decoder_input(model):
-    model.get_decoder().register_forward_pre_hook(
+    model.model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, {**kwargs, "gates": torch.ones(1)}), with_kwargs=True
     )
     with pytest.raises(uq.UnsupportedError, match="unknown decoder input 'gates'"):

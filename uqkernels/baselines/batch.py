@@ -11,9 +11,10 @@ from torch import Tensor
 
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.hf.observe import trace as tracing
+from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
+from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq.config import VAUQConfig
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Batch:
     token_ids: Sequence[Sequence[int]] = ()
     max_new_tokens: int = 128
     clock: Callable[[], float] = time.perf_counter
-    _trace: tracing.Trace | None = None
+    _trace: Trace | None = None
     _shared: dict[Hashable, tuple[Any, float]] = field(default_factory=dict)
     _credit: float = 0.0
     _charged: set[Hashable] = field(default_factory=set)
@@ -80,7 +81,7 @@ class Batch:
         return str(self.loaded.model.device)
 
     @property
-    def trace(self) -> tracing.Trace:
+    def trace(self) -> Trace:
         """What the model showed while answering. Answers from an earlier run are read again, in one pass."""
         if self._trace is None:
             start, model = self._now(), self.loaded.model

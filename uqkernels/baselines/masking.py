@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.baselines.batch import Batch, Box, token_mean
-from uqkernels.hf.observe import trace as tracing
+from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 
 

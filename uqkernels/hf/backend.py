@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from uqkernels import ops
 from uqkernels.errors import UnsupportedError
+from uqkernels.hf.arguments import unknown_argument
 from uqkernels.hf.mask import Mask, make_mask
 
 NAME = "uqkernels"
@@ -126,13 +127,6 @@ class Call:
         return F.dropout(weights, self.dropout) @ v
 
 
-def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor:
-    """Attention over two sets of keys together, from the output and the log-sum-exp over each."""
-    (out, lse), (other, other_lse) = first, second
-    share = torch.sigmoid(other_lse - lse).nan_to_num()  # a row that sees no key has zeros in both
-    return torch.lerp(out.float(), other.float(), share[..., None]).to(out.dtype)
-
-
 class Tap(Protocol):
     def attend(self, call: Call) -> Tensor:
         """Stand in for `call.run()`."""
@@ -158,6 +152,11 @@ def attention(
         raise UnsupportedError(
             'the "uqkernels" backend stores no attention weights: read `Answer.image_attention`, '
             'or load the model with attn_implementation="eager"'
+        )
+    if (unknown := unknown_argument(module, kwargs, has_mask=attention_mask is not None)) is not None:
+        raise UnsupportedError(
+            f'{type(module).__name__} gives its attention the argument {unknown!r}, which the "uqkernels" backend '
+            'cannot honour: load this model with attn_implementation="eager"'
         )
     if not query.dtype == key.dtype == value.dtype:  # under autocast, the rotation leaves q and k in float32
         query, key = query.to(value.dtype), key.to(value.dtype)

@@ -75,10 +75,10 @@ class Mask:
     def dim(self) -> int:
         return self.ndim
 
-    def to(self, *args: Any, **kwargs: Any) -> "Mask":
+    def to(self, *args: Any, **kwargs: Any) -> "Mask | Tensor":
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not like.is_floating_point():
-            raise TypeError(f"the uqkernels attention mask cannot be converted to {like.dtype}")
+            return self.additive().to(like)
         moved = {name: x.to(like.device) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **{**moved, "dtype": like.dtype, "device": like.device})  # type: ignore[arg-type]
 

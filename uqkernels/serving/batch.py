@@ -11,7 +11,7 @@ from torch import Tensor
 from uqkernels.hf.engine.linear import few_row_products
 from uqkernels.hf.models.loading import LoadedModel, end_tokens
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import trace_steps
+from uqkernels.hf.observe.tracing import trace_steps
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.scoring import Scoring, Uncertainty
 from uqkernels.serving.worker import Generation

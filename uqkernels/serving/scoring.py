@@ -7,8 +7,9 @@ from typing import Any
 from uqkernels.errors import InputError
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.hf.observe import trace
+from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.recorder import Recorder
+from uqkernels.hf.observe.trace import Trace
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.protocol import ApiError, Wanted
@@ -41,13 +42,13 @@ class Scoring:
 
     def prefill(self, conversation: Conversation) -> Recorder:
         with self._metrics.seconds.labels("prefill").time():
-            return trace.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._plan.spec)
+            return tracing.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._plan.spec)
 
     def given(self, recorder: Recorder, answer_ids: list[int], wanted: Wanted) -> Uncertainty:
         """The score of an answer to the prompt that `prefill` ran."""
-        return self.of(lambda: trace.read_answers(recorder, [answer_ids]), wanted)
+        return self.of(lambda: tracing.read_answers(recorder, [answer_ids]), wanted)
 
-    def of(self, make_trace: Callable[[], trace.Trace], wanted: Wanted) -> Uncertainty:
+    def of(self, make_trace: Callable[[], Trace], wanted: Wanted) -> Uncertainty:
         with self._metrics.seconds.labels("scoring").time():
             made = make_trace()
             (answer,) = self._plan.score(made)

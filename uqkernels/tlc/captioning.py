@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.errors import InputError
-from uqkernels.hf.branches import beams
+from uqkernels.hf.branches import beams, given_captions
 from uqkernels.hf.branches.beams import Continuations
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.tlc import spans
@@ -155,6 +155,6 @@ def token_confidence(
             f"caption_ids has {len(captions)} entries for {len(prompts)} prompts; "
             "put several captions for one prompt in a list of their own"
         )
-    found = beams.force(prompts, captions, states=config.estimator is not None)
+    found = given_captions.force(prompts, captions, states=config.estimator is not None)
     described = describe(prompts, found, confidences(prompts, found, config), config, tokenizer)
     return described if nested else [own[0] for own in described]

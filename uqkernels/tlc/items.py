@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
-from uqkernels.hf.branches import beams
+from uqkernels.hf.branches import given_captions
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.features import write_tensors
@@ -69,7 +69,7 @@ def sample_steps(
 def _extract(prompts: SharedPrompts, references: list[list[int]], steps: list[tuple[int, int]]) -> dict[str, Tensor]:
     used = sorted({reference for reference, _ in steps})
     sequences = [references[reference][:-1] for reference in used]
-    read = beams.force(prompts, [sequences], states=True)
+    read = given_captions.force(prompts, [sequences], states=True)
     assert read.likeliest is not None and read.states is not None
     likeliest, items = read.likeliest[0].tolist(), []
     for reference, step in steps:
@@ -81,7 +81,7 @@ def _extract(prompts: SharedPrompts, references: list[list[int]], steps: list[tu
         items.append(TrainingItem(reference, step, int(is_correct(references, reference, step, token)), row, len(ids)))
     states = list(read.states[0])
     if altered := sequences[len(used) :]:
-        states += beams.read_states(prompts, [altered])[0]
+        states += given_captions.read_states(prompts, [altered])[0]
     image = prompts.features[0][prompts.feature_mask[0]]
     return {"image": image, "states": pad_sequence(states, batch_first=True), "items": torch.tensor(items)}
 

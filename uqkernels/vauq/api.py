@@ -8,7 +8,7 @@ from typing import Any
 from uqkernels.errors import InputError
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.inputs import pad_left
-from uqkernels.hf.observe import compiled, trace
+from uqkernels.hf.observe import compiled, tracing
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, as_calibration
@@ -33,7 +33,7 @@ class Observation:
         """Score what `generate` returned, tensor or output object, and release the cache. Call it once."""
         if self._recorder is None:
             raise InputError("this observation is over: answers() works once, and not after a failed block")
-        answers = self._plan.score(trace.trace_generation(self._recorder, output))
+        answers = self._plan.score(tracing.trace_generation(self._recorder, output))
         self._recorder = None
         return answers
 
@@ -86,8 +86,8 @@ def score(
     anatomy = examine(model)
     plan = _plan(anatomy, config, calibration)
     inputs = pad_left(inputs)
-    answers = trace.check_answers(anatomy, answer_ids, len(inputs["input_ids"]))
-    return plan.score(trace.read_answers(trace.record_prompts(model, anatomy, inputs, plan.spec), answers))
+    answers = tracing.check_answers(anatomy, answer_ids, len(inputs["input_ids"]))
+    return plan.score(tracing.read_answers(tracing.record_prompts(model, anatomy, inputs, plan.spec), answers))
 
 
 def prepare(model: Any, config: VAUQConfig | None = None) -> None:

@@ -56,13 +56,13 @@ def score_trace(trace: Trace, config: VAUQConfig) -> list[Answer]:
     prompt, exact = trace.prompt, config.replay == "exact"
     mass = layer_mass(trace, config.layers, exact)
     core = ops.topk_mask(mass, prompt.is_image, config.mask_ratio)
-    per_token = (trace.tokens, trace.entropy, trace.logprob, *trace.masked(core, exact))
+    per_token = (trace.entropy, trace.logprob, *trace.masked(core, exact))
     columns = [x.tolist() for x in per_token]
     mass, core, is_image, present = (x.cpu() for x in (mass, core, prompt.is_image, prompt.present))
 
     answers = []
-    for row, length in enumerate(trace.lengths.tolist()):
-        ids, entropy, logprob, masked_entropy, masked_logprob = (x[row][:length] for x in columns)
+    for row, ids in enumerate(trace.token_ids):
+        entropy, logprob, masked_entropy, masked_logprob = (x[row][: len(ids)] for x in columns)
         attention = mass[row, is_image[row]].tolist()
         if not math.isfinite(sum(entropy + masked_entropy + attention)):
             raise UnsupportedError(f"the model gave NaN or infinity for answer {row}; float16 may have overflowed")

@@ -24,7 +24,7 @@ from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import trace_generation
+from uqkernels.hf.observe.tracing import trace_generation
 from uqkernels.vauq import api
 from uqkernels.vauq.config import VAUQConfig, resolve
 

@@ -1,18 +1,13 @@
-"""Beam search and teacher forcing over prompts that were read once. Both gather each token's statistics."""
+"""Beam search over prompts that were read once. It keeps each token's statistics."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, inf
 
 from uqkernels import ops
 from uqkernels.errors import InputError
 from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts, repeat
-
-# Teacher forcing takes this many tokens a pass, which bounds the logits that it holds.
-_TOKENS_PER_PASS = 512
 
 
 @dataclass(frozen=True)
@@ -121,64 +116,3 @@ def search(prompts: SharedPrompts, beams: int, length_penalty: float = 0.0, stat
         tokens[..., :width].clamp(min=0), lengths, logprob, entropy, logsumexp,
         states=gathered, scores=finished.scores, cache_bytes=branches.cache_bytes(),
     )  # fmt: skip
-
-
-def _padded(prompts: SharedPrompts, captions: Sequence[Sequence[Sequence[int]]]) -> tuple[Tensor, Tensor]:
-    """Tokens [B, n, T] and lengths [B, n]. Attention is causal, so the padding reaches no real token."""
-    flat = [token for own in captions for caption in own for token in caption]
-    if not flat:
-        raise InputError("there is no caption to score")
-    vocabulary = prompts.logits.shape[-1]
-    if (wrong := next((token for token in flat if not 0 <= token < vocabulary), None)) is not None:
-        raise InputError(f"token {wrong} is outside the model's vocabulary of {vocabulary}")
-    count, width = max(map(len, captions)), max(len(caption) for own in captions for caption in own)
-    rows = [[list(caption) for caption in own] + [[]] * (count - len(own)) for own in captions]
-    tokens = [[caption + [0] * (width - len(caption)) for caption in own] for own in rows]
-    lengths = [[len(caption) for caption in own] for own in rows]
-    return torch.tensor(tokens, device=prompts.ids.device), torch.tensor(lengths, device=prompts.ids.device)
-
-
-def _passes(tokens: Tensor, lengths: Tensor) -> list[Tensor]:
-    """The captions [B, n, T] in groups, each cut to its own longest."""
-    size = max(1, _TOKENS_PER_PASS // (len(tokens) * tokens.shape[2]))
-    groups = zip(tokens.split(size, 1), lengths.split(size, 1), strict=True)
-    return [group[..., : max(1, int(length.max()))] for group, length in groups]
-
-
-def _join(parts: list[Tensor], width: int) -> Tensor:
-    return torch.cat([F.pad(x, (0, 0) * (x.dim() - 3) + (0, width - x.shape[2])) for x in parts], 1)
-
-
-@torch.no_grad()
-def force(prompts: SharedPrompts, captions: Sequence[Sequence[Sequence[int]]], states: bool = False) -> Continuations:
-    """The statistics of given captions: any number of token lists for each prompt."""
-    tokens, lengths = _padded(prompts, captions)
-    columns: list[list[Tensor]] = []
-    for group in _passes(tokens, lengths):
-        _, count, width = group.shape
-        rows = group.flatten(0, 1)
-        logits, hidden = repeat(prompts.logits, count)[:, None], None
-        if steps := width if states else width - 1:
-            later, hidden = Branches(prompts, count, steps).feed(rows[:, :steps], states=states)
-            logits = torch.cat([logits, later[:, : width - 1]], 1)
-        stats = ops.token_stats(logits, rows.to(logits.device))
-        values = (stats.logprob, stats.entropy, stats.logsumexp, logits.argmax(-1), hidden)
-        columns.append([x.unflatten(0, (-1, count)).to(tokens.device) for x in values if x is not None])
-    logprob, entropy, logsumexp, likeliest, *rest = (
-        _join(list(parts), tokens.shape[2]) for parts in zip(*columns, strict=True)
-    )
-    return Continuations(
-        tokens, lengths, logprob, entropy, logsumexp, states=rest[0] if rest else None, likeliest=likeliest
-    )
-
-
-@torch.no_grad()
-def read_states(prompts: SharedPrompts, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
-    """`force(...).states` [B, n, T, D], without the cost of the logits."""
-    tokens, lengths = _padded(prompts, captions)
-    parts = []
-    for group in _passes(tokens, lengths):
-        _, count, width = group.shape
-        _, hidden = Branches(prompts, count, width).feed(group.flatten(0, 1), logits=False, states=True)
-        parts.append(hidden.unflatten(0, (-1, count)))
-    return _join(parts, tokens.shape[2])

@@ -14,8 +14,9 @@ from torch import Tensor, nan
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from uqkernels import ops
-from uqkernels.hf.backend import Call, merge
+from uqkernels.hf.backend import Call
 from uqkernels.hf.mask import Mask
+from uqkernels.hf.observe.prompt import PrefillTap
 
 
 def halves(cache: Any) -> tuple[Any, Any]:
@@ -28,10 +29,18 @@ def holds_only_keys(cache: Any) -> bool:
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in halves(cache)[0].layers)
 
 
-class Probe:
+def _merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor:
+    """Attention over two sets of keys together, from the output and the log-sum-exp over each."""
+    (out, lse), (other, other_lse) = first, second
+    share = torch.sigmoid(other_lse - lse).nan_to_num()  # a row that sees no key has zeros in both
+    return torch.lerp(out.float(), other.float(), share[..., None]).to(out.dtype)
+
+
+class Probe(PrefillTap):
     """A tap for the prefill. It finds out whether the decoder's attention is of a kind that we can share."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.key_masks: dict[int, Tensor | None] = {}  # by the address of a layer's keys
         self._windows: list[int] = []
         self._plain = True
@@ -43,7 +52,11 @@ class Probe:
                 self._windows += [call.mask.window] if call.mask.window else []
             else:
                 self._plain = False
-        return call.run()
+        return super().attend(call)
+
+    def forget_prefill(self) -> None:
+        """Let go of the decoder's inputs and of each layer's keys."""
+        super().__init__()
 
     def can_share(self, cache: Any, prompt_length: int, steps: int) -> bool:
         own, cross = halves(cache)
@@ -122,7 +135,7 @@ class SharedCache:
             call.q, k, v, block_table=self._table[:, : self._filled].to(k.device),
             scale=call.scale, softcap=call.softcap, return_lse=True,
         )  # fmt: skip
-        return merge(own, shared)
+        return _merge(own, shared)
 
     def _over_prompt(self, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """q [B * count, H, Q, D] against k and v [B, Hkv, P, D]. Any sinks are counted here, once."""

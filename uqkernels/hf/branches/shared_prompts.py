@@ -7,8 +7,7 @@ copied nothing by then.
 
 import contextlib
 import copy
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,11 +15,15 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
+from uqkernels.hf import patching
 from uqkernels.hf.backend import NAME, TAP
 from uqkernels.hf.branches.shared_cache import Probe, SharedCache, halves, holds_only_keys
-from uqkernels.hf.models.anatomy import CACHE
+from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.hf.models.anatomy import CACHE, Anatomy, examine
 from uqkernels.hf.models.inputs import pad_left
+from uqkernels.hf.observe import hooks
+from uqkernels.hf.observe.prompt import read_prompt
 
 GIT_RESUMES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
@@ -43,19 +46,25 @@ def repeat(x: Tensor, count: int, dim: int = 0) -> Tensor:
 def _head_input(decoder: Any, last_logits_only: bool) -> Iterator[list[Tensor]]:
     """Collects the states that this thread passes to the output projection."""
     seen: list[Tensor] = []
-    thread = threading.get_ident()
 
-    def hook(module: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if threading.get_ident() != thread:
-            return None
-        seen.append(args[0])
-        return (args[0][:, -1:], *args[1:]) if last_logits_only else None
+    def forward(original: Callable[..., Tensor], states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        seen.append(states)
+        return original(states[:, -1:] if last_logits_only else states, *args, **kwargs)
 
     head = decoder.get_output_embeddings()
     if head is None:
         raise UnsupportedError(f"{type(decoder).__name__} does not say which layer is its output projection")
-    with head.register_forward_pre_hook(hook):
+    with patching.override(head, "forward", forward):
         yield seen
+
+
+def _if_scorable(model: Any) -> Anatomy | None:
+    """None where a side pass cannot run, or would have to compute the prompt again for each caption."""
+    try:
+        anatomy = examine(model)
+    except UQKernelsError:
+        return None
+    return None if anatomy.recurrent or torch.is_autocast_enabled(model.device.type) else anatomy
 
 
 def _cache_tensors(cache: Any) -> list[Tensor]:
@@ -71,6 +80,7 @@ class SharedPrompts:
         logits: [B, V], for each caption's first token.
         features, feature_mask: [B, S, D] and bool [B, S], with `features=True`: the encoder's output or,
             with no encoder, the decoder's last states over the image and the instruction.
+        engine: runs side passes after these prompts; None for a captioner that it cannot run.
         ends: the end-of-sequence ids.
         opener: the token that every caption is forced to start with, if any.
     """
@@ -114,13 +124,17 @@ class SharedPrompts:
 
     def _prefill(self, features: bool) -> None:
         kwargs, self._probe = self._kwargs, Probe()
-        self._output, states = self._forward(
-            self.ids, kwargs, self._probe, states=features, all_logits=False, is_first_iteration=True
-        )
+        anatomy = _if_scorable(self.decoder)
+        with contextlib.nullcontext() if anatomy is None else hooks.decoder_inputs_shown(anatomy.decoder):
+            self._output, states = self._forward(
+                self.ids, kwargs, self._probe, states=features, all_logits=False, is_first_iteration=True
+            )
         self.logits = self._output.logits[:, -1]
         if CACHE not in self._output:
             raise UnsupportedError(f"{type(self.decoder).__name__} returns no cache to continue from")
         self._cache = self._output[CACHE]
+        self.engine = None if anatomy is None else self._engine(anatomy, kwargs.get("attention_mask"))
+        self._probe.forget_prefill()
         self._kwargs = {name: value for name, value in kwargs.items() if not name.startswith(_PREFILL_ONLY)}
         if states is not None:
             mask = kwargs.get("attention_mask")
@@ -132,6 +146,13 @@ class SharedPrompts:
             mask = states.new_ones(states.shape[:2]) if mask is None else mask
             # GIT puts its image states in front of the prompt, outside the mask.
             self.feature_mask = F.pad(mask.bool(), (states.shape[1] - mask.shape[1], 0), value=True)
+
+    def _engine(self, anatomy: Anatomy, mask: Tensor | None) -> TransformersEngine | None:
+        present = torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask.bool()
+        try:
+            return TransformersEngine(anatomy, read_prompt(anatomy, self._probe, self.ids, present, self._cache, False))
+        except UnsupportedError:
+            return None
 
     def _forward(
         self, ids: Tensor, kwargs: dict[str, Any], tap: Any, states: bool, all_logits: bool, **step: Any

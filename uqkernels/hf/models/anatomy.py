@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from uqkernels.errors import InputError, UnsupportedError
@@ -14,12 +14,6 @@ from uqkernels.hf.backend import NAME
 _GENERATION_INPUTS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _GENERATION_INPUTS else "past_key_values"
 
-# Families known to return `lm_head(hidden)` untouched, whose logits `linear_token_stats` need not store.
-# Any other model's logits come from its own forward pass, with whatever scaling or capping that applies.
-_PLAIN_HEAD = {
-    "idefics3", "internvl", "llava", "llava_next", "llava_onevision",
-    "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "smolvlm",
-}  # fmt: skip
 _IMAGE_TOKEN_FIELDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 
@@ -56,24 +50,20 @@ class Anatomy:
         """Whether some layers carry a state, which has no keys to reuse and which a masked token still moves."""
         return len(self.attention_layers) < self.depth
 
-    def plain_head(self) -> nn.Linear | None:
-        head = self.model.get_output_embeddings()
-        known = self.model.config.model_type in _PLAIN_HEAD and type(self.model).__module__.startswith("transformers.")
-        if known and type(head) is nn.Linear and type(head.weight) is nn.Parameter:
-            return None if head._forward_hooks or head._forward_pre_hooks else head
-        return None
-
     def refuse(self, cause: str) -> UnsupportedError:
         return UnsupportedError(f"cannot score {self.name} with {cause}")
 
-    def check_positions(self, prompt_end: int, answer_end: int) -> None:
-        """Refuse rotary frequencies that changed under the cached keys. The ends are last positions plus one."""
+    def check_positions(self, prompt: Tensor, later: Tensor) -> None:
+        """Refuse rotary frequencies that differ between the `prompt`'s positions and those of a `later` pass."""
         rope = getattr(self.text_config, "rope_parameters", None) or {}
         for one in [x for x in rope.values() if isinstance(x, dict)] or [rope]:
             kind = one.get("rope_type", "default")
-            if "dynamic" in kind and answer_end >= (limit := self.text_config.max_position_embeddings):
+            if "dynamic" not in kind and kind != "longrope":
+                continue
+            shorter, longer = sorted(int(positions.max()) + 1 for positions in (prompt, later))
+            if "dynamic" in kind and longer >= (limit := self.text_config.max_position_embeddings):
                 raise self.refuse(f"dynamic RoPE scaling in effect (from {limit} positions on)")
-            if kind == "longrope" and prompt_end <= (limit := one["original_max_position_embeddings"]) < answer_end:
+            if kind == "longrope" and shorter <= (limit := one["original_max_position_embeddings"]) < longer:
                 raise self.refuse(f"an answer that crosses LongRoPE's switch at {limit} positions")
 
     def adapters(self) -> list[tuple[Any, ...]]:

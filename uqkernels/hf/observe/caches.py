@@ -28,22 +28,14 @@ def check_usable(anatomy: Anatomy, cache: Any) -> None:
         raise anatomy.refuse("a prefilled cache: pass the whole conversation, with an empty cache or none")
 
 
-def stored(cache: Any, layer: int, length: int, rows: Tensor | None) -> tuple[Tensor, Tensor, int]:
-    """Keys and values of a cache that has seen `length` tokens, and the first column that it still holds."""
-    keys, values = cache.layers[layer].keys, cache.layers[layer].values
-    count, chosen = min(length, keys.shape[2]), slice(None) if rows is None else rows
-    return keys[chosen, :, :count], values[chosen, :, :count], length - count
-
-
-def fork_states(anatomy: Anatomy, cache: Any, rows: Tensor | None) -> Any:
-    """A cache with copies of the recurrent layers' states, and no keys."""
+def fork_states(anatomy: Anatomy, cache: Any, rows: Tensor) -> Any:
+    """A cache with copies of the recurrent layers' states for the sequences `rows`, and no keys."""
     fork = copy.copy(cache)
     fork.layers = [
         cache_utils.DynamicLayer() if index in anatomy.attention_layers else copy.deepcopy(layer)
         for index, layer in enumerate(cache.layers)
     ]
-    if rows is not None:
-        fork.reorder_cache(rows)
+    fork.reorder_cache(rows)
     return fork
 
 

@@ -1,4 +1,4 @@
-"""What is summed over an answer's rows."""
+"""What to record while a model answers, and the sums that are recorded."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.passes.segments import PassOptions, Reading
 
 
 @dataclass(frozen=True)
 class CaptureSpec:
-    """What to gather: the attention in `layers`, as one sum [B, N].
+    """What to record beside each token's entropy and log-probability.
 
-    With `detail` it is [B, len(layers), H, N], every layer's hidden state is summed too, and the prompt's
-    states after `prompt_layer` layers are kept.
+    Attributes:
+        layers: the layers whose attention to the prompt is summed, as [B, N].
+        detail: keep that sum apart by layer and head, as [B, layers, H, N], and sum every layer's states too.
+        prompt_layer: keep the prompt's hidden states after this many layers.
     """
 
     layers: tuple[int, ...]
@@ -31,16 +34,30 @@ class CaptureSpec:
         own = mass[:, self.layers.index(layer)] if self.detail else mass
         return own[..., first : first + count]
 
+    def pass_options(self, anatomy: Anatomy) -> PassOptions:
+        """What makes a side pass record the same."""
+        return PassOptions(self.layers, self.detail, tuple(range(anatomy.depth + 1)) if self.detail else ())
+
 
 class AnswerTotals(NamedTuple):
+    """Attention and hidden states, summed over the rows of each of B answers."""
+
     mass: Tensor  # `CaptureSpec.mass_shape` over the prompt's P columns
     states: Tensor | None = None  # float32 [B, depth + 1, hidden]: the embeddings, then each layer's output
+
+    @classmethod
+    def of(cls, readings: list[Reading], line: int, rows: slice, prompt_length: int) -> "AnswerTotals":
+        """From each reading's mass number `line`, and its states in `rows`."""
+        mass = torch.stack([reading.mass[line, ..., :prompt_length] for reading in readings])
+        if readings[0].states.numel() == 0:
+            return cls(mass)
+        return cls(mass, torch.stack([reading.states[rows].float().sum(0) for reading in readings]))
 
     def select(self, rows: Tensor) -> "AnswerTotals":
         return AnswerTotals(self.mass[rows], None if self.states is None else self.states[rows])
 
     def plus(self, other: "AnswerTotals", where: Tensor) -> "AnswerTotals":
-        """Add `other` in the rows `where` [B]. The other rows may hold anything, NaN too."""
+        """Add `other` for the answers `where` [B]. For the others it may hold anything, NaN too."""
 
         def add(a: Tensor, b: Tensor) -> Tensor:
             return torch.where(where.view(-1, *[1] * (b.dim() - 1)), a + b, a)
@@ -49,8 +66,3 @@ class AnswerTotals(NamedTuple):
             return AnswerTotals(add(self.mass, other.mass), self.states)
         states = torch.zeros_like(other.states) if self.states is None else self.states
         return AnswerTotals(add(self.mass, other.mass), add(states, other.states))
-
-
-def sum_states(hidden_states: tuple[Tensor, ...], where: Tensor) -> Tensor:
-    """A decoder's `hidden_states`, summed over the rows `where` [B, Q]."""
-    return torch.stack([torch.where(where[..., None], x.float(), 0.0).sum(1) for x in hidden_states], dim=1)

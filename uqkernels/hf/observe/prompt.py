@@ -1,7 +1,8 @@
-"""What the prefill shows of a prompt: all that a later pass needs to run the decoder on any of its rows."""
+"""What is kept of a prefill: the decoder's inputs, so that a side pass can compute any of the prompt's tokens again."""
 
 import inspect
-from dataclasses import dataclass, replace
+import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from torch.utils._pytree import tree_any
 from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
+from uqkernels.passes.planning import PromptLayout
 
 # Qwen3-VL adds image features to the image rows after each of its first layers.
-_DEEPSTACK = ("visual_pos_masks", "deepstack_visual_embeds")
+DEEPSTACK = ("visual_pos_masks", "deepstack_visual_embeds")
 # Every pass sets these anew.
 _REBUILT = {
     "input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict",
-    "output_attentions", "output_hidden_states", CACHE, TAP, *_DEEPSTACK,
+    "output_attentions", "output_hidden_states", CACHE, TAP, *DEEPSTACK,
 }  # fmt: skip
 # The processor's outputs that some models let through to a decoder that has no such parameter.
 _STRAYS = {"token_type_ids", "mm_token_type_ids", "image_sizes", "pixel_attention_mask", "second_per_grid_ts"}
@@ -42,66 +44,65 @@ class PrefillTap:
 
 @dataclass(frozen=True)
 class RecordedPrompt:
-    """A left-padded batch of P columns. `rows` picks one of its prompts for each answer."""
+    """A batch of B prompts, padded on the left to P columns, and the cache that holds them."""
 
     ids: Tensor  # [B, P]
     present: Tensor  # bool [B, P], False on padding
     is_image: Tensor  # bool [B, P]
-    embeds: Tensor  # [prompts, P, hidden]
+    embeds: Tensor  # [B, P, hidden]
     positions: Tensor  # [B, P], or [axes, B, P] for multimodal RoPE
     deepstack: tuple[Tensor, list[Tensor]] | None
     settings: dict[str, Any]  # the decoder's other arguments
     masks: dict[int, Mask]  # by layer
     evicted: dict[int, tuple[Tensor, Tensor]]  # by layer: the prompt's keys and values, where the cache slides
     cache: Any
-    rows: Tensor | None = None
+    layouts: list[PromptLayout]
 
     @property
     def length(self) -> int:
         return self.ids.shape[1]
 
-    def select(self, rows: Tensor) -> "RecordedPrompt":
-        return replace(
-            self,
-            ids=self.ids[rows],
-            present=self.present[rows],
-            is_image=self.is_image[rows],
-            positions=self.positions[..., rows, :],
-            rows=rows if self.rows is None else self.rows[rows],
+    def cached(self, layer: int, end: int) -> tuple[Tensor, Tensor, int]:
+        """Views of a layer's keys and values [B, Hkv, n, D] up to column `end`, and the column that they start in."""
+        held, first = self.cache.layers[layer], 0
+        k, v = held.keys, held.values
+        if layer in self.evicted and end <= self.length:
+            k, v = self.evicted[layer]
+        elif layer in self.evicted:
+            first = self._dropped(layer)
+        return k[:, :, : end - first], v[:, :, : end - first], first
+
+    def _dropped(self, layer: int) -> int:
+        held = self.cache.layers[layer]
+        return max(0, int(held.get_seq_length()) - held.keys.shape[2])
+
+    def cache_is_whole(self) -> bool:
+        """False once a sliding window has dropped its first keys."""
+        return not any(map(self._dropped, self.evicted))
+
+
+def _runs(numbers: list[int]) -> tuple[range, ...]:
+    """The runs of one number, other than -1."""
+    runs = (list(run) for number, run in itertools.groupby(range(len(numbers)), numbers.__getitem__) if number >= 0)
+    return tuple(range(run[0], run[-1] + 1) for run in runs)
+
+
+def _layouts(anatomy: Anatomy, present: Tensor, is_image: Tensor, masks: dict[int, Mask]) -> list[PromptLayout]:
+    batch, length = present.shape
+    blocks = next(
+        (mask.blocks[:, :length].tolist() for mask in masks.values() if mask.blocks is not None), [[]] * batch
+    )
+    return [
+        PromptLayout(
+            sequence,
+            length,
+            image_end=max(images.nonzero()[:, 0].tolist(), default=-1) + 1,
+            padding=frozenset(padding.nonzero()[:, 0].tolist()),
+            blocks=_runs(blocks[sequence]),
+            recurrent=anatomy.recurrent,
         )
-
-    def at(self, x: Tensor, columns: Tensor) -> Tensor:
-        """x [prompts, P, ...] at each answer's `columns` [B, Q]."""
-        rows = torch.arange(len(self.ids), device=x.device) if self.rows is None else self.rows
-        return x[rows[:, None], columns]
-
-    def keys(self, layer: int, count: int) -> tuple[Tensor, Tensor]:
-        """The keys and values of the first `count` columns, [B, Hkv, count, D]."""
-        k, v = self.evicted.get(layer) or (self.cache.layers[layer].keys, self.cache.layers[layer].values)
-        rows = slice(None) if self.rows is None else self.rows
-        return k[rows, :, :count], v[rows, :, :count]
-
-    def blocks(self) -> Tensor | None:
-        """[prompts, >= P]: the bidirectional block of each column, or -1."""
-        return next((mask.blocks for mask in self.masks.values() if mask.blocks is not None), None)
-
-    def decoder_inputs(self, columns: Tensor, answer_embeds: Tensor, answer_start: int) -> dict[str, Any]:
-        """For the prompt's `columns` [B, Q], then answer tokens [B, T, hidden] from index `answer_start` on."""
-        count = answer_embeds.shape[1]
-        steps = torch.arange(answer_start + 1, answer_start + 1 + count, device=columns.device)
-        own = self.positions.gather(-1, columns.expand(*self.positions.shape[:-1], -1))
-        inputs = {
-            **self.settings,
-            "inputs_embeds": torch.cat([self.at(self.embeds, columns), answer_embeds], dim=1),
-            "position_ids": torch.cat([own, self.positions[..., -1:] + steps], dim=-1),
-        }
-        if self.deepstack is not None and columns.numel():
-            where, features = self.deepstack
-            chosen = self.at(where, columns)
-            index = self.at(where.flatten().cumsum(0).view_as(where) - 1, columns)[chosen]
-            chosen = torch.nn.functional.pad(chosen, (0, count))
-            inputs.update(zip(_DEEPSTACK, (chosen, [level[index] for level in features]), strict=True))
-        return inputs
+        for sequence, (padding, images) in enumerate(torch.stack([~present, is_image], dim=1).cpu())
+    ]
 
 
 def _decoder_arguments(anatomy: Anatomy, tap: PrefillTap) -> dict[str, Any]:
@@ -139,9 +140,9 @@ def _layers(
 
 
 def read_prompt(
-    anatomy: Anatomy, tap: PrefillTap, ids: Tensor, present: Tensor, cache: Any, own: bool
+    anatomy: Anatomy, tap: PrefillTap, ids: Tensor, present: Tensor, cache: Any, copy: bool
 ) -> RecordedPrompt:
-    """After the prefill. With `own`, copy what a CUDA graph would overwrite at its next run."""
+    """After the prefill. With `copy`, copy what a CUDA graph would overwrite at its next run."""
     given = _decoder_arguments(anatomy, tap)
     masks, evicted = _layers(anatomy, tap, cache, ids.shape[1])
     embed = anatomy.model.get_input_embeddings()
@@ -156,11 +157,14 @@ def read_prompt(
 
     positions = given.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
     deepstack = None
-    if _DEEPSTACK[1] in given:
-        where, features = (given[name] for name in _DEEPSTACK)
-        deepstack = (where.clone(), [level.clone() for level in features]) if own else (where, features)
-    if own:
+    if DEEPSTACK[1] in given:
+        where, features = (given[name] for name in DEEPSTACK)
+        deepstack = (where.clone(), [level.clone() for level in features]) if copy else (where, features)
+    if copy:
         embeds, positions = embeds.clone(), positions.clone()
     positions = positions.expand(*positions.shape[:-2], *ids.shape)
     settings = {name: value for name, value in given.items() if name not in _REBUILT}
-    return RecordedPrompt(ids, present, is_image, embeds, positions, deepstack, settings, masks, evicted, cache)
+    layouts = _layouts(anatomy, present, is_image, masks)
+    return RecordedPrompt(
+        ids, present, is_image, embeds, positions, deepstack, settings, masks, evicted, cache, layouts
+    )

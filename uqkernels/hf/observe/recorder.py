@@ -13,7 +13,7 @@ from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches, compiled, hooks
-from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec, sum_states
+from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.prompt import PrefillTap, RecordedPrompt, read_prompt
 
 _VISUAL_INPUTS = ("pixel_values", "pixel_values_videos", "image_hidden_states", "mm_encoder_outputs")
@@ -52,7 +52,7 @@ class _Criteria(StoppingCriteriaList):
 
 
 class Recorder:
-    """What one `generate` call showed. `trace.py` turns it into per-answer values."""
+    """Records one `generate` call, step by step. `tracing.py` turns the record into a `Trace`."""
 
     prompt: RecordedPrompt
     guard: caches.CacheGuard
@@ -126,7 +126,7 @@ class Recorder:
             # Given no mask, transformers 5.17 builds it inside the compiled step, where a window cannot be read.
             kwargs["attention_mask"] = torch.ones_like(input_ids)
         inputs = {**original(input_ids, *args, **kwargs), TAP: tap}
-        if self.spec.detail:
+        if self.spec.detail or (self.forwards == 0 and self.spec.prompt_layer is not None):
             inputs["output_hidden_states"] = True
         return inputs
 
@@ -172,7 +172,7 @@ class Recorder:
             self._prefill = None
         elif self._mass is not None and self._running is not None:
             fed = self.alive[-1]
-            states = sum_states(outputs.hidden_states, fed[:, None]) if self.spec.detail else None
+            states = torch.stack([x[:, -1] for x in outputs.hidden_states], 1).float() if self.spec.detail else None
             step = AnswerTotals(self._mass[..., : self.prompt.length], states)
             self.body = self.body.plus(step, self._running)
             self.last = self.last.plus(step, fed ^ self._running)
@@ -184,14 +184,14 @@ class Recorder:
 
     def _end_prefill(self, outputs: Any, tap: PrefillTap, ids: Tensor, present: Tensor) -> None:
         anatomy, cache = self.anatomy, outputs[CACHE]
-        self.prompt = read_prompt(anatomy, tap, ids, present, cache, own=self._buffers is not None)
+        self.prompt = read_prompt(anatomy, tap, ids, present, cache, copy=self._buffers is not None)
         self.guard = caches.CacheGuard(anatomy, cache, ids.shape[1])
         shape = self.spec.mass_shape(anatomy, *ids.shape)
         self.body = self.last = AnswerTotals(torch.zeros(shape, dtype=torch.float32, device=ids.device))
         self._running = torch.ones_like(present[:, 0])
         if self.beams > 1 or self.prefill_only:
             self.first_logits = outputs.logits[:, -1].clone()
-        if self.spec.detail and self.spec.prompt_layer is not None:
+        if self.spec.prompt_layer is not None:
             self.prompt_states = outputs.hidden_states[self.spec.prompt_layer].clone()
 
     def _on_tokens(self, input_ids: Tensor, done: Tensor, ended: Tensor) -> None:

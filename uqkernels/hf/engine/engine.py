@@ -1,0 +1,60 @@
+"""Running a side pass through a transformers model.
+
+The model's own decoder gets the packed rows as one sequence, with their original positions and with no cache. A
+tap then answers each layer's attention call from the cache that generation filled.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from uqkernels.hf.backend import TAP
+from uqkernels.hf.engine import head
+from uqkernels.hf.engine.inputs import decoder_inputs
+from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.hf.engine.tap import NothingLeftToCompute, PassTap
+from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.observe.prompt import RecordedPrompt
+from uqkernels.passes.packing import PackedSegments
+from uqkernels.passes.planning import in_passes
+from uqkernels.passes.segments import PassOptions, Reading, Segment
+
+_NOTHING_MORE = PassOptions()
+
+
+@dataclass(frozen=True)
+class TransformersEngine:
+    """A `passes.segments.Engine` for the batch that one prefill put in the cache.
+
+    `max_rows` bounds the activations that a pass holds. More rows than that take several passes.
+    """
+
+    anatomy: Anatomy
+    prompt: RecordedPrompt
+    max_rows: int = 8192
+
+    @torch.no_grad()
+    def run(self, segments: Sequence[Segment], options: PassOptions = _NOTHING_MORE) -> list[Reading]:
+        # A recurrent layer's state would run on from one segment into the next, so each goes alone.
+        groups = in_passes(segments, 1 if self.anatomy.recurrent else self.max_rows)
+        return [reading for group in groups for reading in self._one_pass(group, options)]
+
+    def _one_pass(self, segments: Sequence[Segment], options: PassOptions) -> list[Reading]:
+        packed = PackedSegments(segments, self.prompt.embeds.device)
+        inputs = decoder_inputs(self.anatomy, self.prompt, packed)
+        layers = options.state_layers if len(packed.state_rows) else ()
+        inputs["output_hidden_states"] = any(layer != -1 for layer in layers)
+        predictions = head.Predictions.none(packed.device)
+        output: Any = None
+        with few_row_products(self.anatomy.decoder) as products, contextlib.suppress(NothingLeftToCompute):
+            tap = PassTap(self.anatomy, self.prompt, packed, options, inputs, products)
+            if len(packed.predicting):
+                predictions, output = head.predict(self.anatomy, packed, tap, options.likeliest)
+            else:
+                output = self.anatomy.decoder(**inputs, **{TAP: tap})
+        chosen = [output.last_hidden_state if layer == -1 else output.hidden_states[layer] for layer in layers]
+        states = torch.stack([x[0, packed.state_rows] for x in chosen], 1) if chosen else self.prompt.embeds[:0]
+        return packed.unpack(Reading(*predictions, tap.mass, states))

@@ -1,0 +1,121 @@
+"""From a pass's last hidden states to token statistics, exactly as the model would get its logits."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uqkernels import ops
+from uqkernels.hf import patching
+from uqkernels.hf.backend import TAP
+from uqkernels.hf.engine.tap import PassTap
+from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.observe import hooks
+from uqkernels.passes.packing import PackedSegments
+
+# Families known to return `lm_head(hidden)` untouched, whose logits `linear_token_stats` need not store.
+# Any other model's logits come from its own forward pass, with whatever scaling or capping that applies.
+_PLAIN_HEAD = {
+    "idefics3", "internvl", "llava", "llava_next", "llava_onevision",
+    "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "smolvlm",
+}  # fmt: skip
+
+
+class Predictions(NamedTuple):
+    """The first fields of a `Reading`, for all the segments of a pass."""
+
+    entropy: Tensor
+    logprob: Tensor
+    logsumexp: Tensor
+    likeliest: Tensor
+    candidate_logprob: Tensor
+
+    @classmethod
+    def none(cls, device: torch.device) -> "Predictions":
+        empty = torch.empty(0, dtype=torch.float32, device=device)
+        return cls(empty, empty, empty, empty.long(), empty)
+
+
+def _uncompiled(function: Any) -> Any:
+    while hasattr(function, "_torchdynamo_orig_callable"):
+        function = function._torchdynamo_orig_callable
+    return function
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether calling `module` runs its library's own code and nothing else: no hook, wrapper or patched class."""
+    own = _uncompiled(patching.instance_method(module, "forward"))
+    function = type(module).forward
+    if module._forward_hooks or module._forward_pre_hooks or (own and getattr(own, "__func__", None) is not function):
+        return False
+
+    def foreign(wrapper: Any) -> bool:  # by its globals, which `functools.wraps` does not copy
+        return not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith(("transformers.", "torch."))
+
+    return not foreign(inspect.unwrap(function, stop=foreign))
+
+
+def plain_head(anatomy: Anatomy) -> nn.Linear | None:
+    """The output projection, if the model's logits are known to be its product with the decoder's last states."""
+    model, head = anatomy.model, anatomy.model.get_output_embeddings()
+    if model.config.model_type not in _PLAIN_HEAD or type(head) is not nn.Linear:
+        return None
+    global_hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    around_decoder = {model, model.base_model, head} - {anatomy.decoder}
+    return (
+        head if type(head.weight) is nn.Parameter and not global_hooks and all(map(_is_stock, around_decoder)) else None
+    )
+
+
+def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -> tuple[Tensor, Any]:
+    """The logits of the predicting rows from a call of the whole model, hooks included, and the decoder's output."""
+    model, outputs = anatomy.model, []
+
+    def keep_output(decoder: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outputs.append(output := decoder(*args, **kwargs))
+        # As in a decode step, each is the last row of a sequence, where code that edits only that row will find it.
+        return type(output)(**{**output, "last_hidden_state": output.last_hidden_state[0, packed.predicting, None]})
+
+    def run_eagerly(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _uncompiled(forward)(*args, **kwargs)  # it was compiled for decoding, with other shapes
+
+    decoder_call = "_call_impl" if anatomy.decoder._compiled_call_impl is None else "_compiled_call_impl"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hooks.decoder_inputs_shown(anatomy.decoder))
+        stack.enter_context(patching.override(anatomy.decoder, decoder_call, keep_output))
+        stack.enter_context(patching.override(model, "forward", run_eagerly))
+        # These arguments only have to bring the model to its decoder, where the tap swaps in the real ones.
+        logits = model._call_impl(
+            inputs_embeds=tap.inputs["inputs_embeds"],
+            position_ids=tap.inputs["position_ids"],
+            attention_mask=torch.ones_like(packed.row_column)[None],
+            use_cache=False,
+            **{TAP: tap},
+        ).logits
+    if len(outputs) != 1 or logits.shape[:2] != (len(packed.predicting), 1):
+        raise anatomy.refuse("a forward pass that does not get its logits from one call of its decoder")
+    return logits[:, 0], outputs[0]
+
+
+def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: bool) -> tuple[Predictions, Any]:
+    """Run the pass. Returns the statistics of its predicting rows, and the decoder's output."""
+    head, (rows, tokens) = plain_head(anatomy), packed.candidates()
+    if head is None:
+        logits, output = _through_the_model(anatomy, packed, tap)
+    else:
+        output = anatomy.decoder(**tap.inputs, **{TAP: tap})
+        hidden = output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)
+        logits = F.linear(hidden, head.weight, head.bias) if likeliest else None
+    if logits is None:
+        stats = ops.linear_token_stats(hidden, head.weight, packed.targets, bias=head.bias)
+        candidates = (hidden[rows].float() * head.weight[tokens].float()).sum(-1)
+        candidates = candidates if head.bias is None else candidates + head.bias[tokens]
+    else:
+        stats, candidates = ops.token_stats(logits, packed.targets), logits[rows, tokens].float()
+    assert stats.logprob is not None
+    best = logits.argmax(-1) if likeliest else packed.targets[:0]
+    return Predictions(stats.entropy, stats.logprob, stats.logsumexp, best, candidates - stats.logsumexp[rows]), output

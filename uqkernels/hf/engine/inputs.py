@@ -1,0 +1,45 @@
+"""The decoder's arguments for the rows of a side pass."""
+
+from typing import Any
+
+import torch
+
+from uqkernels.hf.mask import Mask
+from uqkernels.hf.models.anatomy import CACHE, Anatomy
+from uqkernels.hf.observe import caches
+from uqkernels.hf.observe.prompt import DEEPSTACK, RecordedPrompt
+from uqkernels.passes.packing import PackedSegments
+
+
+def decoder_inputs(anatomy: Anatomy, prompt: RecordedPrompt, packed: PackedSegments) -> dict[str, Any]:
+    """A batch of one sequence of T rows. A recomputed row gets what the prefill gave it; a new token is embedded."""
+    segments, last = packed.segments, prompt.length - 1
+    placed = list(zip(packed.starts, segments, strict=False))
+    old = packed.tensor(start + row for start, own in placed for row in range(len(own.recomputed)))
+    source = (packed.row_sequence[old], packed.row_column[old])
+    ids = packed.tensor(token for own in segments for token in (*[0] * len(own.recomputed), *own.tokens))
+    embeds = anatomy.model.get_input_embeddings()(ids[None]).to(prompt.embeds.dtype)
+    embeds[0, old] = prompt.embeds[source]
+
+    # New tokens count on from the position of the column where they start, or from the prompt's last.
+    anchors = packed.tensor(
+        column for own in segments for column in (*own.recomputed, *[min(own.start, last)] * len(own.tokens))
+    )
+    positions = (prompt.positions[..., packed.row_sequence, anchors] + (packed.row_column - anchors)).unsqueeze(-2)
+    anatomy.check_positions(prompt.positions, positions)
+
+    # Attention takes its mask from the tap. This one stops the decoder from building another.
+    mask: Any = Mask((1, 1, packed.rows, packed.rows), embeds.dtype, embeds.device)
+    inputs = {**prompt.settings, "inputs_embeds": embeds, "position_ids": positions, "use_cache": False}
+    if anatomy.recurrent:
+        (segment,) = segments
+        mask = (torch.ones_like(ids, dtype=torch.bool) if packed.row_mask is None else packed.row_mask)[None]
+        if segment.prefix:  # a closing step, which goes on from the state that generation ended in
+            inputs.update({CACHE: caches.fork_states(anatomy, prompt.cache, packed.sequence), "use_cache": True})
+    if prompt.deepstack is not None and len(old):
+        is_visual, features = prompt.deepstack
+        chosen = is_visual[source]
+        index = (is_visual.flatten().cumsum(0).view_as(is_visual) - 1)[source][chosen]
+        rows = torch.zeros_like(ids, dtype=torch.bool).index_put((old,), chosen)[None]
+        inputs.update(zip(DEEPSTACK, (rows, [level[index] for level in features]), strict=True))
+    return {**inputs, "attention_mask": mask}

@@ -1,0 +1,118 @@
+"""The attention of a side pass: each layer's call goes to `ops.packed_attention`, with that layer's cached keys."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uqkernels import ops
+from uqkernels.hf.backend import TAP, Call
+from uqkernels.hf.engine.linear import Products
+from uqkernels.hf.mask import Mask
+from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.observe.prompt import RecordedPrompt
+from uqkernels.passes.packing import PackedSegments
+from uqkernels.passes.segments import PassOptions
+
+
+class NothingLeftToCompute(Exception):
+    """Ends a pass that wants only attention, after the last layer that it wants it from."""
+
+
+class PassTap:
+    """After the pass, `mass` holds the attention that the segments asked for."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        prompt: RecordedPrompt,
+        packed: PackedSegments,
+        options: PassOptions,
+        inputs: dict[str, Any],
+        products: Products,
+    ) -> None:
+        self.inputs = inputs
+        self._prompt, self._packed, self._options, self._products = prompt, packed, options, products
+        self._last_layer = anatomy.depth - 1
+        self._read_rows = torch.cat([packed.predicting, packed.state_rows])
+        self._positions = packed.row_column.int()
+        heads = (len(options.mass_layers), anatomy.text_config.num_attention_heads) if options.mass_by_head else ()
+        self._recomputes_prompt = anatomy.recurrent and not packed.keys
+        columns = max(packed.segments[0].columns) + 1 if self._recomputes_prompt else packed.keys
+        self.mass = torch.zeros((len(packed.mass_rows), *heads, columns), dtype=torch.float32, device=packed.device)
+        layouts = prompt.layouts
+        self._in_blocks = [
+            index
+            for index, own in enumerate(packed.segments)
+            if own.recomputed and any(own.recomputed[0] < block.stop for block in layouts[own.sequence].blocks)
+        ]
+
+    def enter_decoder(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """When the pass goes through the outer model, what that hands to its decoder is replaced."""
+        return (), {**self.inputs, TAP: self}
+
+    def attend(self, call: Call) -> Tensor:
+        layer, packed, layers = call.layer, self._packed, self._options.mass_layers
+        assert layer is not None  # checked at the prefill
+        pattern = self._prompt.masks[layer]
+        keys, values, first = self._prompt.cached(layer, packed.keys)
+        mass = None
+        if layer in layers and self.mass.numel():
+            mass = (self.mass[:, layers.index(layer)] if self._options.mass_by_head else self.mass)[..., first:]
+        if mass is not None and self._recomputes_prompt:
+            self._add_own_mass(call, pattern, mass)
+            mass = None
+        q, k, v = (x[0].transpose(0, 1) for x in (call.q, call.k, call.v))
+        out = ops.packed_attention(
+            q, k, v, keys, values,
+            row_starts=packed.row_starts, sequence=packed.sequence, max_rows=packed.max_rows,
+            prefix_len=packed.prefix_len - first if first else packed.prefix_len,
+            key_mask=packed.key_mask[:, first:] if first and packed.key_mask is not None else packed.key_mask,
+            row_mask=packed.row_mask, positions=self._positions - first if first else self._positions,
+            scale=call.scale, window=pattern.window, softcap=call.softcap, sinks=call.sinks,
+            mass=mass, mass_rows=None if mass is None else packed.mass_rows,
+        ).transpose(0, 1)[None]  # fmt: skip
+        for index in self._in_blocks if pattern.blocks is not None else ():
+            rows = slice(*packed.starts[index : index + 2])
+            out[:, :, rows] = self._attend_both_ways(call, index, pattern, keys, values)
+        if not len(self._read_rows) and layer == max(layers, default=layer):
+            raise NothingLeftToCompute
+        if layer == self._last_layer:  # nothing after the last attention mixes rows
+            self._products.compute_only(self._read_rows, packed.rows)
+        return out
+
+    def _add_own_mass(self, call: Call, pattern: Mask, mass: Tensor) -> None:
+        """A recurrent model's segment has no prefix: the prompt's keys are among its own, in consecutive columns."""
+        packed, (segment,) = self._packed, self._packed.segments
+        key_mask = None if packed.row_mask is None else packed.row_mask[None]
+        for line, rows in zip(mass[..., segment.columns[0] :], segment.mass_rows, strict=True):
+            shape, seen = (1, 1, len(rows), rows.stop), slice(rows.stop)
+            mask = Mask(shape, call.q.dtype, call.q.device, window=pattern.window)
+            mask = mask if key_mask is None else replace(mask, key_mask=key_mask[:, seen])
+            own = replace(
+                call, q=call.q[:, :, rows.start : rows.stop], k=call.k[:, :, seen], v=call.v[:, :, seen], mask=mask
+            )
+            own.run(line[None, ..., seen])
+
+    def _attend_both_ways(self, call: Call, index: int, pattern: Mask, keys: Tensor, values: Tensor) -> Tensor:
+        """One segment whose rows lie in a block that sees ahead. The kernel is causal, so this copies its keys."""
+        assert pattern.blocks is not None
+        segment, rows = self._packed.segments[index], slice(*self._packed.starts[index : index + 2])
+        k, v = (
+            torch.cat([cached[segment.sequence, None, :, : segment.prefix], own[:, :, rows]], dim=2)
+            for cached, own in ((keys, call.k), (values, call.v))
+        )
+        columns = [*range(segment.prefix), *segment.columns]
+        blocks = F.pad(pattern.blocks[segment.sequence, : segment.start], (0, len(segment.tokens)), value=-1)
+        positions = self._packed.tensor(columns)
+        mask = replace(
+            pattern,
+            shape=(1, 1, len(segment), len(columns)),
+            key_mask=self._packed.tensor((column not in segment.hidden for column in columns), torch.bool)[None],
+            kv_len=None,
+            positions=positions[None],
+            blocks=blocks[positions][None],
+        )
+        return replace(call, q=call.q[:, :, rows], k=k, v=v, mask=mask).run()
