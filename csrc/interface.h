@@ -18,11 +18,15 @@ struct View {
 // Shapes and dtypes were checked in Python; the values inside the tensors were not. Each struct lists its
 // views first, in the order of the Python function's arguments.
 
-// With `v` and `out` null this is attention_mass, and `lse` is an input. `out` lies as [B, Q, H, D].
+// The three attention ops. `out` lies in memory as [B, Q, H, D].
+// - With `v` and `out` null this is attention_mass, and `lse` is an input.
+// - With `row_starts` it is packed_attention. Then `k` and `v` are the cache, `kv_len` is prefix_len, and `q`,
+//   `out`, `lse` and `positions` have one axis of rows in place of [B, Q].
 struct Attention {
   View q, k, v, out, lse, key_mask, kv_len, mass, row_weight, positions, sinks, block_table;
-  double scale, softcap;   // a softcap of 0 is none
-  int64_t causal, window;  // a window of 0 is none
+  View own_k, own_v, row_starts, sequence, row_mask, mass_rows;  // for packed_attention only
+  double scale, softcap;                                         // a softcap of 0 is none
+  int64_t causal, window;                                        // a window of 0 is none
   int64_t dtype, threads;
 };
 

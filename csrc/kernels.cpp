@@ -12,8 +12,9 @@ namespace {
 
 void attention(const Attention& a) {
   const Problem problem(a);
-  if (problem.group * problem.rows <= kFewRows) return FewRows(problem).run();
-  ManyRows(problem).run();
+  if (problem.many.count) ManyRows(problem).run();
+  if (problem.few.count) FewRows(problem).run();
+  problem.finish_stray_rows();
 }
 
 void any_token_stats(const TokenStats& a) {

@@ -64,8 +64,7 @@ InstructionSet best_set() {
 template <class... Fields, class Arguments>
 void define(py::module_& module, const char* name, void (*kernel)(const Arguments&)) {
   static_assert((sizeof(Fields) + ...) == sizeof(Arguments));
-  module.def(
-      name, [kernel](Fields... fields) { kernel({fields...}); }, py::call_guard<py::gil_scoped_release>());
+  module.def(name, [kernel](Fields... fields) { kernel({fields...}); }, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace
@@ -76,7 +75,8 @@ PYBIND11_MODULE(_C, module) {
   const InstructionSet set = best_set();
   const uq::Kernels& kernels = set.kernels;
   module.attr("instruction_set") = set.name;
-  define<V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I>(module, "attention", kernels.attention);
+  define<V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I>(module, "attention",
+                                                                                           kernels.attention);
   define<V, V, V, V, V, I, I>(module, "token_stats", kernels.token_stats);
   define<V, V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
   define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);

@@ -56,7 +56,7 @@ template <class T>
 class Buffer {
  public:
   Buffer(int64_t rows, int64_t length)
-      : pitch(round_up(length, kCacheLine / sizeof(T))),
+      : pitch(round_up(length, ceil_div(kCacheLine, sizeof(T)))),
         data_(static_cast<T*>(operator new(rows* pitch * sizeof(T), std::align_val_t(kCacheLine)))) {}
   ~Buffer() { operator delete(data_, std::align_val_t(kCacheLine)); }
   Buffer(const Buffer&) = delete;

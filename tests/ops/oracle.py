@@ -69,13 +69,17 @@ def attention(q, k, v, dtype, *, scale=None, row_weight=None, softcap=None, sink
     return out, lse, mass
 
 
+def _segment_starts(row_starts, rows):
+    return list(itertools.accumulate((min(max(start, 0), rows) for start in row_starts.tolist()), max))
+
+
 def packed_seen(
     q, k_cache, *, row_starts, sequence, prefix_len, key_mask=None, row_mask=None, positions=None, window=None,
     block_table=None, **_,
 ):  # fmt: skip
     """For each row that is in a segment: (segment, its cached sequence, the slots it sees, the rows it sees)."""
     keys, batch = key_count(k_cache, block_table), len(k_cache if block_table is None else block_table)
-    starts = [min(max(start, 0), len(q)) for start in row_starts.tolist()]
+    starts = _segment_starts(row_starts, len(q))
     seen = {}
     for s, (b, prefix) in enumerate(zip(sequence.tolist(), prefix_len.tolist(), strict=True)):
         prefix, rows = min(max(prefix, 0), keys), range(starts[s], starts[s + 1])
@@ -104,7 +108,11 @@ def packed_attention(q, k, v, k_cache, v_cache, dtype, *, scale=None, softcap=No
             values = torch.cat([_take(v_cache, b, torch.tensor(slots), table), values], dim=1)
         one = attention(q[None, i, :, None], keys[None], values[None], dtype, scale=scale, softcap=softcap, sinks=sinks)
         out[i], lse[i], by_row[i, :, slots] = one[0][0, :, 0], one[1][0, :, 0], one[2][0, :, : len(slots)]
-    spans = list(itertools.pairwise(rest["row_starts"].tolist())) if mass_rows is None else mass_rows.tolist()
+    spans = (
+        list(itertools.pairwise(_segment_starts(rest["row_starts"], len(q))))
+        if mass_rows is None
+        else mass_rows.tolist()
+    )
     mass = torch.zeros(len(spans), *by_row.shape[1:], dtype=dtype)
     for line, (start, stop) in zip(mass, spans, strict=True):
         if (first := max(start, 0)) in seen:

@@ -10,6 +10,7 @@ import torch
 from tests.ops import test_linear_token_stats, test_token_stats
 from tests.ops.attention_cases import both_ops, inputs, int32, random_mask
 from tests.ops.harness import assert_same_bits, rand, randn
+from tests.ops.packed_cases import check_packed, packed_inputs
 from uqkernels import ops
 from uqkernels.errors import UnsupportedError
 from uqkernels.ops import cpu
@@ -31,6 +32,17 @@ def threads(request):
 def test_attention_shared_between_threads(backend, threads, check, rows, mass):
     options = {"key_mask": random_mask(3, 1500, 0.2), "kv_len": int32([1500, 3, 1400]), "sinks": rand(4)}
     check(backend, *inputs(3, 1, 4, rows, 1500, 192), mass=mass, **options)
+
+
+@pytest.mark.parametrize("mass", ["summed", "per head"])
+def test_packed_attention_shared_between_threads(backend, threads, mass):
+    tensors, index = packed_inputs([(1, 0, 700), (60, 1, 650), (2, 1, 3), (13, 1, 650)], 1, 4, 700)
+    options = {
+        "mass_rows": int32([[0, 1], [1, 61], [30, 31], [62, 63], [70, 76]]),
+        "key_mask": random_mask(4, 700, 0.2),
+    }
+    first = check_packed(backend, tensors, **index, **options, mass=mass)
+    assert_same_bits(check_packed(backend, tensors, **index, **options, mass=mass), first)
 
 
 def test_vocabulary_shared_between_threads(backend, threads):

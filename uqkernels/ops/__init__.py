@@ -195,6 +195,9 @@ def packed_attention(
         `out` [T, H, D], contiguous, or `(out, lse)`. A row that sees no key, or is in no segment, gives zeros.
     """
     check_name(backend)
+    for name, x in (("row_starts", row_starts), ("sequence", sequence), ("prefix_len", prefix_len)):
+        if not isinstance(x, Tensor):
+            raise InputError(f"{name} must be an int32 tensor, not {type(x).__name__}")
     options = PackedOptions(
         _scale(q, scale), row_starts, sequence, prefix_len, max_rows, key_mask, row_mask, positions,
         window, softcap, _float32(sinks), block_table, mass, mass_rows,

@@ -127,6 +127,12 @@ def packed_attention(
     if q.numel() == 0 or options.sequence.numel() == 0:
         out, lse = _packed_outputs(backend, q)
         return out.zero_(), lse.fill_(-torch.inf) if options.sinks is None else lse.copy_(options.sinks)
+    if k_cache.numel() == 0 or (options.block_table is not None and options.block_table.numel() == 0):
+        # Backends meet an empty cache in one form only: a single dense sequence with no slots.
+        k_cache = v_cache = k.new_empty(1, k.shape[1], 0, k.shape[2])
+        options = options._replace(key_mask=None, block_table=None, mass=None, mass_rows=None)
+    elif options.mass is not None and options.mass.numel() == 0:
+        options = options._replace(mass=None, mass_rows=None)
     return _dispatch.run("packed_attention", backend, q, k, v, k_cache, v_cache, options)
 
 

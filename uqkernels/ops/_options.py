@@ -31,7 +31,7 @@ class PackedOptions(NamedTuple):
     """
 
     scale: float
-    row_starts: Tensor  # int32 [S + 1], to be clamped to 0..T
+    row_starts: Tensor  # int32 [S + 1], to be clamped to 0..T and raised to the highest start so far
     sequence: Tensor  # int32 [S]; a number out of range hides the whole cache
     prefix_len: Tensor  # int32 [S], to be clamped to 0..N
     max_rows: int | None = None  # may affect the speed, and never the result's correctness

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.ops._options import AttentionOptions
+from uqkernels.ops._options import AttentionOptions, PackedOptions
 
 # Imported after torch, so that it joins PyTorch's OpenMP threads and starts none of its own.
 _C: Any
@@ -45,8 +45,6 @@ def _warn_once() -> None:
 def unsupported(op: str, first: Tensor, *rest: object) -> str | None:
     if not first.is_cpu:
         return f"the tensors are on {first.device}"
-    if op == "packed_attention":
-        return "it has no kernel for it"
     if _C is None:
         _warn_once()
         return _missing
@@ -56,6 +54,7 @@ def unsupported(op: str, first: Tensor, *rest: object) -> str | None:
 def _attend(q: Tensor, k: Tensor, v: Tensor | None, out: Tensor | None, lse: Tensor, o: AttentionOptions) -> None:
     _C.attention(
         q, k, v, out, lse, o.key_mask, o.kv_len, o.mass, o.row_weight, o.positions, o.sinks, o.block_table,
+        None, None, None, None, None, None,
         float(o.scale), float(o.softcap or 0), o.causal, o.window or 0, _DTYPES[q.dtype], torch.get_num_threads(),
     )  # fmt: skip
 
@@ -70,6 +69,18 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
 
 def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:
     _attend(q, k, None, None, lse, o)
+
+
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, o: PackedOptions
+) -> tuple[Tensor, Tensor]:
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+    _C.attention(
+        q, k_cache, v_cache, out, lse, o.key_mask, o.prefix_len, o.mass, None, o.positions, o.sinks, o.block_table,
+        k, v, o.row_starts, o.sequence, o.row_mask, o.mass_rows,
+        float(o.scale), float(o.softcap or 0), True, o.window or 0, _DTYPES[q.dtype], torch.get_num_threads(),
+    )  # fmt: skip
+    return out, lse
 
 
 def topk_mask(scores: Tensor, eligible: Tensor, ratio: float) -> Tensor:

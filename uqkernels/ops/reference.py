@@ -110,7 +110,7 @@ def _packed_visible(starts: Tensor, segment: Tensor, k_cache: Tensor, o: PackedO
     cached = (slot < prefix[:, None]) & ((sequence >= 0) & (sequence < batch))[:, None]
     if o.key_mask is not None:
         cached = cached & o.key_mask[segment]
-    if o.block_table is not None and batch:
+    if o.block_table is not None:
         pages = o.block_table[sequence.clamp(0, batch - 1)]
         cached = cached & ((pages >= 0) & (pages < len(k_cache))).repeat_interleave(k_cache.shape[1], dim=1)
     own = (row >= starts[segment, None]) & (row <= row[:, None])
@@ -136,8 +136,8 @@ def packed_attention(
     """Every row is multiplied with every cached sequence and keeps its own, so no index is read on the host."""
     rows, heads, _ = q.shape
     keys = key_shape(k_cache, o.block_table)[1]
-    batch = len(k_cache if o.block_table is None else o.block_table) if k_cache.numel() else 0
-    row, starts = torch.arange(rows, device=q.device), o.row_starts.long().clamp(0, rows)
+    batch = len(k_cache if o.block_table is None else o.block_table)
+    row, starts = torch.arange(rows, device=q.device), o.row_starts.long().clamp(0, rows).cummax(0).values
     segment = (row[:, None] >= starts[1:-1]).sum(1)
     sequence = o.sequence[segment, None]
     visible = _packed_visible(starts, segment, k_cache, o)
