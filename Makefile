@@ -5,21 +5,35 @@ PYTEST_OPTIONS ?=
 # Two single-threaded workers use a small machine better than one with two threads.
 PYTEST = OMP_NUM_THREADS=1 $(1) -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
 OLDEST := transformers==5.17.0 triton==3.6.0
+# `make test-quick` leaves out the Triton interpreter, real models, tests marked slow, and these files.
+SLOW_FILES := tests/serving/test_ray.py tests/serving/test_load.py tests/serving/test_proxy.py tests/vauq/test_compile.py
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: setup demo test lint test-oldest test-all bench docs gpu-check gpu-rehearsal
+.PHONY: setup demo test test-quick lint test-oldest test-all bench docs gpu-check gpu-rehearsal
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml setup.py $(wildcard csrc/*)
+# The package alone, with no extras and no development tools.
+.venv/installed-core: $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install $(PIP_OPTIONS) -e ".[dev]"
+	$(BIN)/pip install $(PIP_OPTIONS) -e .
 	touch $@
 
-demo: setup
+.venv/installed: $(SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install $(PIP_OPTIONS) -e ".[dev]"
+	touch $@ .venv/installed-core
+
+demo: .venv/installed-core
 	$(BIN)/uqkernels ask examples/photos/chelsea.png "What animal is this, and what colour are its eyes?"
 
 test: setup
 	$(call PYTEST,$(BIN)/python)
+
+# Bytecode is allowed, since each worker and subprocess would otherwise compile torch and transformers afresh.
+test-quick: setup
+	env -u PYTHONDONTWRITEBYTECODE $(call PYTEST,$(BIN)/python) -m "not real_model and not slow" -k "not triton" \
+		$(addprefix --ignore=,$(SLOW_FILES))
 
 lint: setup
 	$(BIN)/ruff check .
@@ -36,7 +50,7 @@ test-oldest: .venv/oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(call PYTEST,$(BIN)/python) -m smoke -p no:huggingface_hub
 
 # The oldest torch too, which takes an environment of its own.
-.venv-oldest/installed: pyproject.toml setup.py $(wildcard csrc/*)
+.venv-oldest/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install torch==2.11.0 torchvision==0.26.0 $(OLDEST) -e ".[dev]"
 	touch $@

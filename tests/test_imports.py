@@ -112,6 +112,7 @@ assert torch.ops.uqkernels.token_stats and "transformers" not in sys.modules
 """)
 
 
+@pytest.mark.slow
 def test_any_order_of_imports_registers_the_backend_and_the_operators():
     """The backend, or one of its own imports, may be what first imports transformers. Each is tried first."""
     below = [name for name in reached("uqkernels.hf.backend") if name.startswith("uqkernels.hf.")]

@@ -1,10 +1,17 @@
 """The commands start quickly because of what they leave unimported, so that is what these tests look at."""
 
+import itertools
 import json
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests import tiny
 from tests.evaluation.conftest import write_lines
 from tests.evaluation.test_fit import made_up
 from uqkernels import cli
@@ -90,3 +97,23 @@ def test_eval_fit_and_chair_import_no_model_library(tmp_path):
     lines = ["chair captions.jsonl --truth truth.json", "eval rows.jsonl --report r.html", "fit rows.jsonl --no-probe"]
     for line, (status, text) in run_without(MODEL_LIBRARIES, tmp_path, lines).items():
         assert status == 0, (line, text)
+
+
+def test_ask_needs_only_the_required_packages(tmp_path):
+    """`make demo` installs no extra, so hide every package that the required ones do not bring."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed, queue = {"uqkernels"}, [(line, "") for line in project["dependencies"]]
+    for line, extra in queue:
+        wanted = Requirement(line)
+        if wanted.marker is None or wanted.marker.evaluate({"extra": extra}):
+            needed.add(canonicalize_name(wanted.name))
+            more = itertools.product(metadata.requires(wanted.name) or (), ["", *wanted.extras])
+            queue += [one for one in more if one not in queue]
+    owners = metadata.packages_distributions()
+    hidden = [module for module, own in owners.items() if not needed & set(map(canonicalize_name, own))]
+    hidden = [module for module in hidden if module not in sys.stdlib_module_names]
+    assert {"pytest", "sklearn"} <= set(hidden)
+    arguments = ["ask", str(PHOTO), "What?", "--model", tiny.save_llava(tmp_path), "--max-new-tokens", "2"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import uqkernels.__main__"
+    done = subprocess.run([sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "VAUQ" in done.stdout, done.stderr

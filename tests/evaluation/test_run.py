@@ -55,6 +55,7 @@ def test_it_resumes_from_any_byte(run, tmp_path):
         assert_same_rows(run(data), whole)
 
 
+@pytest.mark.slow
 def test_it_resumes_after_a_sigkill(run, tmp_path, model_folder):
     data, out = questions(tmp_path, 60), tmp_path / "out.jsonl"
     whole = run(data, out="whole.jsonl")
