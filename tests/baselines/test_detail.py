@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import tiny
-from uqkernels.baselines.batch import full_watch
+from uqkernels.baselines.method import EVERYTHING, capture_spec
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.recorder import Recorder
@@ -30,7 +30,7 @@ def stock_pass(family, seed, count, answer):
 def test_sums_match_the_stock_model(family, given):
     model, counts = tiny.build(family), (1, 2, 1)
     anatomy, inputs = examine(model), tiny.batch(family, counts)
-    watch = full_watch(anatomy)
+    watch = capture_spec(anatomy, [EVERYTHING])
     if given:
         trace = tracing.read_answers(tracing.record_prompts(model, anatomy, inputs, watch), [[5], [6, 7, 8, 9], [9, 3]])
     else:

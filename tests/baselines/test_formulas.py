@@ -6,10 +6,13 @@ import pytest
 import torch
 from PIL import Image
 
-from uqkernels.baselines.masking import blank_boxes
+from uqkernels.baselines.chain_of_embeddings import chain_of_embeddings
+from uqkernels.baselines.contextual_lens import contextual_lens
+from uqkernels.baselines.eigenscore import eigenscore
+from uqkernels.baselines.masking.blank_boxes import blank_boxes
 from uqkernels.baselines.meanings import cluster, cluster_entropy
-from uqkernels.baselines.sampled import eigenscore
-from uqkernels.baselines.single_pass import chain_of_embeddings, contextual_lens, perplexity, svar, svar_layers
+from uqkernels.baselines.perplexity import perplexity
+from uqkernels.baselines.svar import svar, svar_layers
 from uqkernels.baselines.verbalised import stated_confidence
 
 
@@ -21,8 +24,8 @@ def test_perplexity():
 def test_svar():
     # Two tokens' attention, in two layers of two heads, to two image tokens and a word.
     mass = torch.tensor([[[[0.2, 0.2, 1], [0.6, 0.2, 1]], [[1.0, 0, 1], [0, 0.2, 1]]]])
-    expected = -((0.4 + 0.8) / 2 + (1 + 0.2) / 2) / 2
-    assert svar(mass, torch.tensor([[True, True, False]]), torch.tensor([2])).item() == pytest.approx(expected)
+    attention, expected = mass.mean(2).sum(1), -((0.4 + 0.8) / 2 + (1 + 0.2) / 2) / 2
+    assert svar(attention, torch.tensor([[True, True, False]]), torch.tensor([2])).item() == pytest.approx(expected)
     assert svar_layers(32) == svar_layers(28) == range(5, 19) and svar_layers(4) == range(3)
 
 

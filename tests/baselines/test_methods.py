@@ -10,10 +10,14 @@ from PIL import Image
 import uqkernels as uq
 from tests import tiny
 from tests.evaluation.conftest import photo
-from uqkernels.baselines import METHODS, Batch, Question, helpers, sampled
-from uqkernels.baselines.masking import blank_boxes
+from uqkernels.baselines import GROUPS, METHODS, Batch, Needs, Question, helpers, samples
+from uqkernels.baselines.eigenscore import eigenscore
+from uqkernels.baselines.masking.blank_boxes import blank_boxes
+from uqkernels.baselines.method import capture_spec, needs_of
 from uqkernels.hf.branches.sampling import sample
-from uqkernels.hf.models.loading import load
+from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.observe.capture_spec import CaptureSpec
 
 QUESTIONS = [Question([photo(0)], "What?", [(0, 0, 0.5, 0.5)], 1), Question([photo(1)], "And what is this?", (), 2)]
 ANSWERS = [[5, 9, 7, tiny.END], [11, 12]]
@@ -104,12 +108,12 @@ def test_the_sampling_methods_with_stand_ins_for_their_helpers(batch, monkeypatc
     calls, agree = [], [False]
     monkeypatch.setattr(helpers, "entailment", lambda *_: lambda pairs: agree * len(pairs))
     monkeypatch.setattr(helpers, "rephraser", lambda *_: lambda texts, heats, seeds: list(map(str, heats)))
-    monkeypatch.setattr(sampled, "sample", lambda *a, **k: calls.append((a[1], sample(*a, **k))) or calls[-1][1])
+    monkeypatch.setattr(samples, "sample", lambda *a, **k: calls.append((a[1], sample(*a, **k))) or calls[-1][1])
     semantic, eigen, vl = (METHODS[name]()(batch) for name in ("semantic_entropy", "eigenscore", "vl_uncertainty"))
     (_, shared), (perturbed, _) = calls
     weights = shared.logprob.softmax(-1)
     assert semantic == pytest.approx(torch.special.entr(weights).sum(1).tolist(), abs=1e-5)
-    assert eigen == sampled.eigenscore(shared.states).tolist() and vl == pytest.approx([math.log(5)] * 2)
+    assert eigen == eigenscore(shared.states).tolist() and vl == pytest.approx([math.log(5)] * 2)
     assert perturbed["pixel_values"][:5].flatten(1).std(1).diff().lt(0).all()  # ever more blurred
     assert all(f"0.{n + 1}" in batch.text(perturbed["input_ids"][n]) for n in range(5))
     agree[0] = True
@@ -135,3 +139,51 @@ def test_each_method_is_charged_for_the_work_that_it_shares(batch):
 def test_a_seed_gives_the_samples_that_version_0_1_gave():
     drawn = sample(tiny.build("llava", "sdpa"), tiny.batch("llava", (1, 1)), [1, 2], 2, 1.0, 5)
     assert drawn.token_ids == [[[74, 71, 9, 45, 49], [33, 72, 73, 66, 48]], [[50, 44, 65, 33, 48], [33, 39, 55, 10, 5]]]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method_scores_the_same_when_only_its_needs_are_recorded(batch, name, monkeypatch):
+    monkeypatch.setattr(helpers, "entailment", lambda *_: lambda pairs: [False] * len(pairs))
+    monkeypatch.setattr(helpers, "rephraser", lambda *_: lambda texts, heats, seeds: texts)
+    method = METHODS[name]()
+    frugal = replace(batch, needs=[needs_of(method)])
+    if not frugal.recording:
+        frugal.loaded = replace(batch.loaded, model=tiny.build("llava", "sdpa"))
+    assert frugal.recording != (name in {"perplexity", *(kind.name for kind in GROUPS["generating"])})
+    for one in (batch, frugal):
+        one.generate()
+    assert frugal.token_ids == batch.token_ids
+    assert frugal.timed(method)[0] == [x and pytest.approx(x, rel=1e-3) for x in batch.timed(method)[0]]
+
+
+def test_what_is_recorded_for_several_needs(loaded):
+    anatomy, middle = examine(loaded.model), Needs(attention=lambda depth: range(1, depth - 1))
+    assert capture_spec(anatomy, [middle, Needs(trace=True)], CaptureSpec((1, 2))) == CaptureSpec((1, 2))
+    assert capture_spec(anatomy, [middle], CaptureSpec((2, 3))) == CaptureSpec((1, 2, 3), detail=True)
+    assert capture_spec(anatomy, [Needs(hidden_states=True)]) == CaptureSpec((), detail=True, prompt_layer=2)
+    assert capture_spec(anatomy, [needs_of(object())]) == CaptureSpec((0, 1, 2, 3), detail=True, prompt_layer=2)
+
+
+@pytest.mark.parametrize(
+    ("needs", "use"),
+    [
+        (Needs(), lambda batch: batch.token_stats),
+        (Needs(token_stats=True), lambda batch: batch.trace),
+        (Needs(trace=True), lambda batch: batch.sums()),
+        (Needs(attention=range), lambda batch: batch.attention([1])),
+    ],
+)
+def test_using_what_was_not_declared_is_refused(batch, needs, use):
+    batch = replace(batch, needs=[needs])
+    batch.generate()
+    with pytest.raises(uq.InputError, match="does not ask for it"):
+        use(batch)
+
+
+def test_a_variant_of_a_conversation_keeps_its_other_turns():
+    one, two, three, four = map(photo, range(4))
+    turns = [Turn("user", [one, "A?"]), Turn("assistant", ["B."]), Turn("user", ["See", two, "C?"])]
+    question = Question.of(turns, seed=0)
+    assert (question.images, question.text, question.conversation()) == ([one, two], "C?", turns)
+    variant = question._replace(images=[three, four], text="D?").conversation()
+    assert variant == [Turn("user", [three, "A?"]), turns[1], Turn("user", ["See", four, "D?"])]

@@ -6,10 +6,13 @@ import torch
 import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CONFIG
+from uqkernels.baselines import METHODS
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.cli import main
 from uqkernels.evaluation.speed import latency, timing
+from uqkernels.evaluation.speed.requests import random_requests
 from uqkernels.hf.models import random_llava
+from uqkernels.hf.observe.capture_spec import CaptureSpec
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
@@ -31,17 +34,44 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert timing.peak_bytes(work, torch.device("cpu")) == 6000
 
 
-def test_every_method_on_random_weights():
-    model, passes = random_llava.llava("toy"), []
-    model.register_forward_hook(lambda *_: passes.append(model.config._attn_implementation))
-    report = latency.measure(latency.RandomRequests(model), list(latency.METHODS), tokens=2, rounds=1)
+def test_every_method_on_random_weights(monkeypatch):
+    model, passes, returned = random_llava.llava("toy"), [], {}
+    model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(model.config._attn_implementation))
+    for name, kind in METHODS.items():
+
+        def spy(self, batch, name=name, call=kind.__call__):
+            returned[name] = (
+                model.config._attn_implementation,
+                batch.recording and batch.trace.spec,
+                call(self, batch),
+            )
+            return returned[name][2]
+
+        monkeypatch.setattr(kind, "__call__", spy)
+    chosen = latency.choose(latency.METHODS, {"entailment_model": None, "rephrasing_model": None})
+    report = latency.measure(random_requests(model), chosen, tokens=2, rounds=1)
     methods = report["methods"]
     assert list(methods) == ["plain", *latency.METHODS]
     assert methods["three_passes"]["peak_bytes"] > methods["exact"]["peak_bytes"] > 0
     for found in methods.values():
         assert found["added"]["median"] == pytest.approx(found["total"]["median"] - methods["plain"]["total"]["median"])
-    # In each of two rounds: exact, cached and SVAR run under our backend, and only the three passes under eager.
-    assert (passes.count("uqkernels"), passes.count("eager")) == (2 * 3 * 2, 2 * 3)
+    assert methods["exact"]["scores"] == pytest.approx(methods["three_passes"]["scores"], abs=1e-3)
+    assert passes.count("eager") == 2 * 3  # the three passes, in each of two rounds
+
+    # What is timed is the baselines' own classes, each with no more recorded than it needs.
+    assert {name: methods[name]["scores"] for name in returned} == {name: x[2] for name, x in returned.items()}
+    assert returned.pop("svar")[:2] == ("uqkernels", CaptureSpec((0, 1, 2)))
+    stock = ("perplexity", "eigenscore", "semantic_entropy", "vl_uncertainty")
+    assert {name: x[:2] for name, x in returned.items()} == dict.fromkeys(stock, ("sdpa", False))
+
+
+class Heads:
+    """It declares no needs."""
+
+    name = "heads"
+
+    def __call__(self, batch):
+        return [batch.sums().mass.shape[2]]
 
 
 def test_command(tmp_path, capsys):
@@ -56,10 +86,12 @@ def test_command(tmp_path, capsys):
         "--methods",
         "cached",
         "svar",
+        f"{__name__}:Heads",
     ]
     assert main([*options, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (list(report["methods"]), report["answer_tokens"]) == (["plain", "cached", "svar"], 3)
+    assert (list(report["methods"]), report["answer_tokens"]) == (["plain", "cached", "svar", "heads"], 3)
+    assert report["methods"]["heads"]["scores"] == [4, 4]
     assert main(options) == 0
     assert "Peak MiB" in capsys.readouterr().out
     assert main([*options, "--shape", "llava-1.5-7b"]) == 2

@@ -15,7 +15,8 @@ from tests.evaluation.conftest import photo, questions
 from tests.serving.servers import wait_until
 from uqkernels.baselines import Batch
 from uqkernels.evaluation.datasets.data import DataSet
-from uqkernels.evaluation.run.scorer import Scorer, box_attention
+from uqkernels.evaluation.run.pictures import box_attention
+from uqkernels.evaluation.run.scorer import Scorer
 from uqkernels.hf.models.loading import load
 
 

@@ -1,5 +1,7 @@
 """What happens inside one batch, where a test can choose its members."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,10 +9,13 @@ import uqkernels as uq
 from tests import tiny
 from tests.serving.servers import photo
 from tests.vauq.checks import CONFIG, assert_defined
+from uqkernels.baselines import METHODS, Batch, Needs, Question
+from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import Turn, load
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
+from uqkernels.hf.observe.trace import Trace
 from uqkernels.hf.observe.tracing import trace_steps
 from uqkernels.serving import batch
 from uqkernels.serving.decoding import Choice, Sampling
@@ -25,20 +30,127 @@ from uqkernels.vauq.scoring import score_trace
 pytestmark = pytest.mark.smoke
 
 
-def run(loaded, lengths, texts=("A?", "Bb?")):
+def run(loaded, lengths, texts=("A?", "Bb?", "Ccc?", "D?"), wanted=None, **settings):
     """Every event that a batch sends, with the number of its request."""
     events, jobs, metrics = [], [], Metrics()
     for number, (length, text) in enumerate(zip(lengths, texts, strict=False)):
         turns = [Turn("user", [photo(number), text])]
         mailbox = type("Mailbox", (), {"send": staticmethod(lambda event, n=number: events.append((n, event)))})
         choice = Choice(0, Sampling(length, temperature=1.0), seed=number)
-        jobs.append(Generation(Conversation(turns, loaded.encode([turns])), [choice], Wanted(), mailbox=mailbox))
-    batch.Batcher(loaded, Scoring(loaded, Settings({}), metrics), metrics)(jobs)
+        own = wanted[number] if wanted else Wanted()
+        jobs.append(Generation(Conversation(turns, loaded.encode([turns])), [choice], own, mailbox=mailbox))
+    batch.Batcher(loaded, Scoring(loaded, Settings({}, **settings), metrics), metrics)(jobs)
     return events
 
 
 def text_of(events, number):
     return "".join(event.text for own, event in events if own == number and isinstance(event, batch.Delta))
+
+
+def scores_of(events):
+    return {number: event.uncertainty for number, event in events if isinstance(event, batch.Finish)}
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of segments in each side pass."""
+    counts, one_pass = [], TransformersEngine._one_pass
+
+    def counting(self, segments, options):
+        counts.append(len(segments))
+        return one_pass(self, segments, options)
+
+    monkeypatch.setattr(TransformersEngine, "_one_pass", counting)
+    return counts
+
+
+@pytest.mark.parametrize(("replay", "expected"), [("cached", [3, 1]), ("exact", [3, 3, 1, 1])])
+def test_rows_that_end_in_one_step_are_scored_in_one_pass(loaded, passes, replay, expected):
+    config = replace(CONFIG, replay=replay)  # the exact mode has a closing step before its replay
+    found = scores_of(run(loaded, (3, 5, 3, 3), wanted=[Wanted(tokens=True)] * 4, config=config))
+    assert passes == expected
+    for number, text in enumerate(("A?", "Bb?", "Ccc?", "D?")):
+        inputs = loaded.prompts([[photo(number)]], [text])
+        (alone,) = uq.score(loaded.model, inputs, [found[number]["token_ids"]], config)
+        assert found[number]["vauq"] == pytest.approx(alone.vauq, abs=1e-4)
+
+
+def test_a_row_that_cannot_be_scored_does_not_cost_the_others_their_scores(loaded, monkeypatch):
+    healthy, masked = scores_of(run(loaded, (3, 3, 3))), Trace.masked
+
+    def fail_with_the_longest_prompt(self, core, exact):
+        if self.prompt.present.all(1).any():
+            raise uq.UnsupportedError("no way")
+        return masked(self, core, exact)
+
+    monkeypatch.setattr(Trace, "masked", fail_with_the_longest_prompt)
+    found = scores_of(run(loaded, (3, 3, 3)))
+    assert found.pop(2)["error"] == "no way"
+    assert found == {number: pytest.approx(healthy[number], abs=1e-4) for number in (0, 1)}
+
+
+def test_the_model_is_not_hooked_while_it_is_scored(loaded, monkeypatch):
+    hooks, masked = [], Trace.masked
+    monkeypatch.setattr(Trace, "masked", lambda *args: hooks.append(len(loaded.model._forward_hooks)) or masked(*args))
+    run(loaded, (2, 3))
+    assert hooks == [0, 0]
+
+
+class Fussy:
+    """It declares no needs, and fails on one question."""
+
+    name = "fussy"
+
+    def __call__(self, batch):
+        if any(question.text == "Bb?" for question in batch.questions):
+            raise uq.InputError("not this one")
+        return [batch.sums().states.shape[1]] * len(batch.questions)
+
+
+class Sly:
+    name, needs = "sly", Needs()
+
+    def __call__(self, batch):
+        return [batch.loaded.model.generate(**batch.inputs(), max_new_tokens=1).numel()]
+
+
+def test_methods_score_as_they_do_in_a_run(loaded):
+    names = (["svar", "perplexity", "vauq_knockout"], ["eigenscore", "contextual_lens", "vauq_blank"], [], ["svar"])
+    wanted, lengths = [Wanted(tokens=True, methods=own) for own in names], (3, 2, 5, 3)
+    events = run(loaded, lengths, wanted=wanted, config=CONFIG, methods=("single_pass", "masking", "eigenscore"))
+    found = scores_of(events)
+    assert list(found) == [0, 3, 2, 1]  # the methods that run the model wait for the batch's end, and no one for them
+    assert "methods" not in found[2]
+    for number, text in ((0, "A?"), (1, "Bb?"), (3, "D?")):
+        question = Question([photo(number)], text, seed=number)
+        alone = Batch(loaded, [question], CONFIG, [found[number]["token_ids"]], lengths[number])
+        expected = {name: alone.timed(METHODS[name]())[0][0] for name in names[number]}
+        assert found[number]["methods"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_failing_method_gives_null_with_the_reason(loaded):
+    wanted = [Wanted(methods=["fussy", "vauq_boxes"])] * 2 + [Wanted(methods=["sly", "perplexity"])]
+    offered = (f"{__name__}:Fussy", f"{__name__}:Sly", "vauq_boxes", "perplexity")
+    found = scores_of(run(loaded, (4, 4, 2), wanted=wanted, methods=offered))
+    assert [found[number]["methods"]["fussy"] for number in (0, 1)] == [5, None]
+    assert found[1]["method_errors"] == {"fussy": "not this one", "vauq_boxes": "it has no score for this answer"}
+    assert "model=True" in found[2]["method_errors"]["sly"] and found[2]["methods"]["perplexity"] > 1
+    assert None not in [own["vauq"] for own in found.values()]
+
+
+@pytest.mark.parametrize(
+    ("opening", "reply", "expected"),
+    [("", '{"a": 1, "b": 2', {"a"}), ("<think>", '{"a": 1} or', "the answer was cut off during its reasoning")],
+)
+def test_fields_of_an_answer_that_was_cut_off(folder, monkeypatch, opening, reply, expected):
+    loaded = load(folder)
+    loaded.tokenizer.add_tokens(["<think>"])
+    ids = loaded.tokenizer(reply, add_special_tokens=False).input_ids
+    loaded.model.resize_token_embeddings(len(loaded.tokenizer), mean_resizing=False)
+    loaded.processor.chat_template += opening
+    monkeypatch.setattr(Choice, "draw", lambda self, scores: ids[len(self.ids)])
+    (found,) = scores_of(run(loaded, [len(ids)], wanted=[Wanted(fields=True)])).values()
+    assert (found.get("fields_error") or set(found["fields"])) == expected
 
 
 def test_a_short_answer_leaves_before_the_long_one_goes_on(loaded):

@@ -1,5 +1,6 @@
 """A real server process, through the official client."""
 
+import math
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,7 +48,8 @@ def server(folder, loaded, image_host, expected, tmp_path_factory):
     path = tmp_path_factory.mktemp("calibration") / "fit.json"
     Calibration(first.config, settings, (slope,), -slope * (first.vauq + second.vauq) / 2, threshold=0.5).save(path)
     limits = ("--max-bytes", 200_000, "--max-images", 2, "--max-pixels", 10**6, "--max-prompt-tokens", 300)
-    with serve(folder, "--api-key", "secret", "--image-host", image_host, "--calibration", path, *limits) as running:
+    more = ("--image-host", image_host, "--calibration", path, "--methods", "perplexity", "eigenscore")
+    with serve(folder, "--api-key", "secret", *more, *limits) as running:
         yield running
 
 
@@ -166,6 +168,15 @@ def test_score_route(server, loaded):
     assert found["fields"]["a"]["entropy"] == pytest.approx(sum(answer.token_entropy[7:9]) / 2, abs=1e-4)
 
 
+def test_methods(chat, server, expected):
+    found = chat(extra_body={"uncertainty": {"methods": ["perplexity"]}}).choices[0].message.uncertainty
+    assert found["methods"] == {"perplexity": pytest.approx(math.exp(-sum(expected(0).token_logprob) / 6), rel=1e-3)}
+    turns = [*question(photo()), {"role": "assistant", "content": "A"}, *question(photo(1), text="And?")]
+    body = {"messages": turns, "answer": "B", "uncertainty": {"methods": True}}
+    found = httpx.post(f"{server.url}/v1/score", json=body, headers=KEY, timeout=60).json()["uncertainty"]
+    assert list(found["methods"]) == ["perplexity", "eigenscore"] and None not in found["methods"].values()
+
+
 def test_image_from_a_listed_host(chat, image_host, expected):
     assert_scores(chat(question(f"http://{image_host}/photo")).choices[0].message.uncertainty, expected(0))
     for path, cause in (("moved", "answered 302"), ("huge", "over the limit")):
@@ -191,6 +202,8 @@ def test_no_other_host_and_no_local_file(chat, tmp_path):
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"temperature": 3}, 400, "temperature"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
+        ({"extra_body": {"uncertainty": {"methods": ["svar"]}}}, 400, "offers: perplexity, eigenscore"),
+        ({"extra_body": {"uncertainty": {"methods": ["os:getcwd"]}}}, 400, "offers: perplexity, eigenscore"),
         ({"n": 9}, 400, "limit is 8"),
         ({"max_tokens": 10**6}, 400, "limit is 1024"),
         ({"model": "another"}, 404, "only the model"),

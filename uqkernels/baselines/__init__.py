@@ -1,17 +1,12 @@
-"""The methods that VAUQ is compared with. A method is any object with a `name` that scores a `Batch`."""
+"""The methods that VAUQ is compared with, one to a file. `run`, `bench` and `serve` all use these same classes.
 
-from uqkernels.baselines import helpers as helpers
-from uqkernels.baselines.batch import Batch, Method, Question
-from uqkernels.baselines.masking import BlankBoxes, BlankImage, Knockout, RandomMask
-from uqkernels.baselines.sampled import EigenScore, SemanticEntropy, VLUncertainty
-from uqkernels.baselines.single_pass import SVAR, ChainOfEmbeddings, ContextualLens, Perplexity
-from uqkernels.baselines.verbalised import Verbalised
+To add one, write its file (`method.py` says what a method is) and list its class in `catalogue.py`.
+"""
 
-__all__ = ["Batch", "Method", "Question"]
+from uqkernels.baselines.batch import Batch
+from uqkernels.baselines.catalogue import GROUPS as GROUPS
+from uqkernels.baselines.catalogue import METHODS as METHODS
+from uqkernels.baselines.method import Method, Needs
+from uqkernels.baselines.question import Question
 
-GROUPS: dict[str, tuple[type, ...]] = {
-    "single_pass": (Perplexity, SVAR, ContextualLens, ChainOfEmbeddings),
-    "generating": (Verbalised, EigenScore, SemanticEntropy, VLUncertainty),
-    "masking": (Knockout, RandomMask, BlankImage, BlankBoxes),
-}
-METHODS: dict[str, type] = {method.name: method for group in GROUPS.values() for method in group}  # type: ignore[attr-defined]
+__all__ = ["Batch", "Method", "Needs", "Question"]

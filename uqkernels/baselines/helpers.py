@@ -1,4 +1,4 @@
-"""The language models that the sampling methods lean on: one to judge entailment, and one to rephrase."""
+"""The helper models of the sampling methods: one judges entailment, and one rephrases questions."""
 
 import functools
 from collections import OrderedDict
@@ -80,7 +80,7 @@ class Rephraser:
 
     @torch.no_grad()
     def _inputs(self, questions: Sequence[str]) -> dict[str, Any]:
-        """The worked examples, which are most of each prompt, are read once. Padding goes after them."""
+        """Most of each prompt is the same worked examples, so they are cached once, and the padding follows them."""
         rows = self.tokenizer(list(map(self._chat, questions)), add_special_tokens=False).input_ids
         last = min(map(len, rows)) - 1
         common = next((index for index in range(last) if len({row[index] for row in rows}) > 1), last)

@@ -1,17 +1,20 @@
-"""Grouping answers by meaning, and the entropy of the groups."""
+"""Groups sampled answers by meaning, for Semantic Entropy and VL-Uncertainty."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from uqkernels.baselines import helpers
+from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.helpers import Entails
 
 
 def cluster(questions: Sequence[str], answers: Sequence[Sequence[str]], entails: Entails) -> list[list[int]]:
-    """For each question, each answer's cluster: the index of the first answer that it entails both ways.
+    """For each question, the cluster of each of its answers. A cluster is numbered by its first answer's index.
 
-    Both are read after the question. All questions advance together, so that `entails` gets batches. It is not
-    asked about equal answers, nor about the second direction where the first fails.
+    An answer joins the first cluster whose first answer it entails and is entailed by, each read after the question.
+    All questions advance together, so that `entails` gets batches. It is not asked about equal answers, nor about the
+    second direction where the first fails.
     """
     texts = [[f"{question} {answer}" for answer in own] for question, own in zip(questions, answers, strict=True)]
     plain = [[answer.strip().rstrip(".").casefold() for answer in own] for own in answers]
@@ -32,8 +35,16 @@ def cluster(questions: Sequence[str], answers: Sequence[Sequence[str]], entails:
     return clusters
 
 
+def cluster_samples(batch: Batch, token_ids: Sequence[Sequence[list[int]]], model: str | None) -> list[list[int]]:
+    """`cluster` for the samples of each question, by the entailment model of that name or else by equality alone."""
+    with batch.helping():
+        entails = (lambda pairs: [False] * len(pairs)) if model is None else helpers.entailment(model, batch.device)
+        texts = [[batch.text(ids) for ids in own] for own in token_ids]
+        return cluster([question.text for question in batch.questions], texts, entails)
+
+
 def cluster_entropy(clusters: Sequence[int], weights: Sequence[float] | None = None) -> float:
-    """In nats, of each cluster's share of the weights, which are equal by default."""
+    """The entropy, in nats, of the clusters' shares of the answers' weights, which are equal by default."""
     totals: dict[int, float] = defaultdict(float)
     for number, weight in zip(clusters, weights or [1.0] * len(clusters), strict=True):
         totals[number] += weight

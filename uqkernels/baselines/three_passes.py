@@ -1,4 +1,7 @@
-"""The procedure of VAUQ's authors, as a baseline: three full passes under eager attention."""
+"""VAUQ as its authors compute it, in three full passes under eager attention. It is the baseline for our speed.
+
+Park et al. (2026), https://arxiv.org/abs/2602.21054
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

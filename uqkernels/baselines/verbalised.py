@@ -1,9 +1,13 @@
-"""Verbalised confidence: ask the model how sure it is."""
+"""Verbalised confidence: asks the model how sure it is of its answer.
+
+Kadavath et al. (2022), https://arxiv.org/abs/2207.05221
+"""
 
 import re
 from dataclasses import dataclass
 
 from uqkernels.baselines.batch import Batch
+from uqkernels.baselines.method import Needs
 
 PROMPT = (
     "{question}\nProposed answer: {answer}\n"
@@ -22,14 +26,14 @@ def stated_confidence(reply: str) -> float | None:
 
 @dataclass(frozen=True)
 class Verbalised:
-    """One less the stated confidence. A reply with no number gives no score."""
+    """One minus the stated confidence. A reply with no number gives no score."""
 
     name = "verbalised"
+    needs = Needs(model=True)
 
     def __call__(self, batch: Batch) -> list[float | None]:
         pairs = zip(batch.questions, batch.answers, strict=True)
-        prompts = [PROMPT.format(question=question.text, answer=answer) for question, answer in pairs]
-        inputs = batch.loaded.prompts([question.images for question in batch.questions], prompts)
+        inputs = batch.inputs([q._replace(text=PROMPT.format(question=q.text, answer=answer)) for q, answer in pairs])
         output = batch.loaded.model.generate(**inputs, max_new_tokens=_REPLY_TOKENS, do_sample=False, num_beams=1)
         stated = (stated_confidence(batch.text(ids)) for ids in output[:, inputs["input_ids"].shape[1] :].tolist())
         return [None if value is None else 1 - value for value in stated]

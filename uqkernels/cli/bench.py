@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from rich import box
 from rich.table import Table
 
-from uqkernels.cli import _common, _vauq
+from uqkernels.cli import _common, _methods, _vauq
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
 from uqkernels.hf.models import defaults
 from uqkernels.images import drawn_shapes, read_image
 
 if TYPE_CHECKING:
-    from uqkernels.evaluation.speed import latency
+    from uqkernels.evaluation.speed.requests import Requests
 
 _SHAPES = {"llava-1.5-7b": "7b", "llava-1.5-13b": "13b", "llava-1.5-quarter": "quarter"}
 
@@ -23,39 +23,28 @@ def register(subparsers: Any) -> None:
     parser.add_argument("image", nargs="?", metavar="IMAGE", help="default: a drawing of two shapes")
     parser.add_argument("question", nargs="?", default="What is in this image?", metavar="QUESTION")
     parser.add_argument("--shape", choices=list(_SHAPES), help="random weights at this shape, in place of --model")
-    parser.add_argument(
-        "--methods",
-        nargs="+",
-        metavar="NAME",
-        help="such as exact or svar; a wrong name prints the list (default: all)",
-    )
     parser.add_argument("--tokens", type=_common.positive, default=32, metavar="N", help="per answer (default: 32)")
     parser.add_argument("--rounds", type=_common.positive, default=5, metavar="N", help="after a warm-up (default: 5)")
-    parser.add_argument("--entailment-model", default=defaults.ENTAILMENT_MODEL, metavar="NAME")
-    parser.add_argument("--rephrasing-model", default=defaults.REPHRASING_MODEL, metavar="NAME")
     _common.add_json_option(parser)
+    _methods.add_options(parser, "time only these, of exact, cached, three_passes and the baselines")
     _vauq.add_vauq_options(parser, replay=False)
     _common.add_model_options(parser)
     parser.set_defaults(run=run)
 
 
-def _requests(args: argparse.Namespace, methods: list[str]) -> "latency.RandomRequests | latency.PhotoRequests":
-    from uqkernels.evaluation.speed import latency
+def _requests(args: argparse.Namespace) -> "Requests":
+    from uqkernels.evaluation.speed.requests import Requests, random_requests
     from uqkernels.hf.models import loading, random_llava
 
     if args.shape is None:
         image = drawn_shapes() if args.image is None else read_image(args.image)
-        helper_models = (args.entailment_model, args.rephrasing_model)
-        requests = latency.PhotoRequests(_common.load_model(args), image, args.question, *helper_models)
-        with _common.status("Loading the helper models"):
-            requests.load_helpers(methods)
-        return requests
+        return Requests(_common.load_model(args), image, args.question)
     if args.image is not None or args.model != defaults.DEFAULT_MODEL:
         raise InputError("--shape makes its own model and images: give it no --model and no IMAGE")
     device = loading.pick_device(args.device)
     dtype = loading.DTYPES[args.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
     with _common.status("Making the model"):
-        return latency.RandomRequests(random_llava.llava(_SHAPES[args.shape], dtype, str(device)))
+        return random_requests(random_llava.llava(_SHAPES[args.shape], dtype, str(device)))
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -83,10 +72,11 @@ def run(args: argparse.Namespace) -> None:
         require_file(args.image, "image")
     from uqkernels.evaluation.speed import latency
 
-    if unknown := [name for name in args.methods or () if name not in latency.METHODS]:
-        raise InputError(f"there is no method {unknown[0]!r}: choose from {', '.join(latency.METHODS)}")
-    config, methods = _vauq.vauq_config(args), list(dict.fromkeys(args.methods or latency.METHODS))
-    requests = _requests(args, methods)
+    # Random weights give no text for the helper models to read.
+    no_helpers = {} if args.shape is None else {"entailment_model": None, "rephrasing_model": None}
+    config = _vauq.vauq_config(args)
+    methods = latency.choose(args.methods or latency.METHODS, _methods.options(args) | no_helpers)
+    requests = _requests(args)
     figures = latency.measure(
         requests, methods, config, args.tokens, args.rounds, lambda turns: _common.progress(turns, "Timing")
     )

@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import functools
-import importlib
-import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels.cli import _calibration, _common, _results, _vauq
+from uqkernels.cli import _calibration, _common, _methods, _results, _vauq
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import labels, layouts
 from uqkernels.evaluation.datasets.data import COLUMNS, DataSet
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
 from uqkernels.evaluation.run.runner import Run, Summary
 from uqkernels.files import require_file
-from uqkernels.hf.models import defaults
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import DATASETS, VAUQConfig, check_depth, preset
 
 if TYPE_CHECKING:
-    from uqkernels import baselines
     from uqkernels.evaluation.run import ray_data
     from uqkernels.evaluation.run.scorer import Options, Scorer
-
-_ALWAYS = ("vauq", "entropy", "image_information")
 
 
 def _renaming(text: str) -> tuple[str, str]:
@@ -74,61 +66,11 @@ def register(subparsers: Any) -> None:
     group.add_argument("--preset", choices=DATASETS, help="take what is not given from the paper's settings for this")
     _calibration.add_option(group)
 
-    group = parser.add_argument_group("other methods")
-    names = (
-        "methods such as perplexity or svar, groups (single_pass, generating, masking, all), or your own as "
-        "MODULE:CLASS; a wrong name prints the list"
-    )
-    group.add_argument(
-        "--methods",
-        metavar="NAME",
-        help=names,
-        **several,
-    )
-    group.add_argument("--samples", type=_common.positive, metavar="K", help="for eigenscore and semantic_entropy")
-    group.add_argument("--entailment-model", metavar="NAME", help=f"default: {defaults.ENTAILMENT_MODEL}")
-    group.add_argument("--rephrasing-model", metavar="NAME", help=f"default: {defaults.REPHRASING_MODEL}")
+    _methods.add_options(parser, "score each answer with these too")
     _common.add_ray_options(parser, "--workers")
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
     parser.set_defaults(run=run)
-
-
-def _own_method(name: str) -> baselines.Method:
-    from uqkernels import baselines
-
-    module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = getattr(importlib.import_module(module), attribute)
-        method = found() if isinstance(found, type) else found
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"cannot load the method {name}: {error}") from None
-    if not callable(method) or not isinstance(getattr(method, "name", None), str):
-        raise InputError(f"{name} is not a method: it needs a `name`, and must be callable with a batch")
-    taken = {*_ALWAYS, "risk", "answer", *baselines.METHODS}
-    if method.name.removesuffix("_cached").removesuffix("_exact") in taken:
-        raise InputError(f"{name} has the name of a built-in score, {method.name}")
-    return method
-
-
-def _methods(args: argparse.Namespace) -> list[baselines.Method]:
-    from uqkernels import baselines
-
-    known = {name: (kind,) for name, kind in baselines.METHODS.items()} | baselines.GROUPS
-    known |= {"all": tuple(baselines.METHODS.values()), "verbalized": known["verbalised"]} | dict.fromkeys(_ALWAYS, ())
-    methods = []
-    for name in (name for names in args.methods for name in names.split(",") if name):
-        if ":" in name:
-            methods.append(_own_method(name))
-        elif (kinds := known.get(name.lower().replace("-", "_"))) is None:
-            raise InputError(f"there is no method {name!r}: choose from {', '.join(known)}")
-        else:
-            for kind in kinds:
-                given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
-                methods.append(kind(**{option: value for option, value in given.items() if value is not None}))
-    return list({method.name: method for method in methods}.values())
 
 
 def _options(args: argparse.Namespace, calibration: Calibration | None) -> Options:
@@ -136,8 +78,6 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
 
     if (args.judge is None) != (args.judge_model is None):
         raise InputError("--judge and --judge-model go together")
-    if args.samples == 1:
-        raise InputError("--samples must be 2 or more")
     for ratio in args.mask_ratio or [None]:
         VAUQConfig(mask_ratio=ratio, alpha=args.alpha)
     layers, ratios, alpha = args.layers, args.mask_ratio, args.alpha
@@ -162,11 +102,12 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
 
 def build_scorer(args: argparse.Namespace) -> Scorer:
     """`args` is plain data, so another process can build the same scorer from it."""
+    from uqkernels.baselines import catalogue
     from uqkernels.evaluation.run.scorer import Scorer
     from uqkernels.hf.models.features import FeatureStore
 
     calibration = _calibration.adopt(args)
-    options, methods = _options(args, calibration), _methods(args)
+    options, methods = _options(args, calibration), catalogue.select(args.methods, _methods.options(args))
     features = FeatureStore(args.features, max_bytes=32 << 20)
     return Scorer(_common.load_model(args), options, methods, calibration, features)
 

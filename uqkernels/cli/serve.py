@@ -9,7 +9,7 @@ import socket
 from typing import Any
 from urllib.parse import urlsplit
 
-from uqkernels.cli import _calibration, _common, _vauq
+from uqkernels.cli import _calibration, _common, _methods, _vauq
 from uqkernels.errors import InputError
 from uqkernels.serving.settings import Limits, Settings
 
@@ -35,6 +35,7 @@ def register(subparsers: Any) -> None:
         limits.add_argument(flag, type=_common.positive, default=limit.default, metavar="N", help=meaning)
     _vauq.add_vauq_options(parser)
     _calibration.add_option(parser)
+    _methods.add_options(parser, "let requests ask for these scores too")
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
     parser.set_defaults(run=run)
@@ -58,6 +59,8 @@ def _settings(args: argparse.Namespace) -> Settings:
         tuple(host.lower() for host in args.image_host),
         args.upstream,
         os.environ.get("UQKERNELS_UPSTREAM_KEY"),
+        tuple(args.methods),
+        _methods.options(args),
     )
 
 
@@ -74,8 +77,10 @@ def run(args: argparse.Namespace) -> None:
     settings = _settings(args)
     import uvicorn
 
+    from uqkernels.baselines import catalogue
     from uqkernels.serving import app, ray_serve
 
+    catalogue.select(settings.methods)  # a wrong name is reported before the model loads
     with _listen(args.host, args.port) as listener:  # before the model loads, so that a taken port is told at once
         port = listener.getsockname()[1]
         _common.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes of `uqkernels serve`."""
 
 import contextlib
 import time
@@ -15,6 +15,7 @@ from uqkernels.serving import completions
 from uqkernels.serving.gate import EXCHANGE, Gate
 from uqkernels.serving.protocol import ApiError, ChatRequest, ScoreRequest, Wanted, parse
 from uqkernels.serving.proxy import Proxy
+from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
 
@@ -53,7 +54,8 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         scoring.check(wanted := request.uncertainty or Wanted())
         conversation = await service.read(request.messages)
         ids = await service.intake.reply_ids(conversation, request.answer)
-        found = await service.worker.call(lambda: scoring.given(scoring.prefill(conversation), ids, wanted))
+        unscored = Unscored(conversation, wanted, ids, ended=True)
+        found = await service.worker.call(lambda: scoring.given(scoring.prefill(conversation, wanted), unscored))
         counts = {"prompt_tokens": conversation.length, "completion_tokens": len(ids)}
         usage = {**counts, "total_tokens": sum(counts.values())}
         return JSONResponse({"object": "score", "model": service.name, "uncertainty": found, "usage": usage})

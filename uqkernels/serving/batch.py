@@ -1,22 +1,29 @@
-"""Generating a batch of requests, and scoring each sequence at the step where it ends."""
+"""Generates the answers of a batch of requests, and scores each at the step where it ends.
+
+A row of the batch is one choice of one request. All the rows that end in the same step are scored in one pass.
+"""
 
 import contextlib
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from uqkernels.hf.branches.sampling import force_tokens
 from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.loading import LoadedModel, end_tokens
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.tracing import trace_steps
+from uqkernels.hf.patching import override
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.scoring import Scoring, Uncertainty
+from uqkernels.serving.scoring import Scoring, Uncertainty, Unscored
 from uqkernels.serving.worker import Generation
 
-# Each choice samples for itself, and stops for itself.
+# `generate` only runs the model. Each `Choice` draws its own tokens and decides when to stop.
 _OPTIONS = {
     "do_sample": False,
     "num_beams": 1,
@@ -27,12 +34,16 @@ _OPTIONS = {
 
 
 class Delta(NamedTuple):
+    """A choice's new text."""
+
     choice: int
     text: str
     logprobs: list[dict[str, Any]]
 
 
 class Finish(NamedTuple):
+    """A choice's last event."""
+
     choice: int
     reason: str
     uncertainty: Uncertainty | None
@@ -43,7 +54,7 @@ class Batcher:
         self.loaded, self.scoring, self.metrics = loaded, scoring, metrics
 
     def __call__(self, jobs: Sequence[Generation]) -> None:
-        """After a failure each request resumes alone, and one that fails again resumes unobserved."""
+        """Answers `jobs` as one batch. After a failure each resumes alone, and after another it resumes unscored."""
         jobs = [job for job in jobs if not job.cancelled and not all(choice.delivered for choice in job.choices)]
         if not jobs:
             return
@@ -65,7 +76,7 @@ class Batcher:
 
 
 class _Run:
-    """One `generate` call. `unscorable` is why it goes unobserved."""
+    """One `generate` call. With `unscorable`, nothing is recorded, and that error takes the place of each score."""
 
     def __init__(self, batcher: Batcher, jobs: Sequence[Generation], unscorable: Exception | None = None) -> None:
         self._loaded, self._scoring, self._metrics = batcher.loaded, batcher.scoring, batcher.metrics
@@ -73,6 +84,8 @@ class _Run:
         self._unscorable, self._ends = unscorable, end_tokens(self._loaded.model)
         self._recorder: Recorder | None = None
         self._steps = 0
+        self._ended: list[int] = []  # the rows that are done generating
+        self._all_done = False
 
     def generate(self) -> None:
         model, rows = self._loaded.model, self._rows
@@ -80,37 +93,42 @@ class _Run:
         self._started = time.perf_counter()
         conversations = [job.conversation for job, _ in rows]
         inputs = conversations[0].inputs if len(rows) == 1 else self._loaded.encode([c.turns for c in conversations])
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode())
-            stack.enter_context(few_row_products(model))
-            stack.enter_context(model.register_forward_hook(self._keep_logits))
-            if self._unscorable is None and any(job.wanted for job, _ in rows):
-                recorder = self._recorder = self._scoring.recorder()
-                recorder.after_step = self._deliver
-                stack.callback(setattr, recorder, "after_step", None)  # a cycle would keep the cache alive
-                stack.enter_context(recorder.attached())
-            longest = max(choice.sampling.max_tokens for _, choice in rows)
-            model.generate(
-                **inputs,
-                **_OPTIONS,
-                max_new_tokens=longest,
-                logits_processor=[self._draw],
-                stopping_criteria=[self._step],
-            )
+        with torch.inference_mode(), few_row_products(model):
+            with contextlib.ExitStack() as stack:
+                # A forward hook on the model would do, but the scoring pass cannot fuse the head of a hooked model.
+                stack.enter_context(override(unwrap(model), "_update_model_kwargs_for_generation", self._keep_logits))
+                if self._unscorable is None and (wanted := [job.wanted for job, _ in rows if job.wanted]):
+                    recorder = self._recorder = self._scoring.recorder(wanted)
+                    recorder.after_step = self._after_step
+                    stack.callback(setattr, recorder, "after_step", None)  # a cycle would keep the cache alive
+                    stack.enter_context(recorder.attached())
+                longest = max(choice.sampling.max_tokens for _, choice in rows)
+                model.generate(
+                    **inputs,
+                    **_OPTIONS,
+                    max_new_tokens=longest,
+                    logits_processor=[self._draw],
+                    stopping_criteria=[self._step],
+                )
+            self._deliver(self._ended, model_is_free=True)
 
-    def _keep_logits(self, module: Any, args: Any, output: Any) -> None:
-        self._logits = output.logits[:, -1]
+    def _keep_logits(self, original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keeps the raw logits for `logprobs`, since a logits processor gets them after any penalty."""
+        self._logits = outputs.logits[:, -1]
+        return original(outputs, *args, **kwargs)
 
     def _draw(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """The logits processor, which leaves each row the one token that its choice drew."""
         tokens = scores.argmax(-1)
         for row, (_, choice) in enumerate(self._rows):
             if self._steps < len(choice.ids):  # drawn, and sent, before an earlier run failed
                 tokens[row] = choice.ids[self._steps]
             elif choice.finish_reason is None:
                 tokens[row] = choice.draw(scores[row])
-        return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, None], 0.0)
+        return force_tokens(scores, tokens)
 
     def _step(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        """The stopping criterion. It sends each row's new text, and returns which rows are done."""
         if self._steps == 0:
             self._metrics.seconds.labels("prefill").observe(time.perf_counter() - self._started)
             self._started = time.perf_counter()
@@ -121,31 +139,44 @@ class _Run:
                 text = choice.add(token, token in self._ends, tokenizer)
                 logprobs = [] if token in self._ends else choice.logprobs(self._logits[row], tokenizer)
                 self._metrics.tokens.inc()
+                if choice.finish_reason is not None:
+                    self._metrics.seconds.labels("decode").observe(time.perf_counter() - self._started)
                 if text or logprobs:
                     job.mailbox.send(Delta(choice.index, text, logprobs))
         done = [job.cancelled or (c.finish_reason is not None and self._steps >= len(c.ids)) for job, c in self._rows]
-        self._ending = [
-            row for row, (job, c) in enumerate(self._rows) if done[row] and not (job.cancelled or c.delivered)
-        ]
+        self._ended, self._all_done = [row for row, is_done in enumerate(done) if is_done], all(done)
         if self._recorder is None:
-            self._deliver()
+            self._deliver(self._ended, model_is_free=False)
         return torch.tensor(done, device=input_ids.device)
 
-    def _deliver(self) -> None:
-        for row in sorted(self._ending, key=lambda row: self._rows[row][0].wanted is not None):
-            job, choice = self._rows[row]
-            self._metrics.seconds.labels("decode").observe(time.perf_counter() - self._started)
-            job.mailbox.send(Finish(choice.index, str(choice.finish_reason), self._score(row)))
-            choice.delivered = True
+    def _after_step(self) -> None:
+        """Delivers the rows that have ended, except those whose methods must wait for the model to be free."""
+        rows = self._undelivered(self._ended)
+        ready = [row for row in rows if not self._scoring.methods.run_the_model(self._rows[row][0].wanted)]
+        if ready == rows or not self._all_done:  # otherwise all of them share the pass after this last step
+            self._deliver(ready, model_is_free=False)
 
-    def _score(self, row: int) -> Uncertainty | None:
-        recorder, wanted = self._recorder, self._rows[row][0].wanted
-        if wanted is None:
-            return None
-        if recorder is None:
-            assert self._unscorable is not None
-            return self._scoring.failed(self._unscorable, wanted)
-        try:
-            return self._scoring.of(lambda: trace_steps(recorder, self._steps, [row]), wanted)
-        except Exception as error:
-            return self._scoring.failed(error, wanted)
+    def _undelivered(self, rows: Sequence[int]) -> list[int]:
+        return [row for row in rows if not (self._rows[row][0].cancelled or self._rows[row][1].delivered)]
+
+    def _deliver(self, rows: Sequence[int], model_is_free: bool) -> None:
+        """Sends each row's last event. Those that want no score go first, and the others are scored together."""
+        recorder, unscored = self._recorder, {}
+        for row in self._undelivered(rows):
+            job, choice = self._rows[row]
+            if job.wanted is None:
+                self._finish(row, None)
+            elif self._unscorable is not None:
+                self._finish(row, self._scoring.failed(self._unscorable, job.wanted))
+            else:
+                limit = choice.sampling.max_tokens
+                unscored[row] = Unscored(job.conversation, job.wanted, choice.ids, choice.ended, choice.seed, limit)
+        if recorder is not None and unscored:
+            make_trace = functools.partial(trace_steps, recorder, self._steps)
+            for row, uncertainty in self._scoring.together(make_trace, unscored, model_is_free):
+                self._finish(row, uncertainty)
+
+    def _finish(self, row: int, uncertainty: Uncertainty | None) -> None:
+        job, choice = self._rows[row]
+        job.mailbox.send(Finish(choice.index, str(choice.finish_reason), uncertainty))
+        choice.delivered = True

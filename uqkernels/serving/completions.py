@@ -11,8 +11,8 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from uqkernels.serving.batch import Delta, Finish
 from uqkernels.serving.decoding import Choice, Sampling
-from uqkernels.serving.gate import Exchange, report
-from uqkernels.serving.protocol import ApiError, ChatRequest
+from uqkernels.serving.gate import Exchange
+from uqkernels.serving.protocol import ApiError, ChatRequest, report
 from uqkernels.serving.scoring import Uncertainty
 from uqkernels.serving.service import Service
 from uqkernels.serving.worker import Generation
@@ -36,7 +36,7 @@ def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
         try:
             async for chunk in chunks:
                 yield f"data: {json.dumps(chunk)}\n\n"
-        except Exception as error:  # the status has gone out already
+        except Exception as error:  # the HTTP status has already been sent
             yield f"data: {json.dumps(report(error).body())}\n\n"
         yield "data: [DONE]\n\n"
 
@@ -44,7 +44,7 @@ def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
 
 
 def _check(service: Service, request: ChatRequest) -> int | None:
-    """Returns the limit on tokens that the request asks for."""
+    """Refuses what we cannot honour, and returns the limit on tokens that the request asks for."""
     limits = service.settings.limits
     service.check_model(request.model)
     for name in request.unhonoured():

@@ -1,9 +1,8 @@
-"""What every API request passes first: the key, the bound on requests, the size limit, and a watch on the client."""
+"""Middleware for the /v1 routes. It checks the key and the limits, and cancels a request whose client leaves."""
 
 import asyncio
 import contextlib
 import hmac
-import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.protocol import ApiError
+from uqkernels.serving.protocol import ApiError, report
 from uqkernels.serving.settings import Settings
 
 EXCHANGE = "uqkernels.exchange"
@@ -24,13 +23,6 @@ class Exchange(NamedTuple):
 
     body: bytes
     cleanup: contextlib.AsyncExitStack
-
-
-def report(error: Exception) -> ApiError:
-    reply = ApiError.of(error)
-    if reply is not error and reply.status >= 500:
-        logging.getLogger("uqkernels").error("a request failed", exc_info=error)
-    return reply
 
 
 class Gate:

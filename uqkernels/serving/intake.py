@@ -32,15 +32,17 @@ class Conversation:
 
 
 def _on_new_thread(work: Callable[..., Conversation], *args: Any) -> Conversation:
-    """A thread's OpenMP team lives as long as it does. While a second team exists, even an idle one, libgomp has
-    the model's team sleep between operators where it would spin, and decoding on a CPU is a sixth slower.
+    """Runs `work` on a thread that then ends, and its OpenMP threads with it.
+
+    While a second team of OpenMP threads exists, even an idle one, libgomp makes the model's team sleep between
+    operators where it would otherwise spin. That makes decoding on a CPU a sixth slower.
     """
     with ThreadPoolExecutor(1, "uqkernels-images") as thread:
         return thread.submit(work, *args).result()
 
 
 class Intake:
-    """Works on a thread and a tokenizer of its own, since a fast tokenizer cannot be shared between threads."""
+    """Reads requests, on a thread and with a tokenizer of its own, since threads cannot share a fast tokenizer."""
 
     def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
         self._loaded = replace(loaded, processor=copy.deepcopy(loaded.processor))

@@ -1,5 +1,6 @@
 """Requests and errors in OpenAI's shapes."""
 
+import logging
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from fastapi.responses import JSONResponse
@@ -7,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from uqkernels.errors import UQKernelsError
 
-# Parameters that we do not implement, with the values that ask for nothing.
+# Parameters that we do not implement, with their default values, which are accepted.
 _NEUTRAL: dict[str, list[Any]] = {
     "frequency_penalty": [0],
     "presence_penalty": [0],
@@ -29,7 +30,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """Our own refusals are the request's fault; anything else is ours, and its details stay in the log."""
+        """The package's own errors mean a bad request. Any other is a 500, and its details stay in the log."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, UQKernelsError):
@@ -43,6 +44,14 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status in (429, 503) else None)
+
+
+def report(error: Exception, what: str = "a request failed") -> ApiError:
+    """What the client is told about `error`. One that we did not expect is logged with its traceback."""
+    reply = ApiError.of(error)
+    if reply is not error and reply.status >= 500:
+        logging.getLogger("uqkernels").error(what, exc_info=error)
+    return reply
 
 
 class _Object(BaseModel):
@@ -96,6 +105,7 @@ class Wanted(_Lenient):
     tokens: bool = False
     fields: bool = False
     abstain: bool = False
+    methods: bool | Annotated[list[str], Field(max_length=64, fail_fast=True)] = False  # true for all that are offered
 
 
 class _Request(_Lenient):
@@ -134,7 +144,7 @@ class ChatRequest(_Request):
     stream_options: StreamOptions = StreamOptions()
 
     def unhonoured(self) -> list[str]:
-        """The parameters that ask for something which we do not implement."""
+        """The parameters that we do not implement and that do not have their default value."""
         extras = (self.model_extra or {}).items()
         return [name for name, x in extras if name not in _LABELS and x not in _NEUTRAL.get(name, ())]
 
@@ -143,7 +153,7 @@ R = TypeVar("R", bound=_Request)
 
 
 def parse(kind: type[R], body: bytes) -> R:
-    """pydantic's parser stops at 200 levels of nesting."""
+    """The request in `body`, or a 400 that names the first bad parameter. pydantic allows 200 levels of nesting."""
     try:
         return kind.model_validate_json(body)
     except ValidationError as invalid:

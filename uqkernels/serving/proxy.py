@@ -18,7 +18,7 @@ from uqkernels.serving.completions import event_stream, with_score
 from uqkernels.serving.gate import Exchange
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.protocol import ApiError, ChatRequest, Wanted
-from uqkernels.serving.scoring import Uncertainty
+from uqkernels.serving.scoring import Uncertainty, Unscored
 from uqkernels.serving.service import Service
 
 # With these the upstream builds another prompt than ours.
@@ -26,7 +26,7 @@ _CHANGE_THE_PROMPT = {
     "tools", "functions", "documents", "chat_template", "chat_template_kwargs", "mm_processor_kwargs",
     "continue_final_message", "add_generation_prompt", "truncate_prompt_tokens", "reasoning_effort",
 }  # fmt: skip
-# What an answer's text is conditioned on, or replaced by, and we do not get to score.
+# Parts of a reply that the upstream takes out of its text. Without them, the text cannot be scored as generated.
 _OUTSIDE_THE_TEXT = ("reasoning", "reasoning_content", "tool_calls")
 
 
@@ -58,11 +58,13 @@ class _Scorer:
         self._prefill.cancel()
 
     async def _run_prefill(self) -> Any:
-        """The recorder, or why there is none."""
+        """Returns the recorded prompt, or the exception that says why it could not be recorded."""
         if changed := sorted(_CHANGE_THE_PROMPT.intersection(self._request.unhonoured())):
             return UnsupportedError(f"{changed[0]} changes the upstream's prompt in a way that we cannot follow")
         try:
-            return await self._service.worker.call(lambda: self._service.scoring.prefill(self._conversation))
+            return await self._service.worker.call(
+                lambda: self._service.scoring.prefill(self._conversation, self.wanted)
+            )
         except Exception as error:
             return error
 
@@ -76,7 +78,9 @@ class _Scorer:
             ids = await service.intake.reply_ids(conversation, message.get("content") or "", ended)
             if isinstance(recorder := await self._prefill, Exception):
                 raise recorder
-            found = await service.worker.call(lambda: service.scoring.given(recorder, ids, self.wanted))
+            asked = self._request.max_completion_tokens or self._request.max_tokens
+            unscored = Unscored(conversation, self.wanted, ids, ended, self._request.seed or 0, asked)
+            found = await service.worker.call(lambda: service.scoring.given(recorder, unscored))
         except Exception as error:
             found = service.scoring.failed(error, self.wanted)
         theirs = (usage or {}).get("prompt_tokens")

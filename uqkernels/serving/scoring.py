@@ -1,19 +1,24 @@
-"""The `uncertainty` object of a response. All of this runs on the model's thread."""
+"""Makes the `uncertainty` object of each response. All of this runs on the model's thread."""
 
-import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from uqkernels.baselines import Batch, Question
+from uqkernels.baselines.method import capture_spec
 from uqkernels.errors import InputError
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.observe import tracing
+from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import Trace
 from uqkernels.serving.intake import Conversation
+from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.protocol import ApiError, Wanted
+from uqkernels.serving.protocol import ApiError, Wanted, report
 from uqkernels.serving.settings import Settings
+from uqkernels.text import opens_reasoning
 from uqkernels.vauq import api
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.parts import Parts
@@ -21,62 +26,152 @@ from uqkernels.vauq.scoring import ScoringPlan
 
 _SCORES = ("vauq", "entropy", "image_information")
 _PER_TOKEN = ("token_ids", "token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob")
+_SAMPLE_TOKENS = 128  # the limit on a method's samples, where the request sets none
+
 Uncertainty = dict[str, Any]
+MakeTrace = Callable[[Sequence[int]], Trace]  # the trace of some rows of a batch
+
+
+class Unscored(NamedTuple):
+    """A complete answer that waits for its score. `seed` and `max_tokens` are for the methods that sample."""
+
+    conversation: Conversation
+    wanted: Wanted
+    token_ids: list[int]
+    ended: bool  # by the model's end token, so that nothing was cut off
+    seed: int = 0
+    max_tokens: int | None = None
 
 
 class Scoring:
     def __init__(self, loaded: LoadedModel, settings: Settings, metrics: Metrics) -> None:
         self._loaded, self._metrics, self.calibration = loaded, metrics, settings.calibration
-        self._anatomy = examine(loaded.model)
+        self._anatomy, self._max_tokens = examine(loaded.model), settings.limits.max_tokens
         self._plan = ScoringPlan.make(self._anatomy, settings.config, self.calibration)
+        self.methods = OfferedMethods(settings, loaded.model.device)
 
     def check(self, wanted: Wanted | None) -> None:
+        """Refuses a request for something that this server was not set up to give."""
         if wanted and wanted.abstain and (self.calibration is None or self.calibration.threshold is None):
             raise ApiError(400, "abstaining needs a server whose calibration has a threshold", "uncertainty.abstain")
+        if wanted:
+            self.methods.check(wanted)
 
-    def recorder(self) -> Recorder:
-        return Recorder(self._loaded.model, self._anatomy, self._plan.spec)
+    def _spec(self, wanted: Iterable[Wanted]) -> CaptureSpec:
+        """What VAUQ needs recorded, and the methods that these requests ask for. The other methods cost nothing."""
+        needs = [own for one in wanted for own in self.methods.needs(one)]
+        return capture_spec(self._anatomy, needs, self._plan.spec) if needs else self._plan.spec
+
+    def recorder(self, wanted: Iterable[Wanted]) -> Recorder:
+        return Recorder(self._loaded.model, self._anatomy, self._spec(wanted))
 
     def warm_up(self, inputs: Any) -> None:
         api.generate(self._loaded.model, inputs, self._plan.config, max_new_tokens=3, num_beams=1, disable_compile=True)
 
-    def prefill(self, conversation: Conversation) -> Recorder:
+    def prefill(self, conversation: Conversation, wanted: Wanted) -> Recorder:
+        """Runs a prompt whose answer comes from elsewhere, for `given`."""
         with self._metrics.seconds.labels("prefill").time():
-            return tracing.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._plan.spec)
+            return tracing.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._spec([wanted]))
 
-    def given(self, recorder: Recorder, answer_ids: list[int], wanted: Wanted) -> Uncertainty:
-        """The score of an answer to the prompt that `prefill` ran."""
-        return self.of(lambda: tracing.read_answers(recorder, [answer_ids]), wanted)
+    def given(self, recorder: Recorder, answer: Unscored) -> Uncertainty:
+        """The score of an answer to the prompt that `prefill` ran. A failure is raised."""
 
-    def of(self, make_trace: Callable[[], Trace], wanted: Wanted) -> Uncertainty:
-        with self._metrics.seconds.labels("scoring").time():
-            made = make_trace()
-            (answer,) = self._plan.score(made)
-        return self._describe(answer, wanted)
+        def make_trace(rows: Sequence[int]) -> Trace:
+            return tracing.read_answers(recorder, [answer.token_ids])
+
+        trace, found = self._vauq(make_trace, {0: answer})
+        return dict(self._with_methods(trace, make_trace, {0: answer}, found, model_is_free=True))[0]
+
+    def together(
+        self, make_trace: MakeTrace, answers: Mapping[int, Unscored], model_is_free: bool
+    ) -> Iterator[tuple[int, Uncertainty]]:
+        """Scores some rows of a batch in one pass, and yields each with its score as soon as that is complete.
+
+        If the pass fails, each row is tried alone, and one that fails again gets null scores with the reason.
+        """
+        try:
+            trace, found = self._vauq(make_trace, answers)
+        except Exception as error:
+            if len(answers) == 1:
+                ((row, answer),) = answers.items()
+                yield row, self.failed(error, answer.wanted)
+                return
+        else:
+            yield from self._with_methods(trace, make_trace, answers, found, model_is_free)
+            return
+        for row, answer in answers.items():
+            yield from self.together(make_trace, {row: answer}, model_is_free)
 
     def failed(self, error: Exception, wanted: Wanted) -> Uncertainty:
-        """With no score there is no guarantee, so an answer that may be held back is."""
+        """Null scores, with the reason. A request that asked to abstain does, since its answer has no guarantee."""
         self._metrics.unscored.inc()
-        if (reason := ApiError.of(error)).status >= 500:
-            logging.getLogger("uqkernels").error("scoring failed", exc_info=error)
-        return {**dict.fromkeys(_SCORES), "error": str(reason), **({"abstained": True} if wanted.abstain else {})}
+        found: Uncertainty = {**dict.fromkeys(_SCORES), "error": str(report(error, "scoring failed"))}
+        if names := self.methods.names(wanted):
+            found.update(methods=dict.fromkeys(names), method_errors=dict.fromkeys(names, found["error"]))
+        return {**found, "abstained": True} if wanted.abstain else found
 
-    def _describe(self, answer: Answer, wanted: Wanted) -> Uncertainty:
+    def _vauq(self, make_trace: MakeTrace, answers: Mapping[int, Unscored]) -> tuple[Trace, dict[int, Uncertainty]]:
+        with self._metrics.seconds.labels("scoring").time():
+            trace = make_trace(list(answers))
+            scored = dict(zip(answers, self._plan.score(trace), strict=True))
+        return trace, {row: self._describe(scored[row], answers[row]) for row in answers}
+
+    def _with_methods(
+        self,
+        trace: Trace,
+        make_trace: MakeTrace,
+        answers: Mapping[int, Unscored],
+        found: Mapping[int, Uncertainty],
+        model_is_free: bool,
+    ) -> Iterator[tuple[int, Uncertainty]]:
+        """Adds the methods' scores to `found`. `trace` is that of all of `answers`. The quickest rows come first."""
+
+        def make_batch(rows: Sequence[int]) -> Batch:
+            own = [answers[row] for row in rows]
+            return Batch(
+                self._loaded,
+                [Question.of(answer.conversation.turns, answer.seed % 2**48) for answer in own],
+                self._plan.config,
+                [answer.token_ids for answer in own],
+                min(own[0].max_tokens or _SAMPLE_TOKENS, self._max_tokens),
+                make_trace=lambda: trace if list(rows) == list(answers) else make_trace(rows),
+                model_is_free=model_is_free,
+            )
+
+        # Rows that ask for the same methods share a batch. One whose methods run the model goes alone, under its own
+        # limit on tokens, so that the memory for its samples does not multiply by the number of rows.
+        groups: dict[tuple[int, tuple[str, ...]], list[int]] = {}
+        for row, answer in answers.items():
+            alone = row if self.methods.run_the_model(answer.wanted) else -1
+            groups.setdefault((alone, self.methods.names(answer.wanted)), []).append(row)
+        for (_, names), rows in sorted(groups.items()):
+            if names:
+                with self._metrics.seconds.labels("methods").time():
+                    for row, more in zip(rows, self.methods.score(names, make_batch, rows), strict=True):
+                        found[row].update(more)
+            yield from ((row, found[row]) for row in rows)
+
+    def _describe(self, answer: Answer, unscored: Unscored) -> Uncertainty:
         found: Uncertainty = {name: getattr(answer, name) for name in _SCORES}
         if answer.risk is not None:
             found["risk"] = answer.risk
         for name, value in found.items():
             self._metrics.scores.labels(name).observe(value)
-        if wanted.abstain and self.calibration is not None:
+        if unscored.wanted.abstain and self.calibration is not None:
             found["abstained"] = self.calibration.abstains(answer)
             if found["abstained"]:  # its tokens and fields would give the answer away
                 return found
-        if wanted.tokens:
+        if unscored.wanted.tokens:
             found.update({name: getattr(answer, name) for name in _PER_TOKEN})
-        if wanted.fields:
-            try:
-                fields = Parts(answer, self._loaded.tokenizer).fields().items()
-                found["fields"] = {path: {name: getattr(x, name) for name in ("text", *_SCORES)} for path, x in fields}
-            except InputError as error:
-                found.update(fields=None, fields_error=str(error))
+        if unscored.wanted.fields:
+            found.update(self._fields(answer, unscored))
         return found
+
+    def _fields(self, answer: Answer, unscored: Unscored) -> Uncertainty:
+        tokenizer = self._loaded.tokenizer
+        thinking = opens_reasoning(tokenizer, unscored.conversation.inputs["input_ids"][0])
+        try:
+            fields = Parts(replace(answer, truncated=not unscored.ended), tokenizer).fields(thinking=thinking)
+        except InputError as error:
+            return {"fields": None, "fields_error": str(error)}
+        return {"fields": {path: {name: getattr(x, name) for name in ("text", *_SCORES)} for path, x in fields.items()}}

@@ -1,4 +1,4 @@
-"""The model and all that stands around it for the life of a server."""
+"""The state of a running server: the model, its worker thread, the scoring settings and the metrics."""
 
 import asyncio
 import contextlib
@@ -62,7 +62,7 @@ class Service:
             raise ApiError(404, f"this server has only the model {self.name}", "model", "model_not_found")
 
     async def read(self, messages: list[Message]) -> Conversation:
-        """A calibration holds for its own prompt, so its instruction is added to `messages`, in place."""
+        """Encodes `messages`. A calibration's instruction is first added to them, in place, as it was when fitting."""
         texts = [part for part in messages[-1].content if isinstance(part, TextPart)]
         if self.instruction and texts and not texts[-1].text.endswith(self.instruction):
             texts[-1].text += f"\n{self.instruction}"

@@ -1,4 +1,4 @@
-"""What an operator chooses. Plain data, so that it can be sent to a Ray replica."""
+"""The settings of a server. They are plain data, so that they can be sent to a Ray replica."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,3 +37,5 @@ class Settings:
     image_hosts: tuple[str, ...] = ()
     upstream: str | None = None
     upstream_key: str | None = field(default=None, repr=False)
+    methods: tuple[str, ...] = ()  # those that a request may ask for, as `baselines.catalogue.select` takes them
+    method_options: dict[str, Any] = field(default_factory=dict)

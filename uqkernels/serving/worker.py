@@ -53,7 +53,7 @@ class Generation(Job):
 
 
 class Worker:
-    """Runs jobs in order. The generations that are waiting when it comes free form a batch; none waits for company."""
+    """Runs jobs in order. Generations that are already queued run as one batch, but none waits for a batch to fill."""
 
     def __init__(self, generate: Callable[[Sequence[Generation]], None], max_batch: int, metrics: Metrics) -> None:
         self._generate, self._max_batch, self._metrics = generate, max_batch, metrics

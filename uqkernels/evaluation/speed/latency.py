@@ -1,186 +1,30 @@
-"""What each method costs for one request, beside a plain answer."""
+"""Times each method on one request, beside a plain answer to the same request.
+
+The baselines are the classes in `uqkernels.baselines`, as `run` and `serve` call them. Each is timed in its fastest
+fair form: only what its `needs` ask for is recorded, and if that is nothing, the model runs under stock `sdpa`.
+"""
 
 import contextlib
-import itertools
+import functools
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageFilter
 
-from uqkernels import ops
-from uqkernels.baselines import helpers, sampled, single_pass
-from uqkernels.baselines.meanings import cluster
+from uqkernels.baselines import Batch, Method, catalogue
+from uqkernels.baselines.method import checked_scores, load_methods, needs_of
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.evaluation.speed import timing
+from uqkernels.evaluation.speed.requests import Requests
 from uqkernels.hf.backend import NAME
-from uqkernels.hf.branches.sampling import sample
-from uqkernels.hf.models import random_llava
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.hf.observe.capture_spec import CaptureSpec
-from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.tracing import trace_generation
-from uqkernels.vauq import api
+from uqkernels.vauq import api, formula
 from uqkernels.vauq.config import VAUQConfig, resolve
 
-
-@dataclass(frozen=True)
-class RandomRequests:
-    """Requests to `random_llava`. It has no tokenizer, so the helper models, which read text, are left out."""
-
-    model: Any
-
-    def inputs(self, seed: int) -> Any:
-        return random_llava.prompt(self.model, seed=seed)
-
-    def rephrase(self, seed: int) -> list[str]:
-        return []
-
-    def perturbed(self, seed: int, questions: Sequence[str]) -> Any:
-        each = [self.inputs(seed + step) for step in range(len(sampled.BLUR_RADII))]
-        return {name: torch.cat([inputs[name] for inputs in each]) for name in each[0]}
-
-    def cluster(self, answers: Sequence[Sequence[int]]) -> None:
-        pass
-
-
-@dataclass(frozen=True)
-class PhotoRequests:
-    loaded: LoadedModel
-    image: Image.Image
-    question: str
-    entailment_model: str = helpers.ENTAILMENT_MODEL
-    rephrasing_model: str = helpers.REPHRASING_MODEL
-
-    @property
-    def model(self) -> Any:
-        return self.loaded.model
-
-    def _photo(self, seed: int) -> Image.Image:
-        """A new image for each request: the same photo, less a few columns."""
-        return self.image.crop((min(seed % 31, self.image.width // 16), 0, *self.image.size))
-
-    def inputs(self, seed: int) -> Any:
-        return self.loaded.prompts([[self._photo(seed)]], [self.question])
-
-    def rephrase(self, seed: int) -> list[str]:
-        heats = sampled.REPHRASING_TEMPERATURES
-        rephraser = helpers.rephraser(self.rephrasing_model, str(self.model.device))
-        return rephraser([self.question] * len(heats), heats, range(seed, seed + len(heats)))
-
-    def perturbed(self, seed: int, questions: Sequence[str]) -> Any:
-        blurred = [[self._photo(seed).filter(ImageFilter.GaussianBlur(radius))] for radius in sampled.BLUR_RADII]
-        return self.loaded.prompts(blurred, questions)
-
-    def load_helpers(self, methods: Sequence[str]) -> None:
-        """Ahead of time, so that their weights count towards no method's memory."""
-        device = str(self.model.device)
-        if "vl_uncertainty" in methods:
-            helpers.rephraser(self.rephrasing_model, device)
-        if {"vl_uncertainty", "semantic_entropy"} & set(methods):
-            helpers.entailment(self.entailment_model, device)
-
-    def cluster(self, answers: Sequence[Sequence[int]]) -> None:
-        texts = self.loaded.tokenizer.batch_decode(answers, skip_special_tokens=True)
-        cluster([self.question], [texts], helpers.entailment(self.entailment_model, str(self.model.device)))
-
-
-class _Request:
-    """One request, answered with exactly `tokens` tokens and scored by one method. Each method is timed by phase."""
-
-    def __init__(self, requests: RandomRequests | PhotoRequests, config: VAUQConfig, tokens: int, seed: int) -> None:
-        self.requests, self.model, self.config, self.seed = requests, requests.model, config, seed
-        self.length = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        self.inputs = requests.inputs(seed)
-        self.seconds: dict[str, float] = defaultdict(float)
-
-    @contextlib.contextmanager
-    def _phase(self, name: str, attention: str | None = None) -> Iterator[None]:
-        if attention is not None:
-            self.model.set_attn_implementation(attention)
-        start = timing.now()
-        with torch.no_grad():
-            yield
-        self.seconds[name] += timing.now() - start
-
-    def _generate(self, **options: Any) -> Any:
-        return self.model.generate(**self.inputs, **self.length, do_sample=False, num_beams=1, **options)
-
-    def plain(self, **options: Any) -> Any:
-        with self._phase("answer", "sdpa"):
-            return self._generate(**options)
-
-    def _ours(self, replay: Any) -> None:
-        with self._phase("answer", NAME), api.observe(self.model, replace(self.config, replay=replay)) as run:
-            output = self._generate()
-        with self._phase("scoring"):
-            run.answers(output)
-
-    def exact(self) -> None:
-        self._ours("exact")
-
-    def cached(self) -> None:
-        self._ours("cached")
-
-    def three_passes(self) -> None:
-        answer = self.plain()[0, -self.length["max_new_tokens"] :].tolist()
-        assert self.config.layers is not None and self.config.mask_ratio is not None
-        with self._phase("scoring", "eager"):
-            three_passes(self.model, self.inputs, answer, self.config.layers, self.config.mask_ratio)
-
-    def perplexity(self) -> None:
-        output = self.plain(output_logits=True, return_dict_in_generate=True)
-        with self._phase("scoring"):
-            logits = torch.stack(output.logits, dim=1)
-            logprob = ops.token_stats(logits, output.sequences[:, -logits.shape[1] :]).logprob
-            assert logprob is not None
-            single_pass.perplexity(logprob, logprob.new_tensor([logprob.shape[1]])).item()
-
-    def svar(self) -> None:
-        with self._phase("answer", NAME):
-            anatomy = examine(self.model)
-            layers = single_pass.svar_layers(anatomy.depth)
-            recorder = Recorder(
-                self.model, anatomy, CaptureSpec(tuple(i for i in anatomy.attention_layers if i in layers))
-            )
-            with recorder.attached():
-                output = self._generate()
-        with self._phase("scoring"):
-            trace = trace_generation(recorder, output)
-            mass = trace.sums(exact=True).mass[:, None, None] / anatomy.text_config.num_attention_heads
-            single_pass.svar(mass, trace.prompt.is_image, trace.lengths).item()
-
-    def eigenscore(self) -> None:
-        self.plain()
-        with self._phase("scoring"):
-            middle = max(self.model.config.get_text_config(decoder=True).num_hidden_layers // 2, 1)
-            drawn = sample(self.model, self.inputs, [self.seed], sampled.SAMPLES, state_layer=middle, **self.length)
-            assert drawn.states is not None
-            sampled.eigenscore(drawn.states).item()
-
-    def semantic_entropy(self) -> None:
-        self.plain()
-        with self._phase("scoring"):
-            (answers,) = sample(self.model, self.inputs, [self.seed], sampled.SAMPLES, **self.length).token_ids
-        with self._phase("helpers"):
-            self.requests.cluster(answers)
-
-    def vl_uncertainty(self) -> None:
-        self.plain()
-        with self._phase("helpers"):
-            questions = self.requests.rephrase(self.seed)
-        with self._phase("scoring"):
-            seeds = range(self.seed, self.seed + len(sampled.BLUR_RADII))
-            drawn = sample(self.model, self.requests.perturbed(self.seed, questions), seeds, **self.length)
-        with self._phase("helpers"):
-            self.requests.cluster([ids for (ids,) in drawn.token_ids])
-
-
+# What is timed by default, with the titles that the docs give them.
 METHODS = {
     "exact": "VAUQ, exact replay",
     "cached": "VAUQ, cached replay",
@@ -191,6 +35,77 @@ METHODS = {
     "svar": "SVAR",
     "perplexity": "Perplexity",
 }
+# Sampling methods use a few seeds after a question's. Were a sample drawn twice, the entailment model's cache would
+# answer for it.
+_SEEDS_A_ROUND = 16
+
+
+class _Trial:
+    """One request, answered with exactly `tokens` tokens and scored by one method. `seconds` has each phase's time."""
+
+    def __init__(
+        self, requests: Requests, config: VAUQConfig, tokens: int, seed: int, method: Method | None = None
+    ) -> None:
+        self.model, self.seconds = requests.loaded.model, dict[str, float]()
+        needs = [] if method is None else [needs_of(method)]
+        questions = [requests.question(seed)]
+        self.batch = Batch(requests.loaded, questions, config, (), tokens, min_new_tokens=tokens, needs=needs)
+        self.batch.encoded = self.batch.inputs()  # the request's own preprocessing is no method's cost
+
+    @contextlib.contextmanager
+    def _phase(self, name: str, attention: str | None = None) -> Iterator[None]:
+        if attention is not None:
+            self.model.set_attn_implementation(attention)
+        start = timing.now()
+        with torch.no_grad():
+            yield
+        self.seconds[name] = timing.now() - start
+
+    def answer(self) -> None:
+        with self._phase("answer", NAME if self.batch.recording else "sdpa"):
+            self.batch.generate()
+
+    def vauq(self, replay: Literal["exact", "cached"]) -> float:
+        batch = self.batch
+        with self._phase("answer", NAME), api.observe(self.model, replace(batch.config, replay=replay)) as run:
+            output = self.model.generate(**batch.inputs(), **batch.length_options, do_sample=False, num_beams=1)
+        with self._phase("scoring"):
+            return run.answers(output)[0].vauq
+
+    def three_passes(self) -> float:
+        self.answer()
+        batch, config = self.batch, self.batch.config
+        assert config.layers is not None and config.mask_ratio is not None
+        with self._phase("scoring", "eager"):
+            found = three_passes(self.model, batch.inputs(), batch.token_ids[0], config.layers, config.mask_ratio)
+        return formula.vauq(*found[:2], config.alpha)
+
+    def baseline(self, method: Method) -> float | None:
+        self.answer()
+        with self._phase("scoring"):
+            (score,) = checked_scores(method, self.batch)
+        if (helping := self.batch.helper_seconds) is not None:
+            self.seconds.update(helpers=helping, scoring=self.seconds["scoring"] - helping)
+        return score
+
+
+_NOT_BASELINES: dict[str, Callable[[_Trial], float | None]] = {
+    "exact": functools.partial(_Trial.vauq, replay="exact"),
+    "cached": functools.partial(_Trial.vauq, replay="cached"),
+    "three_passes": _Trial.three_passes,
+    "plain": _Trial.answer,
+}
+
+
+def choose(names: Iterable[str], options: Mapping[str, Any] | None = None) -> dict[str, Method | None]:
+    """What `measure` takes for `names`: each baseline by its name, and None for each of VAUQ's three forms."""
+    chosen: dict[str, Method | None] = {}
+    for name in (name for entry in names for name in entry.split(",")):
+        if name in _NOT_BASELINES:
+            chosen[name] = None
+        else:
+            chosen |= {method.name: method for method in catalogue.select([name], options, list(_NOT_BASELINES))}
+    return chosen
 
 
 def _spread(values: Sequence[float]) -> dict[str, float]:
@@ -198,31 +113,36 @@ def _spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def measure(
-    requests: RandomRequests | PhotoRequests,
-    methods: Sequence[str],
+    requests: Requests,
+    methods: Mapping[str, Method | None],
     config: VAUQConfig | None = None,
     tokens: int = 32,
     rounds: int = 5,
     track: Callable[[Sequence[Any]], Iterable[Any]] = iter,
 ) -> dict[str, Any]:
-    """Each method's seconds and peak memory, from interleaved rounds after one that warms up and counts memory.
+    """Each method's seconds, peak memory and scores.
 
-    `added` is a method's time less that of the same round's plain answer, so it includes observation.
+    In a round, every method answers the same request, and the order is reversed from one round to the next. A first
+    round warms up and measures memory. `added` is a method's time minus that of the same round's plain answer, so it
+    includes the cost of recording. `round_seconds` and `scores` have one entry for each timed round.
     """
-    model, names = requests.model, ["plain", *methods]
-    config = resolve(examine(model), config)[0]
+    model, methods = requests.loaded.model, {"plain": None, **methods}
+    config, names = resolve(examine(model), config)[0], list(methods)
+    load_methods([method for method in methods.values() if method is not None], model.device)
     memory: dict[str, int | None] = {}
     phases: dict[str, list[dict[str, float]]] = {name: [] for name in names}
+    scores: dict[str, list[float | None]] = {name: [] for name in names}
     turns = [(turn, name) for turn in range(rounds + 1) for name in (names[::-1] if turn % 2 else names)]
-    seeds = itertools.count(step=8)  # no two samples share one, so the entailment model never meets a pair again
     try:
         for turn, name in track(turns):
-            request = _Request(requests, config, tokens, next(seeds))
+            method = methods[name]
+            trial = _Trial(requests, config, tokens, turn * _SEEDS_A_ROUND, method)
+            run = _NOT_BASELINES[name] if method is None else functools.partial(_Trial.baseline, method=method)
             if turn == 0:
-                memory[name] = timing.peak_bytes(getattr(request, name), model.device)
+                memory[name] = timing.peak_bytes(functools.partial(run, trial), model.device)
             else:
-                getattr(request, name)()
-                phases[name].append(request.seconds)
+                scores[name].append(run(trial))
+                phases[name].append(trial.seconds)
     finally:
         model.set_attn_implementation(NAME)
 
@@ -231,11 +151,13 @@ def measure(
         name: {
             "total": _spread(totals[name]),
             "added": _spread([own - plain for own, plain in zip(totals[name], totals["plain"], strict=True)]),
-            **{phase: _spread([seconds[phase] for seconds in phases[name]]) for phase in phases[name][0]},
+            **{phase: _spread([seconds.get(phase, 0.0) for seconds in phases[name]]) for phase in phases[name][0]},
             "peak_bytes": memory[name],
+            "round_seconds": totals[name],
+            "scores": scores[name],
         }
         for name in names
     }
-    settings = {"prompt_tokens": request.inputs["input_ids"].shape[1], "answer_tokens": tokens, "rounds": rounds}
+    settings = {"prompt_tokens": trial.batch.inputs()["input_ids"].shape[1], "answer_tokens": tokens, "rounds": rounds}
     place = {"device": str(model.device), "dtype": str(model.dtype).removeprefix("torch.")}
     return {"machine": timing.machine(), **place, **settings, "config": config.to_json(), "methods": results}

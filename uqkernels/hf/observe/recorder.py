@@ -155,7 +155,7 @@ class Recorder:
         if self._mass is None or self._mass.shape[-1] < columns:
             self._release_mass()
             layers = (self.prompt.cache.layers[index] for index in self.spec.layers)
-            keys = max(columns, *(getattr(layer, "max_cache_len", 0) for layer in layers))
+            keys = max([columns, *(getattr(layer, "max_cache_len", 0) for layer in layers)])
             shape = self.spec.mass_shape(self.anatomy, len(self.prompt.ids), keys + -keys % _MASS_STEP)
             device = self.prompt.ids.device
             self._mass = (self._buffers or compiled.Buffers()).take(shape, device)
