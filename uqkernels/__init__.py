@@ -16,6 +16,7 @@ from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 if TYPE_CHECKING:
     from uqkernels import ops
     from uqkernels import tlc as tlc
+    from uqkernels.claims.claim import Claim
     from uqkernels.tlc import TLCConfig, caption, token_confidence
     from uqkernels.vauq.answer import Answer
     from uqkernels.vauq.api import generate, observe, prepare, score
@@ -27,6 +28,7 @@ else:
     __getattr__, __dir__ = _lazy.attach(
         __name__,
         {
+            "claims.claim": ["Claim"],
             "tlc": ["TLCConfig", "caption", "token_confidence"],
             "vauq.answer": ["Answer"],
             "vauq.api": ["generate", "observe", "prepare", "score"],
@@ -43,6 +45,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "Calibration",
+    "Claim",
     "InputError",
     "Part",
     "Parts",

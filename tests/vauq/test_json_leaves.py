@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from uqkernels.errors import InputError
-from uqkernels.vauq.json_leaves import find_leaves
+from uqkernels.json_leaves import find_leaves
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,12 @@ from uqkernels.vauq.scoring import ScoringPlan
 _Calibration = Calibration | str | os.PathLike[str] | None
 
 
-def _plan(anatomy: Anatomy, config: VAUQConfig | None, calibration: _Calibration) -> ScoringPlan:
-    return ScoringPlan.make(anatomy, config, None if calibration is None else as_calibration(calibration))
+def _plan(
+    anatomy: Anatomy, config: VAUQConfig | None, calibration: _Calibration, processor: Any, claims: bool
+) -> ScoringPlan:
+    return ScoringPlan.make(
+        anatomy, config, None if calibration is None else as_calibration(calibration), processor, claims
+    )
 
 
 class Observation:
@@ -39,17 +43,27 @@ class Observation:
 
 
 @contextlib.contextmanager
-def observe(model: Any, config: VAUQConfig | None = None, *, calibration: _Calibration = None) -> Iterator[Observation]:
+def observe(
+    model: Any,
+    config: VAUQConfig | None = None,
+    *,
+    calibration: _Calibration = None,
+    processor: Any = None,
+    claims: bool = False,
+) -> Iterator[Observation]:
     """Watch one `model.generate` call, made in this thread on a batch with no padding on the right.
 
     with uq.observe(model) as run:
         output = model.generate(**inputs, max_new_tokens=128)
     answers = run.answers(output)
 
-    With a `calibration`, or its file's path, each answer gets a `risk`, and the settings are the fitted ones.
+    Args:
+        calibration: a `Calibration` or its file's path. Each answer gets a `risk`, under the fitted settings.
+        processor: the model's processor. Each answer gets its `text`.
+        claims: also find each answer's claims, and give each a `doubt`. This needs `processor`.
     """
     anatomy = examine(model)
-    plan = _plan(anatomy, config, calibration)
+    plan = _plan(anatomy, config, calibration, processor, claims)
     run = Observation(Recorder(model, anatomy, plan.spec), plan)
     assert run._recorder is not None
     try:
@@ -66,10 +80,12 @@ def generate(
     config: VAUQConfig | None = None,
     *,
     calibration: _Calibration = None,
+    processor: Any = None,
+    claims: bool = False,
     **generate_kwargs: Any,
 ) -> list[Answer]:
-    """Generate and score. `inputs` is the processor's output, padded on either side."""
-    with observe(model, config, calibration=calibration) as run:
+    """Generate and score. `inputs` is the processor's output, padded on either side. The rest is as for `observe`."""
+    with observe(model, config, calibration=calibration, processor=processor, claims=claims) as run:
         output = model.generate(**{**pad_left(inputs), **generate_kwargs})
     return run.answers(output)
 
@@ -81,10 +97,12 @@ def score(
     config: VAUQConfig | None = None,
     *,
     calibration: _Calibration = None,
+    processor: Any = None,
+    claims: bool = False,
 ) -> list[Answer]:
     """Score given answers, one list of token ids for each prompt. No end token is added."""
     anatomy = examine(model)
-    plan = _plan(anatomy, config, calibration)
+    plan = _plan(anatomy, config, calibration, processor, claims)
     inputs = pad_left(inputs)
     answers = tracing.check_answers(anatomy, answer_ids, len(inputs["input_ids"]))
     return plan.score(tracing.read_answers(tracing.record_prompts(model, anatomy, inputs, plan.spec), answers))

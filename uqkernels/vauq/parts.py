@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.errors import InputError
+from uqkernels.json_leaves import find_leaves
 from uqkernels.text import REASONING, align, words
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.json_leaves import find_leaves
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Parts:
         """
         opening, closing = self._reasoning
         _, closed, rest = self.text.rpartition(closing)
-        if opening in rest or (not closed and (thinking or getattr(self._answer, "thinking", False))):
+        if opening in rest or (not closed and (thinking or self._answer.thinking)):
             raise InputError("the answer was cut off during its reasoning")
         if not rest.strip():
             raise InputError("the answer has no text after its reasoning" if closed else "the answer has no text")

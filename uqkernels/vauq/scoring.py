@@ -1,7 +1,9 @@
 """From a trace to scored answers: pick each core, replay once, and apply any calibration."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, entropy_features
+from uqkernels.vauq.claiming import ClaimSettings, Texts, with_claims
 from uqkernels.vauq.config import VAUQConfig, resolve
 
 
@@ -50,13 +53,14 @@ def risks(calibration: Calibration, trace: Trace, answers: list[Answer]) -> list
     return (features @ features.new_tensor(calibration.weights) + calibration.bias).sigmoid().tolist()
 
 
-def score_trace(trace: Trace, config: VAUQConfig) -> list[Answer]:
-    """VAUQ for each answer of `trace`. No setting of `config` may be None."""
+def score_trace(trace: Trace, config: VAUQConfig, texts: Texts | None = None) -> list[Answer]:
+    """VAUQ for each answer of `trace`, and in the same pass any claims of `texts`. No setting may be None."""
     assert config.layers is not None and config.mask_ratio is not None and config.alpha is not None
     prompt, exact = trace.prompt, config.replay == "exact"
     mass = layer_mass(trace, config.layers, exact)
     core = ops.topk_mask(mass, prompt.is_image, config.mask_ratio)
-    per_token = (trace.entropy, trace.logprob, *trace.masked(core, exact))
+    replayed = trace.replay(core, exact) if texts is None else trace.replay(core, exact, texts.segments, texts.options)
+    per_token = (trace.entropy, trace.logprob, replayed.entropy, replayed.logprob)
     columns = [x.tolist() for x in per_token]
     mass, core, is_image, present = (x.cpu() for x in (mass, core, prompt.is_image, prompt.present))
 
@@ -81,7 +85,7 @@ def score_trace(trace: Trace, config: VAUQConfig) -> list[Answer]:
                 truncated=trace.truncated[row],
             )
         )
-    return answers
+    return answers if texts is None else texts.complete(answers, replayed.extra)
 
 
 def _calibrated_config(anatomy: Anatomy, config: VAUQConfig | None, calibration: Calibration) -> VAUQConfig:
@@ -108,21 +112,37 @@ class ScoringPlan:
     config: VAUQConfig  # with nothing left at None
     spec: CaptureSpec
     calibration: Calibration | None = None
+    processor: Any = None  # with one, each answer gets its text
+    claims: ClaimSettings | None = None
 
     @classmethod
     def make(
-        cls, anatomy: Anatomy, config: VAUQConfig | None = None, calibration: Calibration | None = None
+        cls,
+        anatomy: Anatomy,
+        config: VAUQConfig | None = None,
+        calibration: Calibration | None = None,
+        processor: Any = None,
+        claims: bool = False,
     ) -> "ScoringPlan":
+        if processor is not None and not hasattr(getattr(processor, "tokenizer", processor), "decode"):
+            raise InputError(f"processor must be the model's processor, not {type(processor).__name__}")
+        if claims and processor is None:
+            raise InputError("claims=True needs processor=, to turn the answer's tokens into words")
         if calibration is not None:
             config = _calibrated_config(anatomy, config, calibration)
         config, layers = resolve(anatomy, config)
         probes = calibration is not None and calibration.state_layer is not None
         spec = CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)
-        return cls(config, spec, calibration)
+        if not claims:
+            return cls(config, spec, calibration, processor)
+        return cls(config, with_claims(spec, anatomy), calibration, processor, ClaimSettings())
 
-    def score(self, trace: Trace) -> list[Answer]:
-        """`trace` must have recorded what `spec` asks for, or everything in detail."""
-        answers = score_trace(trace, self.config)
+    def score(self, trace: Trace, claims: Sequence[bool] | None = None) -> list[Answer]:
+        """`trace` must have recorded what `spec` asks for, or more. `claims` can turn them off for some answers."""
+        wanted = [self.claims if on else None for on in claims or [True] * len(trace.token_ids)]
+        answers = score_trace(
+            trace, self.config, None if self.processor is None else Texts(trace, self.processor, wanted)
+        )
         if self.calibration is None:
             return answers
         return [replace(a, risk=risk) for a, risk in zip(answers, risks(self.calibration, trace, answers), strict=True)]

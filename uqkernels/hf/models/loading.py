@@ -30,6 +30,12 @@ def end_tokens(model: Any) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
+def control_tokens(tokenizer: Any) -> re.Pattern[str]:
+    """Matches the special tokens, which must not come from a user's or a model's text."""
+    tokens = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     """`resolution` is "native", a longest side in pixels, or None: one tile for SmolVLM, otherwise native."""
@@ -65,8 +71,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _control_token(self) -> re.Pattern[str]:
-        tokens = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        return control_tokens(self.tokenizer)
 
     def _message(self, role: str, parts: Sequence[str | Image.Image]) -> dict[str, Any]:
         # Joined, as the template will join them.

@@ -1,0 +1,161 @@
+"""Each signal against the stock model, asked in the ordinary way."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+import uqkernels as uq
+from tests import tiny
+from tests.vauq.checks import CACHED, CONFIG, assert_same
+from uqkernels.claims import questions, signals
+from uqkernels.hf.definition import with_answer
+from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.images import drawn_shapes
+
+pytestmark = pytest.mark.smoke
+TEXT = ' A cat sees 2 owls by a sign that says "GO". The cat'
+LAYERS, HALF = [1, 2, 3], 2
+
+
+@pytest.fixture(scope="module")
+def processor(tmp_path_factory):
+    return hf.AutoProcessor.from_pretrained(tiny.save_llava(tmp_path_factory.mktemp("llava")))
+
+
+def prompts(processor, *asked):
+    return LoadedModel(tiny.build(), processor).prompts([[drawn_shapes()]] * len(asked), asked)
+
+
+def encode(processor, text):
+    return processor.tokenizer(text, add_special_tokens=False).input_ids
+
+
+def saying(answers, prompt_length):
+    """Options that make `generate` say these answers."""
+
+    def force(ids, scores):
+        step = ids.shape[1] - prompt_length
+        tokens = torch.tensor([[own[step] if step < len(own) else tiny.END] for own in answers])
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0.0)
+
+    return {"logits_processor": [force], "max_new_tokens": max(map(len, answers))}
+
+
+def answer_with(way, model, inputs, answers, processor, config=CACHED):
+    if way == "given":
+        return uq.score(model, inputs, answers, config, processor=processor, claims=True)
+    options = saying(answers, inputs["input_ids"].shape[1])
+    return uq.generate(model, inputs, config, processor=processor, claims=True, **options)
+
+
+@torch.no_grad()
+def stock_logprobs(processor, question, reply):
+    stock = tiny.build(attention="eager")
+    return stock(**with_answer(stock, prompts(processor, question), reply)).logits[0, -len(reply) - 1 :].log_softmax(-1)
+
+
+@torch.no_grad()
+def assert_own_signals(answer, stock, inputs):
+    output = stock(**with_answer(stock, inputs, answer.token_ids), output_attentions=True, output_hidden_states=True)
+    length, image = inputs["input_ids"].shape[1], (inputs["input_ids"][0] == tiny.IMAGE).nonzero()[:, 0]
+    weights = [x for x in output.attentions if x is not None]
+    weights = weights if len(weights) == 2 else [weights[layer] for layer in LAYERS]  # a hybrid has layers 1 and 3
+    for claim in answer.claims[:-1]:
+        rows = [length + token for token in claim.tokens[-1 if claim.kind == "object" else 0 :]]
+        mass = torch.stack([x[0][:, rows][..., image].mean(1) for x in weights])
+        states = output.hidden_states[HALF][0]
+        assert claim.signals["attention"] == pytest.approx(mass.sum(-1).mean().clamp(min=1e-6).log().item(), abs=1e-3)
+        assert claim.image_attention == pytest.approx(signals.where_it_looks(mass[None])[0].tolist(), abs=1e-4)
+        cosines = F.cosine_similarity(states[rows[-1]], states[image])
+        assert claim.signals["lens"] == pytest.approx((cosines.max() - cosines.median()).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("config", [CONFIG, CACHED], ids=["exact", "cached"])
+@pytest.mark.parametrize("way", ["generated", "given"])
+def test_signals_of_a_description(processor, way, config):
+    model, ids = tiny.build(), encode(processor, TEXT)
+    inputs = prompts(processor, "Say more.", "Describe it at some length.")
+    answer, _ = answer_with(way, model, inputs, [ids, ids[:20]], processor, config)
+    assert answer.text == TEXT.strip()
+    assert [claim.text for claim in answer.claims] == ["cat", "2", "owls", "sign", "GO", "cat"]
+    assert all(answer.text[claim.start : claim.stop] == claim.text and 0 < claim.doubt < 1 for claim in answer.claims)
+    assert answer.doubt == max(claim.doubt for claim in answer.claims)
+    assert answer.claims[-1].signals == answer.claims[0].signals
+
+    alone = prompts(processor, "Say more.")
+    assert_same(answer, uq.score(model, alone, [ids], config)[0])  # the claims' segments change no other score
+    assert_own_signals(answer, tiny.build(attention="eager"), alone)
+    for claim in answer.claims:
+        assert ("check" in claim.signals) == (claim.kind == "object")
+    for claim, name in zip(answer.claims[::2], ("cat", "owl"), strict=False):
+        logp = stock_logprobs(processor, questions.check(name), encode(processor, " "))[-1]
+        odds = logp[encode(processor, "Yy")].logsumexp(0) - logp[encode(processor, "Nn")].logsumexp(0)
+        assert claim.signals["check"] == pytest.approx(odds.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("way", ["generated", "given"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava_next", "qwen3_5"])
+def test_own_rows_in_other_families(family, way):
+    """With a bare tokenizer there is no template, and so no check."""
+    tokenizer, inputs = tiny.tokenizer(), tiny.batch(family)
+    ids = tokenizer(TEXT).input_ids
+    (answer,) = answer_with(way, tiny.build(family), inputs, [ids], tokenizer, CONFIG)
+    assert not any("check" in claim.signals for claim in answer.claims)
+    assert_own_signals(answer, tiny.build(family, "eager"), inputs)
+
+
+@pytest.mark.parametrize("way", ["generated", "given"])
+def test_a_short_answer_is_asked_for_again(processor, way):
+    question, ids = "How many cats are there? Use digits.", encode(processor, " 12.")
+    (answer,) = answer_with(way, tiny.build(), prompts(processor, question), [ids], processor)
+    ((claim,), reply) = answer.claims, encode(processor, " 12")
+    means = [
+        stock_logprobs(processor, again.question, reply)[range(3), reply].mean().item()
+        for again in questions.reworded(question, "12")
+    ]
+    probability = math.exp(sum(means) / len(means))
+    assert (claim.kind, claim.text, answer.doubt) == ("answer", "12", claim.doubt)
+    assert claim.signals["reask"] == pytest.approx(math.log((1 - probability) / probability), abs=1e-3)
+
+
+def test_vauq_and_every_claim_take_one_pass(processor):
+    model, inputs, passes = tiny.build(), prompts(processor, "Say more.", "How many?"), []
+    answers = [encode(processor, TEXT), encode(processor, " 2.")]
+    with uq.observe(model, CACHED, processor=processor, claims=True) as run:
+        output = model.generate(**inputs, **saying(answers, inputs["input_ids"].shape[1]))
+    model.get_decoder().register_forward_hook(lambda *_: passes.append(1))
+    described, counted = run.answers(output)
+    assert passes == [1] and "check" in described.claims[0].signals and "reask" in counted.claims[0].signals
+
+
+def test_one_bad_digit_is_not_averaged_away():
+    sure, bad = [-0.001] * 30, [-2.0]
+    short, long = (signals.TokenValues(x, x, x, x) for x in (bad, sure + bad))
+    assert signals.from_tokens(long, range(31))["surprise"] >= signals.from_tokens(short, [0])["surprise"] > 1
+
+
+def test_a_prompt_with_no_image_and_an_answer_with_no_claim(processor):
+    inputs = LoadedModel(tiny.build(), processor).prompts([[], []], ["Hello.", "Hello there."])
+    answers = [encode(processor, TEXT), encode(processor, " It is all very calm here.")]
+    first, second = answer_with("given", tiny.build(), inputs, answers, processor)
+    assert len(first.claims) == 6 and not any({"check", "lens"} & claim.signals.keys() for claim in first.claims)
+    assert second.claims == [] and 0 < second.doubt < 1
+
+
+def test_what_an_answer_shows(processor):
+    model, inputs, ids = tiny.build(), prompts(processor, "Say more."), encode(processor, TEXT * 4)
+    (plain,) = uq.score(model, inputs, [ids])
+    (worded,) = uq.score(model, inputs, [ids], processor=processor)
+    (full,) = uq.score(model, inputs, [ids], processor=processor, claims=True)
+    assert (plain.text, worded.claims, worded.doubt) == (None, None, None) and replace(worded, text=None) == plain
+    assert full.to_json().keys() - plain.to_json().keys() == {"text", "doubt", "claims", "doubt_weights"}
+    assert full.to_json()["claims"][0]["text"] == "cat" and full.doubt_weights == "default"
+    assert all(len(repr(answer)) < 240 for answer in (plain, worded, full))
+    with pytest.raises(uq.InputError, match="needs processor="):
+        uq.score(model, inputs, [ids], claims=True)
+    with pytest.raises(uq.InputError, match="not str"):
+        uq.score(model, inputs, [ids], processor="llava")

@@ -1,0 +1,61 @@
+"""From a claim's signals to its doubt: a logistic function, with one set of weights for each kind of claim."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from uqkernels.claims.claim import Claim
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`doubt` is the logistic function of `bias` plus the weighted signals. It is doubtful from `threshold` on."""
+
+    weights: Mapping[str, float]
+    bias: float
+    threshold: float = 0.5
+
+    def fits(self, signals: Mapping[str, float]) -> bool:
+        return self.weights.keys() <= signals.keys()
+
+    def doubt(self, signals: Mapping[str, float]) -> float:
+        odds = self.bias + sum(weight * signals[name] for name, weight in self.weights.items())
+        return 0.5 + 0.5 * math.tanh(odds / 2)
+
+
+@dataclass(frozen=True)
+class DoubtWeights:
+    """For each kind of claim, rules in order of preference. The first whose signals are all there applies."""
+
+    name: str
+    rules: Mapping[str, Sequence[Rule]]
+
+    def judge(self, claim: Claim) -> Claim:
+        """`claim` with its doubt."""
+        rule = next(rule for rule in self.rules[claim.kind] if rule.fits(claim.signals))
+        doubt = rule.doubt(claim.signals)
+        return replace(claim, doubt=doubt, doubtful=doubt >= rule.threshold)
+
+
+def overall(claims: Sequence[Claim], token_logprob: Sequence[float]) -> float:
+    """An answer is as doubtful as its most doubtful claim. With none, it is one less its tokens' mean probability."""
+    return max((claim.doubt for claim in claims), default=1 - math.exp(sum(token_logprob) / len(token_logprob)))
+
+
+_FROM_TOKENS = Rule({"surprise": 1.0}, 0.0)
+_UNCHECKED = Rule({"image_information": -0.8, "attention": -1.0, "lens": -6.0}, -2.5)
+DEFAULT = DoubtWeights(
+    "default",
+    {
+        "object": (
+            Rule({"check": -0.3, "image_information": -0.8, "attention": -0.7, "lens": -6.0}, -1.0),
+            _UNCHECKED,
+            _FROM_TOKENS,
+        ),
+        "word": (_UNCHECKED, _FROM_TOKENS),
+        "answer": (Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
+        "number": (_FROM_TOKENS,),
+        "quote": (_FROM_TOKENS,),
+        "field": (_FROM_TOKENS,),
+    },
+)

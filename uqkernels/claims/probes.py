@@ -1,0 +1,166 @@
+"""The segments that test an answer's claims, and the signals that come back from them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from uqkernels.claims import questions, signals
+from uqkernels.claims.claim import Claim
+from uqkernels.claims.mentions import Mention, is_english
+from uqkernels.errors import UnsupportedError
+from uqkernels.passes import planning
+from uqkernels.passes.planning import PromptLayout
+from uqkernels.passes.segments import PassOptions, Reading, Segment
+from uqkernels.text import Aligned
+
+
+class Template(Protocol):
+    """Writes another question about the cached image in a model's tokens: see `hf/models/template.py`."""
+
+    def ask(self, question: str) -> list[int]: ...
+
+    def reply(self, text: str) -> list[int]: ...
+
+    @property
+    def yes_and_no(self) -> tuple[list[int], list[int], list[int]]: ...
+
+    def question_in(self, after_image: Sequence[int]) -> str | None: ...
+
+
+def pass_options(attention_layers: Sequence[int], depth: int) -> PassOptions:
+    """Attention from a third to five sixths of the way through the decoder, and states from half way."""
+    middle = tuple(layer for layer in attention_layers if depth // 3 <= layer < 5 * depth / 6)
+    return PassOptions(middle or tuple(attention_layers), mass_by_head=True, state_layers=(max(depth // 2, 1),))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An answer whose claims are to be tested. `cached` says that the cache holds its tokens after the prompt's."""
+
+    prompt: PromptLayout
+    prompt_ids: Sequence[int]
+    token_ids: Sequence[int]
+    aligned: Aligned
+    mentions: Sequence[Mention]
+    cached: bool
+
+
+def check_segment(prompt: PromptLayout, template: Template, question: str) -> Segment:
+    """Asks a yes-or-no `question` about the cached image. It sees neither the user's question nor the answer."""
+    lead, yes, no = template.yes_and_no
+    return replace(
+        planning.branch(prompt, prompt.image_end, template.ask(question) + lead, yes[:1]), candidates=[*yes, *no]
+    )
+
+
+def check_odds(template: Template, reading: Reading) -> Tensor:
+    """The log-odds of yes over no."""
+    count = len(template.yes_and_no[1])
+    return reading.candidate_logprob[:count].logsumexp(0) - reading.candidate_logprob[count:].logsumexp(0)
+
+
+class Probes:
+    """Run `segments` in any pass that has `pass_options`, and give their readings to `claims`.
+
+    An object that is named again has the signals of its first mention: the later ones copy it from the text, and
+    say nothing about the image.
+    """
+
+    def __init__(self, subject: Subject, template: Template | None) -> None:
+        self._subject, self._template, prompt = subject, template, subject.prompt
+        first: dict[tuple[str, str], Mention] = {}
+        self._source = [
+            first.setdefault((own.kind, own.name), own) if own.kind in ("object", "word") else own
+            for own in subject.mentions
+        ]
+        self._tokens = {own: subject.aligned.tokens(own.start, own.stop) for own in subject.mentions}
+        self._distinct = list(dict.fromkeys(self._source))
+        self._own_rows = self._read_own_rows() if prompt.image_end else []
+        self._asked: list[tuple[Mention, Segment]] = []
+        # A recurrent model would have to compute the whole prompt again for each question.
+        if template is not None and prompt.image_end and not prompt.recurrent:
+            self._asked = [(own, segment) for own in self._distinct for segment in self._questions(own, template)]
+        self.segments = [*self._own_rows, *(segment for _, segment in self._asked)]
+
+    def _read_own_rows(self) -> list[Segment]:
+        """Of a name, the last token's row, which has read all of it. Of text that is read from the image, every row."""
+        subject = self._subject
+        spans = []
+        for own in self._distinct:
+            tokens = self._tokens[own]
+            spans.append(range(tokens[-1 if own.kind in ("object", "word") else 0], tokens[-1] + 1))
+        if subject.cached and not subject.prompt.recurrent:
+            resumed = (planning.resume(subject.prompt, subject.token_ids, span) for span in spans)
+            return [replace(own, mass_rows=[range(len(own))], state_rows=[len(own) - 1]) for own in resumed]
+        if not spans:
+            return []
+        whole = planning.read(subject.prompt, subject.token_ids[: max(span.stop for span in spans)])
+        rows = [range(len(whole.recomputed) + span.start, len(whole.recomputed) + span.stop) for span in spans]
+        return [replace(whole, predicting=range(0), targets=(), mass_rows=rows, state_rows=[own[-1] for own in rows])]
+
+    def _questions(self, mention: Mention, template: Template) -> list[Segment]:
+        subject, prompt = self._subject, self._subject.prompt
+        if mention.kind == "object":
+            return [check_segment(prompt, template, questions.check(mention.name))]
+        question = template.question_in(subject.prompt_ids[prompt.image_end :]) if mention.kind == "answer" else None
+        if question is None or not is_english(question):
+            return []
+        return [
+            planning.branch(prompt, prompt.image_end, template.ask(again.question), template.reply(again.answer))
+            for again in questions.reworded(question, subject.aligned.text[mention.start : mention.stop])
+        ]
+
+    def claims(
+        self, readings: Sequence[Reading], values: signals.TokenValues, is_image: Tensor, prompt_states: Tensor
+    ) -> list[Claim]:
+        """The claims with their signals, and no doubt yet. `is_image` is [P], and `prompt_states` [P, hidden]."""
+        found = {own: signals.from_tokens(values, self._tokens[own]) for own in self._distinct}
+        heat = self._add_own_signals(found, readings[: len(self._own_rows)], is_image, prompt_states)
+        self._add_asked_signals(found, readings[len(self._own_rows) :])
+        if not all(math.isfinite(value) for own in found.values() for value in own.values()):
+            raise UnsupportedError("the model gave NaN or infinity for a claim; float16 may have overflowed")
+        text = self._subject.aligned.text
+        return [
+            Claim(
+                text[own.start : own.stop], own.start, own.stop, math.nan, False, own.kind, own.name,
+                dict(found[source]), self._tokens[own], heat.get(source, []),
+            )
+            for own, source in zip(self._subject.mentions, self._source, strict=True)
+        ]  # fmt: skip
+
+    def _add_own_signals(
+        self,
+        found: dict[Mention, dict[str, float]],
+        readings: Sequence[Reading],
+        is_image: Tensor,
+        prompt_states: Tensor,
+    ) -> dict[Mention, list[float]]:
+        """Adds the attention and the lens. Returns each claim's heat map."""
+        if not readings:
+            return {}
+        columns = is_image.nonzero()[:, 0]
+        mass = torch.cat([reading.mass[..., columns] for reading in readings])
+        mass /= mass.new_tensor([len(rows) for own in self._own_rows for rows in own.mass_rows])[:, None, None, None]
+        states = torch.cat([reading.states[:, 0] for reading in readings])
+        measured = torch.stack([signals.attention(mass), signals.lens(states, prompt_states[columns])], dim=1)
+        for own, (attention, lens) in zip(self._distinct, measured.tolist(), strict=True):
+            found[own].update(attention=attention, lens=lens)
+        return dict(zip(self._distinct, signals.where_it_looks(mass).tolist(), strict=True))
+
+    def _add_asked_signals(self, found: dict[Mention, dict[str, float]], readings: Sequence[Reading]) -> None:
+        if not readings or self._template is None:
+            return
+        values = [
+            check_odds(self._template, reading) if segment.candidates else reading.logprob.mean()
+            for (_, segment), reading in zip(self._asked, readings, strict=True)
+        ]
+        by_claim: dict[Mention, list[float]] = {}
+        for (own, _), value in zip(self._asked, torch.stack(values).tolist(), strict=True):
+            by_claim.setdefault(own, []).append(value)
+        for own, given in by_claim.items():
+            mean = sum(given) / len(given)
+            found[own].update({"check": mean} if own.kind == "object" else {"reask": signals.odds_against(mean)})
