@@ -1,4 +1,4 @@
-"""The CPU kernels against their targets. Writes `results/cpu_kernels.json`; a miss is recorded, not raised."""
+"""The CPU kernels against their targets. The figures go to `results/`, and a miss is recorded, not raised."""
 
 import ctypes
 import re
@@ -21,11 +21,12 @@ from bench.cpu_kernels import (
     sdpa_forms,
     timed,
 )
+from bench.packings import PACKINGS, PackedCall
 from uqkernels import ops
 
 
-def save(case, row, target, **more):
-    record("cpu_kernels", case, **row, target_speedup=target, met=row["speedup"] >= target, **more)
+def save(case, row, target, file="cpu_kernels", **more):
+    record(file, case, **row, target_speedup=target, met=row["speedup"] >= target, **more)
 
 
 def assert_stats(stats, logits, targets):
@@ -109,6 +110,19 @@ def test_decode_with_hidden_keys(race, batch):
     reading = {name: seconds.pop(name) for name in ("visible", "all")}
     case = f"decode with 60% of the keys hidden, cold cache, batch {batch}"
     save(case, compare(seconds), 1.5, gather_seconds=reading, gather_speedup=reading["all"] / reading["visible"])
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 128), (9, 3, 64)], ids="{0[0]} heads over {0[1]} of {0[2]}".format)
+@pytest.mark.parametrize("name", PACKINGS)
+def test_packed_attention(race, name, shape):
+    torch.manual_seed(0)
+    call = PackedCall(PACKINGS[name], shape, torch.randn)
+    torch.testing.assert_close(call.results("cpu"), call.results("reference"))
+    forms = {"ours": lambda: call.packed("cpu"), **call.baselines("cpu")}
+    calls = max(1, 100 // sum(call.packing.lengths))
+    seconds = race({label: timed(form, calls) for label, form in forms.items()}, rounds=11)
+    case = "{}, {} heads over {} of {}".format(name, *shape)
+    save(case, compare(seconds), 1, file="cpu_packed_attention")
 
 
 def vectorised_rerank(confidence, span_ids, threshold, reduce):

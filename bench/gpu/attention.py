@@ -1,4 +1,8 @@
-"""Attention with mass beside the fastest form of SDPA without it, in CUDA graphs and with a cold cache."""
+"""The attention ops, timed in CUDA graphs.
+
+`attention` with mass is compared with the fastest form of SDPA without it, on a cold cache. `packed_attention` is
+compared with two calls of `attention` and a merge, on a warm one.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +15,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.gpu.rig import Measurements, Rig, Timer, check
+from bench.packings import PACKINGS, PackedCall, Packing
 from uqkernels import ops
 
 # Heads, key heads, keys and head size.
 MODELS = {"LLaVA-1.5-7B": (32, 32, 637, 128), "Qwen2.5-VL-7B": (28, 4, 1400, 128), "SmolVLM": (9, 3, 1100, 64)}
 _TOY = {"toy": (2, 1, 70, 16)}
+_TOY_PACKINGS = {"toy": Packing((5, 2, 2), 20, hidden=0.6, shared=True, with_mass=2)}
 _SDPA = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 _DECODE_TARGET = 1.05
 
@@ -127,6 +133,17 @@ def _prefill(rig: Rig, shape: Shape, rows: int) -> dict[str, Any]:
     return {**_against_sdpa(times, "triton"), "relative_error": error}
 
 
+def _packed(rig: Rig, shape: Shape, packing: Packing) -> dict[str, Any]:
+    call = PackedCall(packing, (shape[0], shape[1], shape[3]), rig.randn)
+    error = check(call.results("triton"), call.results("reference"), 1e-2)
+    forms = {"ours": partial(call.packed, "triton"), **call.baselines("triton")}
+    times = rig.race({name: rig.graphed(form) for name, form in forms.items()})
+    best = min((name for name in times if name != "ours"), key=times.__getitem__)
+    ratio = times["ours"] / times[best]
+    verdict = {"target": 1.0, "met": rig.verdict(ratio <= 1)}
+    return {"seconds": times, "baseline": best, "time_over_baseline": ratio, **verdict, "relative_error": error}
+
+
 def measurements(rig: Rig) -> Measurements:
     models = rig.pick(MODELS, _TOY)
     for name, shape in models.items():
@@ -137,3 +154,5 @@ def measurements(rig: Rig) -> Measurements:
         yield f"replay of {rows} rows, {name}", partial(_replay, rig, shape, rows)
     rows = rig.pick(4096, 64)
     yield f"prefill of {rows} rows, {name}", partial(_prefill, rig, shape, rows)
+    for label, packing in rig.pick(PACKINGS, _TOY_PACKINGS).items():
+        yield f"packed, {label}, {name}", partial(_packed, rig, shape, packing)

@@ -5,7 +5,7 @@ python -m bench.gpu.compiled [--arch 80] [CASE ...]
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -49,6 +49,37 @@ def _attention(
     backend.attention(q, k, v, AttentionOptions(size**-0.5, causal, **options))
 
 
+def _packed(
+    backend: ModuleType,
+    lengths: Sequence[int],
+    heads: tuple[int, int] = (32, 32),
+    keys: int = 637,
+    size: int = 128,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    spans: int | None = None,
+    page: int = 0,
+    everything: bool = False,
+) -> None:
+    """Segments of these `lengths` with hidden keys. With `spans` 0 the mass has a line for each segment."""
+    from uqkernels.ops._options import PackedOptions
+
+    rows, segments, indices = sum(lengths), len(lengths), partial(_empty, dtype=torch.int32)
+    q, k, v = _empty(rows, heads[0] + 2 * heads[1], size, dtype=dtype).split([heads[0], heads[1], heads[1]], 1)
+    k_cache = v_cache = _empty(1, heads[1], keys, size, dtype=dtype)
+    options: dict[str, Any] = {"max_rows": max(lengths), "key_mask": _empty(segments, keys, dtype=torch.bool)}
+    if page:
+        k_cache, v_cache = _empty(keys // page, page, heads[1], 2 * size, dtype=dtype).split(size, -1)
+        options["block_table"] = indices(1, keys // page)
+    if spans is not None:
+        options.update(mass=_empty(spans or segments, keys), mass_rows=indices(spans, 2) if spans else None)
+    if everything:
+        options.update(row_mask=_empty(rows, dtype=torch.bool), positions=indices(rows))
+        options.update(window=512, softcap=50.0, sinks=_empty(heads[0]))
+    where = indices(segments + 1), indices(segments), indices(segments)
+    backend.packed_attention(q, k, v, k_cache, v_cache, PackedOptions(size**-0.5, *where, **options))
+
+
 def _token_stats(backend: ModuleType, rows: int, vocabulary: int, dtype: torch.dtype = torch.bfloat16) -> None:
     backend.token_stats(_empty(rows, vocabulary, dtype=dtype), _empty(rows, dtype=torch.int64))
 
@@ -72,17 +103,20 @@ def _growing(backend: ModuleType) -> None:
     """A cache that grows token by token, across multiples of 16 and every change in the number of splits."""
     for keys in (*range(1, 70), 127, 128, 1023, 1024, 1025, 8192):
         _attention(backend, keys=keys, mass=True)
+        _packed(backend, [1], keys=keys, spans=0)
         _topk(backend, keys)
         _rerank(backend, "min", keys)
 
 
 def _corners(backend: ModuleType) -> None:
     """The compile-time branches that the other cases miss. Triton also makes a constant of any size that is 1."""
-    from uqkernels.ops._options import AttentionOptions
+    from uqkernels.ops._options import AttentionOptions, PackedOptions
 
     one, rows = _empty(1, 1, 1, 1, dtype=torch.float16), _empty(1, 2, 40, 12, dtype=torch.bfloat16)
     backend.attention(one, one, one, AttentionOptions(1.0, mass=_empty(1, 1, 1), window=2**31))
     backend.attention(rows, rows, rows, AttentionOptions(1.0, mass=_empty(1, 2, 40), window=9))
+    index = [_empty(n, dtype=torch.int32) for n in (2, 1, 1)]
+    backend.packed_attention(*[one[0]] * 3, one, one, PackedOptions(1.0, *index, mass=_empty(1, 1, 1), window=2**31))
     backend.token_stats(_empty(9, 2).T, None)
     backend.linear_token_stats(one[0, 0], one[0, 0], None, None, None)
     backend.topk_mask(rows[0, 0].T, _empty(12, 40, dtype=torch.bool), 1.0)
@@ -90,6 +124,8 @@ def _corners(backend: ModuleType) -> None:
 
 
 QWEN, SMOL = (28, 4), (9, 3)
+# The rows of each segment: eight replays, and a replay with twenty claims to check and twenty short continuations.
+EIGHT, CLAIMS = (26, 40, 55, 70, 90, 110, 130, 150), (110, *[13] * 20, *[2] * 20)
 F16, F32 = torch.float16, torch.float32
 
 # At batch 1 and in bfloat16 unless the name says otherwise. LLaVA-1.5-7B's shape is the default.
@@ -113,6 +149,14 @@ CASES: dict[str, Callable[[ModuleType], None]] = {
     "prefill-d256": partial(_attention, heads=(8, 4), rows=4096, keys=4096, size=256, mass=True, masked=True),
     "replay-float32": partial(_attention, rows=56, size=64, dtype=F32, masked=True),
     "prefill-float32-d256": partial(_attention, rows=1024, keys=1024, size=256, dtype=F32, mass=True),
+    "packed-one-row": partial(_packed, lengths=[1], heads=QWEN, keys=1400, spans=0),
+    "packed-replay": partial(_packed, lengths=[56]),
+    "packed-claims-d64": partial(_packed, lengths=CLAIMS, heads=SMOL, keys=200, size=64, dtype=F16, spans=20),
+    "packed-eight": partial(_packed, lengths=EIGHT),
+    "packed-paged": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16),
+    "packed-options": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, everything=True),
+    "packed-everything": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16, spans=8, everything=True),
+    "packed-float32": partial(_packed, lengths=[56], size=64, dtype=F32),
     "stats": partial(_token_stats, rows=1024, vocabulary=151936),
     "stats-one-row": partial(_token_stats, rows=1, vocabulary=151936),
     "stats-odd": partial(_token_stats, rows=32, vocabulary=32001, dtype=F16),

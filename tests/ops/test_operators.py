@@ -7,15 +7,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.ops.attention_cases import inputs, int32, random_mask
 from tests.ops.harness import assert_same_bits, rand, randn
+from tests.ops.packed_cases import packed_inputs
 from uqkernels import ops
 
 
 def operator_arguments(op):
     q, k, v = inputs(1, 1, rows=2, keys=20)
     options = (0.1, True, random_mask(1, 20), int32([18]), torch.zeros(1, 20), *[None] * 6)
+    packed, index = packed_inputs([(2, 0, 18), (1, 1, 5)], 1, keys=20)
     return {
         "attention": (q, k, v, *options),
         "attention_mass": (q, k, rand(1, 2, 2), *options),
+        "packed_attention": (*packed, 0.1, *index.values(), 2, *[None] * 7, torch.zeros(2, 20), None),
         "topk_mask": (randn(2, 20), random_mask(2, 20), 0.5),
         "token_stats": (randn(2, 20), torch.tensor([1, 2])),
         "linear_token_stats": (randn(2, 16), randn(20, 16), torch.tensor([1, 2]), randn(20), 5.0),
@@ -24,7 +27,16 @@ def operator_arguments(op):
 
 
 @pytest.mark.parametrize(
-    "op", ["attention", "attention_mass", "topk_mask", "token_stats", "linear_token_stats", "beam_rerank"]
+    "op",
+    [
+        "attention",
+        "attention_mass",
+        "packed_attention",
+        "topk_mask",
+        "token_stats",
+        "linear_token_stats",
+        "beam_rerank",
+    ],
 )
 def test_opcheck(backend, op):
     arguments = map(backend.place, operator_arguments(op))
@@ -39,10 +51,14 @@ def test_every_op_compiles_into_one_graph(backend):
         ops.attention_mass(q, k, lse, mass, **on)
         core = ops.topk_mask(mass, mass > 0, 0.5, **on)
         masked = ops.attention(q, k, v, key_mask=~core, **on)
+        own = [x[0, :, :2].transpose(0, 1) for x in (q, k, v)]
+        starts = 2 * torch.arange(2, dtype=torch.int32, device=q.device)
+        index = {"row_starts": starts, "sequence": starts[:1], "prefix_len": starts[1:] + 9}
+        packed = ops.packed_attention(*own, k, v, **index, max_rows=2, key_mask=~core, mass=mass, **on)
         entropy = ops.token_stats(out, **on).entropy
         masked_entropy = ops.linear_token_stats(masked, weight, **on).entropy
         beams = ops.beam_rerank(masked_entropy, torch.zeros_like(entropy, dtype=torch.int32), 0.1, **on)
-        return core, entropy, masked_entropy, *beams
+        return core, packed, entropy, masked_entropy, *beams
 
     def run(function):
         mass = backend.place(torch.zeros(1, 20))

@@ -1,8 +1,13 @@
-"""Tensors in, tensors out. `reference.py` defines each op, and `docs/ops.md` lists the arguments.
+"""The fused kernels, as functions from tensors to tensors that know nothing of models.
 
-Every op takes `backend=None | "reference" | "cpu" | "triton"`. None picks the fastest that supports the
-arguments; a named backend runs or raises. Ops accept float32, bfloat16 and float16 in any stride,
-accumulate in float32, never wait for the device, and have no backward.
+    mass = torch.zeros(batch, keys)
+    out = ops.attention(q, k, v, mass=mass)  # also adds up the attention that each key received
+
+Every op takes `backend="reference"`, `"cpu"` or `"triton"`. The default, None, picks the fastest backend that
+supports the arguments, and a named backend either runs or raises `UnsupportedError`. Ops accept float32, bfloat16
+and float16 with any strides, accumulate in float32, never wait for the device, and have no backward pass.
+
+`reference.py` defines each op in plain PyTorch, and `docs/ops.md` has examples.
 """
 
 import math
@@ -30,7 +35,7 @@ __all__ = [
 
 
 class TokenStats(NamedTuple):
-    """float32, one value per row, in nats. `logprob` is None when no targets were given."""
+    """Statistics of each row's softmax, as float32 and in nats. `logprob` is None when no targets were given."""
 
     entropy: Tensor
     logprob: Tensor | None
@@ -38,9 +43,11 @@ class TokenStats(NamedTuple):
 
 
 class Reranked(NamedTuple):
+    """The beam that `beam_rerank` chose for each batch item."""
+
     index: Tensor  # type: ignore[assignment]  # int64 [B]: the first beam that passes, or 0
-    accepted: Tensor  # bool [B]: whether any passed
-    beam_confidence: Tensor  # float32 [B, beams]: the lowest span's, or +inf with no span
+    accepted: Tensor  # bool [B]: whether any beam passed
+    beam_confidence: Tensor  # float32 [B, beams]: the confidence of each beam's weakest span, or +inf
 
 
 def _constant(x: Tensor) -> Tensor:
@@ -82,20 +89,23 @@ def attention(
     block_table: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
-    """Attention with key knockout, which can also add each key's probability to `mass`.
+    """Attention that can hide keys, and can add up the probability that each key receives (its mass).
+
+    A row is one query token, and a slot is one place in the key-value cache.
 
     Args:
         q: [B, H, Q, D].
-        k, v: [B, Hkv, N, D], with H a multiple of Hkv; [pages, page_size, Hkv, D] with `block_table`.
+        k, v: [B, Hkv, N, D], with H a multiple of Hkv, or [pages, page_size, Hkv, D] with `block_table`.
         key_mask: bool [B, N], True where a key is visible. What a hidden key holds has no effect.
-        kv_len: int32 [B], N by default. Later slots are never read.
+        kv_len: int32 [B], how many slots are filled; N by default. Later slots are never read.
         causal: row i sits in slot `kv_len - Q + i` and sees the keys up to it.
         scale: multiplies the scores; `D ** -0.5` by default.
-        mass: float32 [B, N] (summed over heads) or [B, H, N], added to in place.
-        row_weight: [B, Q], each row's weight in `mass`. A row of weight 0 adds nothing, even NaN.
+        mass: float32 [B, N] (summed over heads) or [B, H, N]. Each key's probability, summed over the rows,
+            is added to it in place.
+        row_weight: [B, Q], each row's weight in `mass`. A row of weight 0 adds nothing, even if it holds NaN.
         return_lse: also return the log-sum-exp, float32 [B, H, Q].
         window: a row sees only the keys fewer than this many positions behind its own.
-        positions: int32 [B, N], each slot's position for `window`, where tokens were left out.
+        positions: int32 [B, N], each slot's position for `window`, for a cache from which tokens were left out.
         softcap: scores become `softcap * tanh(score / softcap)`, after `scale`.
         sinks: [H], one more logit per head, which counts in `lse` and never in `mass`.
         block_table: int32 [B, blocks], the pages of each sequence. N is then `blocks * page_size`.
@@ -130,9 +140,10 @@ def attention_mass(
     block_table: Tensor | None = None,
     backend: str | None = None,
 ) -> None:
-    """Add to `mass` what `attention` would, from the `lse` [B, H, Q] of any attention kernel.
+    """Add each key's probability to `mass`, given the log-sum-exp `lse` [B, H, Q] from any attention kernel.
 
-    A row whose `lse` is infinite, of either sign, adds nothing. `lse` already counts the `sinks`.
+    The other arguments and the result are those of `attention`. `lse` must already include the `sinks`. A row
+    whose `lse` is infinite, of either sign, adds nothing.
     """
     check_name(backend)
     options = AttentionOptions(
@@ -207,9 +218,10 @@ def packed_attention(
 
 
 def topk_mask(scores: Tensor, eligible: Tensor, ratio: float, *, backend: str | None = None) -> Tensor:
-    """bool [B, N], True on the `max(1, int(n * ratio))` highest of each row's n eligible scores.
+    """Mark the highest `ratio` of each row's eligible scores. `scores`, `eligible` and the result are [B, N].
 
-    None is chosen when n or `ratio` is 0. A tie goes to the lower index, and NaN ranks last.
+    A row with n eligible scores gets `max(1, int(n * ratio))` marks, or none when n or `ratio` is 0. A tie goes
+    to the lower index, and NaN ranks last.
     """
     check_name(backend)
     return _library.topk_mask(backend, _constant(scores), eligible, ratio)
@@ -232,7 +244,7 @@ def _as_stats(values: tuple[Tensor, ...], shape: torch.Size, targets: Tensor | N
 
 
 def token_stats(logits: Tensor, targets: Tensor | None = None, *, backend: str | None = None) -> TokenStats:
-    """Entropy, the targets' log-probability and the log-sum-exp of `logits` [..., V], from one read.
+    """Compute the entropy, the `targets`' log-probability and the log-sum-exp in one read of `logits` [..., V].
 
     A logit of -inf is a probability of zero. A target outside the vocabulary gives a NaN `logprob`.
     """
@@ -250,7 +262,7 @@ def linear_token_stats(
     softcap: float | None = None,
     backend: str | None = None,
 ) -> TokenStats:
-    """`token_stats` of `hidden` [..., K] @ `weight` [V, K].T + `bias`, without storing the logits."""
+    """Compute the `token_stats` of `hidden` [..., K] @ `weight` [V, K].T + `bias`, without storing the logits."""
     check_name(backend)
     rows, flat_targets = _as_rows("hidden", hidden, targets)
     bias = None if bias is None else _constant(bias)
@@ -269,10 +281,12 @@ def beam_rerank(
 ) -> Reranked:
     """Choose the first beam whose concept spans are all at or above `threshold`, compared in float32.
 
+    A concept span is a run of tokens that names something, such as an object in a caption.
+
     Args:
-        confidence: [B, beams, T], best beam first. NaN inside a span never passes.
-        span_ids: integers [B, beams, T]: -1 outside a concept; a span is a run of one other number.
-        reduce: "min" or "mean", over a span's tokens.
+        confidence: [B, beams, T], for each token, with the best beam first. NaN inside a span never passes.
+        span_ids: integers [B, beams, T]: -1 outside a concept. Each run of another number is one span.
+        reduce: "min" or "mean": how a span's confidence follows from its tokens'.
         valid: bool [B, beams], False on padding beams.
     """
     check_name(backend)

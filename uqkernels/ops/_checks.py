@@ -1,4 +1,4 @@
-"""Shapes, dtypes and devices, checked once for all backends. Nothing here reads a tensor's values."""
+"""Checks the ops' shapes, dtypes and devices, once for all backends. Nothing here reads a tensor's values."""
 
 import math
 
@@ -12,7 +12,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _leading(name: str, x: Tensor, *dims: str) -> None:
-    """The op's first tensor, which sets the sizes and the device for the rest."""
+    """Check the op's first tensor, which sets the sizes and the device for the rest."""
     if x.dim() != len(dims):
         raise InputError(f"{name} must be [{', '.join(dims)}], not {list(x.shape)}")
     if x.dtype not in _FLOATS:

@@ -1,7 +1,7 @@
-"""Which backend runs a call.
+"""Chooses the backend that runs a call.
 
-A backend is a module with one function per op, shaped like those in `reference.py`, and
-`unsupported(op, *args)`, which takes that function's arguments and returns why it cannot run them, or None.
+A backend is a module with one function for each op, with the signatures in `reference.py`. It also has
+`unsupported(op, *args)`, which returns the reason why it cannot run those arguments, or None if it can.
 """
 
 import functools
@@ -14,7 +14,7 @@ from uqkernels.errors import InputError, UnsupportedError
 
 NAMES = ("reference", "cpu", "triton")
 
-# Fastest first. "flash" stands for other people's kernels, which only `backend=None` may pick.
+# Fastest first. "flash" stands for flash-attn's and PyTorch's kernels, which only `backend=None` may pick.
 _PREFERENCE = {"cpu": ("cpu", "reference"), "cuda": ("flash", "triton", "reference")}
 
 

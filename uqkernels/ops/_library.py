@@ -1,8 +1,8 @@
-"""The ops as `torch.ops.uqkernels.*`, so that `torch.compile` and CUDA graphs see one opaque call each.
+"""Registers the ops as `torch.ops.uqkernels.*`, so that `torch.compile` and CUDA graphs see one opaque call each.
 
 The arguments are checked here, behind the operator, so that no route reaches a kernel unchecked.
-`Library.impl` is used because `torch.library.custom_op` costs several times as much a call. Even so the
-trip into C++ and back costs as much as a short decode kernel, and a plain eager call skips it.
+`Library.impl` is used because `torch.library.custom_op` costs several times as much a call. Even so,
+PyTorch's dispatcher costs as much as a short decode kernel, so an eager call that nothing is tracing skips it.
 """
 
 from collections.abc import Callable
@@ -90,9 +90,9 @@ def _rerank_outputs(backend: str | None, confidence: Tensor, *_: Any) -> tuple[T
 
 @_operator(f"(str? backend, Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)", _attention_outputs)
 def attention(backend: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """`out` [B, H, Q, D] lies in memory as [B, Q, H, D], the order that the output projection reads.
+    """Returns `out` [B, H, Q, D] laid out in memory as [B, Q, H, D], the order that the output projection reads.
 
-    A backend saves a copy here by laying it out so.
+    A backend's result is copied only if it has another layout.
     """
     options = AttentionOptions(*rest)
     _checks.attention(q, k, v, options)

@@ -1,4 +1,4 @@
-"""What every backend's `attention` and `attention_mass` receive beside the tensors themselves."""
+"""The keyword arguments of the attention ops, in the form in which every backend receives them."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,10 @@ from torch import Tensor
 
 
 class AttentionOptions(NamedTuple):
-    """Checked for shape, dtype and device; the strides and the values inside the tensors are arbitrary.
+    """The keyword arguments of `ops.attention` and `ops.attention_mass`.
 
-    N is the number of logical key slots: `k.shape[2]`, or `blocks * page_size` with a block table.
+    Shapes, dtypes and devices have been checked. Strides and the values inside the tensors have not. N is the
+    number of slots in a sequence: `k.shape[2]`, or `blocks * page_size` with a block table.
     """
 
     scale: float
@@ -47,7 +48,7 @@ class PackedOptions(NamedTuple):
 
 
 def key_shape(k: Tensor, block_table: Tensor | None) -> tuple[int, int]:
-    """(Hkv, N) of a plain or a paged cache."""
+    """The number of key heads and of slots in a sequence, for a dense or a paged cache."""
     if block_table is None:
         return k.shape[1], k.shape[2]
     return k.shape[2], block_table.shape[1] * k.shape[1]

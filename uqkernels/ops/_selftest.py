@@ -1,4 +1,4 @@
-"""A quick comparison of a backend with the reference, on this machine."""
+"""The self-test behind `uqkernels doctor`: it compares a backend with the reference on small inputs."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -35,12 +35,24 @@ def _cases(device: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[str
         ops.attention_mass(q, k, lse, mass, backend=backend)
         return (mass,)
 
+    def packed_attention(own: tuple[Tensor, ...], backend: str) -> tuple[Tensor, ...]:
+        """Three segments of 1, 40 and 5 rows, of which the last two share a cached sequence."""
+        indices = ([0, 1, 41, 46], [0, 1, 1], [150, 90, 120])
+        starts, sequence, prefix = (torch.tensor(x, dtype=torch.int32, device=device) for x in indices)
+        mass = torch.zeros(3, 150, device=device)
+        out, lse = ops.packed_attention(
+            own[0], own[1], own[2], k, v, row_starts=starts, sequence=sequence, prefix_len=prefix,
+            key_mask=visible[sequence], mass=mass, return_lse=True, backend=backend,
+        )  # fmt: skip
+        return out, lse, mass
+
     logits, targets = random(3, 32001) * 4, torch.tensor([0, 7, 32000], device=device)
     hidden, weight, scores = random(3, 64), random(1001, 64) / 2, random(2, 150)
     confidence, spans = random(2, 5, 12), (torch.arange(12, device=device) // 3 - 1).expand(2, 5, 12)
     yield "attention (decode)", functools.partial(attention, random(2, 6, 1, 64))
     yield "attention (many rows)", functools.partial(attention, random(2, 6, 70, 64))
     yield "attention_mass", functools.partial(attention_mass, random(2, 6, 9, 64))
+    yield "packed_attention", functools.partial(packed_attention, random(46, 10, 64).split([6, 2, 2], dim=1))
     yield "topk_mask", lambda backend: (ops.topk_mask(scores, visible, 0.6, backend=backend),)
     yield "token_stats", lambda backend: ops.token_stats(logits, targets, backend=backend)
     yield "linear_token_stats", lambda backend: ops.linear_token_stats(hidden, weight, targets % 1001, backend=backend)
@@ -76,7 +88,7 @@ def check_backend(
 
 
 def check_flash(device: str = "cuda") -> list[dict[str, Any]]:
-    """The many-row calls that `backend=None` hands to flash attention: a prefill, and rows after a prefix."""
+    """Check the calls that `backend=None` hands to flash attention: a prefill, and rows after a prefix."""
     flash: Any = _dispatch.load("flash")
 
     def compare(rows: int, dtype: torch.dtype) -> float:

@@ -1,4 +1,4 @@
-"""The C++ kernels' wrapper: it allocates the results, and `csrc/` reads every input where it lies."""
+"""The `cpu` backend. This module allocates the results and calls the C++ in `csrc/`, which copies no input."""
 
 import functools
 import importlib
@@ -23,7 +23,7 @@ _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _MOST_FUSED_ROWS = 512
 _MOST_CACHED_VALUES = 1 << 20
 _BLAS_TOKENS = 2048
-# The rows that `linear` takes from BLAS. With AVX-512 it beat MKL at 55 rows and lost at 287.
+# The numbers of rows for which `linear` replaces BLAS. With AVX-512 it is faster than MKL at 55, and slower at 287.
 _LINEAR_ROWS: dict[str | None, range] = {"avx2": range(1, 513), "avx512": range(2, 161)}
 
 
@@ -103,7 +103,7 @@ def token_stats(logits: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor,
 def _linear_token_stats_by_blas(
     hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """PyTorch multiplies one slice of the vocabulary at a time, and the slices merge by the chain rule."""
+    """Let PyTorch multiply one slice of the vocabulary at a time, and join the slices by entropy's chain rule."""
     hidden = hidden.float()
     target_logit = hidden.new_full((len(hidden),), torch.nan)
     slices = []
@@ -138,7 +138,7 @@ def linear_token_stats(
 
 
 def suits_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """Whether `linear` takes these. It is used only where it was timed against BLAS: in float32, on x86."""
+    """Whether to use `linear` for these tensors. It has been timed against BLAS only in float32 and on x86."""
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
         x.shape[:-1].numel() in _LINEAR_ROWS.get(instruction_set(), ())
@@ -153,7 +153,7 @@ def suits_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for few rows. BLAS repacks the weight at every call, which few rows do not repay."""
+    """A faster `F.linear` for few rows. It reads the weight in place, where BLAS repacks it at every call."""
     rows = x.reshape(-1, x.shape[-1])
     product = rows.new_empty(len(rows), len(weight))
     _C.linear_token_stats(rows, weight, None, bias, None, None, None, product, 0.0, 0, torch.get_num_threads())

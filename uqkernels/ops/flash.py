@@ -1,8 +1,8 @@
-"""Other people's attention kernels, for many rows with no key hidden. Only `backend=None` comes here.
+"""Hands attention with many rows and no hidden key to a library's kernel. Only `backend=None` comes here.
 
-flash-attn serves when it is installed, and otherwise the kernel that PyTorch's SDPA would pick, cuDNN's or
-its own copy of flash. We call those two by their operators because SDPA drops the log-sum-exp, from which
-`attention_mass` gets the mass.
+flash-attn is used if it is installed. Otherwise we use the kernel that PyTorch's SDPA would pick, which is cuDNN's or
+PyTorch's own flash attention. We call those two through their operators, because SDPA does not return the
+log-sum-exp, which `attention_mass` needs.
 """
 
 import functools

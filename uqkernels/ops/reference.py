@@ -1,4 +1,4 @@
-"""The definition of each op in plain PyTorch. It runs on any device, and stores what the kernels do not."""
+"""The definition of each op in plain PyTorch. It runs on any device, and builds every intermediate matrix."""
 
 import contextlib
 import functools

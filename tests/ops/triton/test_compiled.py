@@ -13,7 +13,7 @@ from bench.gpu.compiled import CASES, compile_case
 
 pytest.importorskip("triton")
 
-SMOKE = {(90, "decode-qwen"), (90, "replay"), (90, "stats-odd"), (80, "replay-d64")}
+SMOKE = {(90, "decode-qwen"), (90, "replay"), (90, "stats-odd"), (80, "replay-d64"), (90, "packed-everything")}
 # Every case on the H100; on the A100, every kernel and every 16-bit tile; on the L4, the most shared memory.
 BUILDS = [
     *((90, name) for name in CASES),
@@ -21,9 +21,10 @@ BUILDS = [
     (80, "prefill-paged"),
     *((80, name) for name in ("stats-odd", "linear-32", "linear-1024", "topk", "rerank-mean")),
     *((arch, name) for arch in (80, 89) for name in ("prefill-d256", "prefill-float32-d256")),
+    *((80, f"packed-{name}") for name in ("one-row", "replay", "eight", "paged", "options", "everything")),
     (89, "prefill"),
 ]
-PRODUCTS = ("attention", "attention_mass", "linear_token_stats")
+PRODUCTS = ("attention", "attention_mass", "packed_attention", "packed_mass", "linear_token_stats")
 
 
 def builds(keep=lambda arch, name: True):
@@ -56,15 +57,16 @@ def test_machine_code(compiled, arch, name):
             assert 128 in kernel["loop_load_bits"], kernel
             assert 16 not in kernel["loop_load_bits"] or name == "linear-1024", kernel  # That one has a bias.
         if kernel["kernel"] in PRODUCTS:
-            assert kernel["matrix"] == _matrix_instruction(arch, name), kernel
+            assert kernel["matrix"] == _matrix_instruction(arch, name, kernel["kernel"]), kernel
             # The L4's 99 KiB of shared memory hold only one stage of keys of size 256.
             assert kernel["async_loads"] or (arch == 89 and "d256" in name), kernel
 
 
-def _matrix_instruction(arch, name):
+def _matrix_instruction(arch, name, kernel):
     if "float32" in name:
         return None  # Any would be TF32.
     few_rows = name.startswith("decode") or name in ("beams-own", "linear-one-row")
+    few_rows |= (name, kernel) == ("packed-one-row", "packed_attention")
     return "HGMMA" if arch == 90 and not few_rows else "HMMA"
 
 
@@ -85,7 +87,7 @@ def test_threads_stream_the_vocabulary_without_meeting(compiled, arch, name):
 def test_odd_shapes_and_absent_options_compile(compiled):
     assert {kernel["kernel"] for kernel in compiled(90, "corners")} == {
         "attention", "merge", "attention_mass", "token_stats", "linear_token_stats", "join_parts", "topk_mask",
-        "beam_rerank",
+        "beam_rerank", "packed_attention", "packed_mass",
     }  # fmt: skip
 
 
@@ -93,6 +95,9 @@ def test_nothing_recompiles_as_the_sequence_grows(compiled):
     assert [kernel["kernel"] for kernel in compiled(90, "growing")] == [
         "attention",
         "merge",
+        "packed_attention",
+        "merge",
+        "packed_mass",
         "topk_mask",
         "beam_rerank",
     ]

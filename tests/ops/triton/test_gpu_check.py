@@ -60,3 +60,4 @@ def test_rehearsal(tmp_path):
     assert decode["relative_error"] < 1e-2
     assert decode["time_over_baseline"] == decode["seconds"]["with mass"] / decode["seconds"][decode["baseline"]]
     assert decode["met"] is None, "a rehearsal must not claim a target"
+    assert steps["attention"]["results"]["packed, toy, toy"]["relative_error"] < 1e-2

@@ -10,6 +10,7 @@ import torch
 
 from tests.ops.attention_cases import check_attention, inputs, int32, random_mask
 from tests.ops.harness import Backend, assert_same_bits, rand, randn
+from tests.ops.packed_cases import check_packed, packed_inputs
 from uqkernels import UnsupportedError, ops
 
 pytest.importorskip("triton")
@@ -24,7 +25,7 @@ def multiprocessors(monkeypatch):
     """Makes the launchers plan for a chip of another size."""
 
     def pretend(count):
-        for name in ("attention", "token_stats", "linear_token_stats"):
+        for name in ("attention", "packed_attention", "token_stats", "linear_token_stats"):
             module = importlib.import_module(f"uqkernels.ops.triton.{name}")
             chip = module.chip(torch.device(triton.device))._replace(multiprocessors=count)
             monkeypatch.setattr(module, "chip", lambda device, chip=chip: chip)
@@ -50,6 +51,15 @@ def test_one_share_and_the_largest_tile(multiprocessors, rows):
     multiprocessors(1)
     q, k, v = inputs(2, 1, 3, rows, 170, 64, torch.bfloat16)
     check_attention(triton, q, k, v, key_mask=random_mask(2, 170), window=100, row_weight=rand(2, rows))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("count", [1, 40], ids=["one share and the largest tile", "many shares"])
+def test_packed_tiles_and_shares(multiprocessors, count, window):
+    multiprocessors(count)
+    tensors, index = packed_inputs([(90, 0, 170), (3, 1, 2)], 1, 3, 170, 16, torch.bfloat16)
+    masks = {"key_mask": random_mask(2, 170), "row_mask": rand(93) > 0.2}
+    check_packed(triton, tensors, **index, **masks, window=window, sinks=rand(3), max_rows=90)
 
 
 def test_a_group_wider_than_a_tile_keeps_its_fused_mass():
@@ -113,6 +123,19 @@ def test_attention_offsets_beyond_32_bits(axis, paged):
     torch.testing.assert_close(run(spread(x, axis)), run(x))
 
 
+@pytest.mark.parametrize("axis", range(4))
+def test_packed_offsets_beyond_32_bits(axis):
+    x = randn(3, 3, 3, 3, dtype=torch.bfloat16).to(triton.device)
+    index = {"row_starts": [0, 2, 3], "sequence": [2, 1], "prefix_len": [3, 3]}
+    index = {name: int32(values).to(x.device) for name, values in index.items()}
+
+    def run(x):
+        rows, mass = x[:, :, 0] if axis != 2 else x[0], torch.zeros(2, 3, device=x.device)
+        return ops.packed_attention(rows, rows, rows, x, x, **index, mass=mass, backend="triton"), mass
+
+    torch.testing.assert_close(run(spread(x, axis)), run(x))
+
+
 @pytest.mark.parametrize("axis", range(2))
 def test_other_offsets_beyond_32_bits(axis):
     x = randn(3, 3, dtype=torch.bfloat16).to(triton.device)
@@ -172,13 +195,19 @@ def decode_step():
     weight = randn(1100, 64, dtype=torch.bfloat16).to(q.device)
     spans = torch.zeros(2, 14, 1, dtype=torch.int32, device=q.device)
 
+    counting = torch.arange(3, dtype=torch.int32, device=q.device)
+
     def step(kv_len):
         on, mass = {"backend": "triton"}, torch.zeros(2, 300, device=q.device)
         out, lse = ops.attention(q, k, v, kv_len=kv_len, mass=mass, return_lse=True, **on)
         ops.attention_mass(q, k, lse, mass, kv_len=kv_len, **on)
         entropy = ops.linear_token_stats(out, weight, **on).entropy
         core, ranked = ops.topk_mask(mass, mass > 0, 0.6, **on), ops.beam_rerank(entropy, spans, 3.0, **on)
-        return out, mass, core, ops.token_stats(mass, **on).entropy, *ranked
+        rows = [x[:, :, 0] for x in (q, k, v)]
+        packed = ops.packed_attention(
+            *rows, k, v, row_starts=counting, sequence=counting[:2], prefix_len=kv_len, key_mask=~core, mass=mass, **on
+        )
+        return out, packed, mass, core, ops.token_stats(mass, **on).entropy, *ranked
 
     return step
 

@@ -1,8 +1,11 @@
-"""The GPU backend: one file per kernel. `docs/gpu-kernels.md` has the design and the compiled code.
+"""The `triton` backend, with one file for each kernel. `docs/gpu-kernels.md` describes the design.
 
-Every kernel keeps four rules. Its grid has one axis, the only one that may pass 65535. Whatever is multiplied
-by a stride is 64 bits wide. Each address has one writer, so the bits repeat. And nothing that grows with the
-sequence is a compile-time constant, so decoding never recompiles.
+Every kernel keeps four rules:
+
+- Its grid has one axis, because only the first may have more than 65535 programs.
+- An index is widened to 64 bits before it is multiplied by a stride.
+- Each address has one writer, so the same input gives the same bits.
+- Nothing that grows with the sequence is a compile-time constant, so decoding never recompiles.
 """
 
 from typing import Any
@@ -14,6 +17,7 @@ from uqkernels.ops.triton.attention import attention
 from uqkernels.ops.triton.attention_mass import attention_mass
 from uqkernels.ops.triton.beam_rerank import beam_rerank
 from uqkernels.ops.triton.linear_token_stats import linear_token_stats
+from uqkernels.ops.triton.packed_attention import packed_attention
 from uqkernels.ops.triton.token_stats import token_stats
 from uqkernels.ops.triton.topk_mask import topk_mask
 
@@ -22,6 +26,7 @@ __all__ = [
     "attention_mass",
     "beam_rerank",
     "linear_token_stats",
+    "packed_attention",
     "token_stats",
     "topk_mask",
     "unsupported",
@@ -33,10 +38,8 @@ _MAX_HEAD_SIZE = 256
 def unsupported(op: str, first: Tensor, *_: Any) -> str | None:
     if not first.is_cuda and not (INTERPRETED and first.is_cpu):
         return f"the tensors are on {first.device}; it needs a GPU, or CPU tensors with TRITON_INTERPRET=1"
-    if op == "packed_attention":
-        return "it has no kernel for it"
     if chip(first.device).capability < 80:
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
-    if op in ("attention", "attention_mass") and first.shape[-1] > _MAX_HEAD_SIZE:
+    if op in ("attention", "attention_mass", "packed_attention") and first.shape[-1] > _MAX_HEAD_SIZE:
         return f"the head size is {first.shape[-1]}, and the most is {_MAX_HEAD_SIZE}"
     return None

@@ -1,4 +1,4 @@
-"""Which keys a row sees and where they lie, for `attention` and `attention_mass` alike."""
+"""Which keys a row sees and where they lie, for all the attention kernels."""
 
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uqkernels.ops._options import AttentionOptions
+from uqkernels.ops._options import AttentionOptions, PackedOptions
 from uqkernels.ops.triton._launch import with_row_stride
 from uqkernels.ops.triton._math import soft_cap
 
@@ -21,8 +21,8 @@ VISIBILITY = (
 )  # fmt: skip
 
 
-def window_of(o: AttentionOptions) -> int | None:
-    """No two int32 positions are further apart than this bound, which keeps their sums within 64 bits."""
+def window_of(o: AttentionOptions | PackedOptions) -> int | None:
+    """The window, capped so that sums with it fit in 64 bits. No two int32 positions are further apart."""
     return o.window and min(o.window, 2**32)
 
 
@@ -38,15 +38,15 @@ def visibility(k: Tensor, o: AttentionOptions) -> tuple[Any, ...]:
     )
 
 
-def cache_strides(x: Tensor, o: AttentionOptions) -> tuple[int, ...]:
-    """By (sequence or page, head, slot, element). A plain cache is one page a sequence."""
+def cache_strides(x: Tensor, o: AttentionOptions | PackedOptions) -> tuple[int, ...]:
+    """Strides in the order (sequence or page, head, slot, element). A dense cache has one page per sequence."""
     if o.block_table is None:
         return x.stride()
     page, slot, head, element = x.stride()
     return page, head, slot, element
 
 
-def page_size(k: Tensor, o: AttentionOptions) -> int | None:
+def page_size(k: Tensor, o: AttentionOptions | PackedOptions) -> int | None:
     return None if o.block_table is None else k.shape[1]
 
 
@@ -65,7 +65,7 @@ def last_seen(row, rows, length, causal):
 
 @triton.jit
 def first_seen(own_slot, window, positions):
-    """No slot before this one is seen by the row in `own_slot`, or by a later row."""
+    """The first slot that the row in `own_slot`, or any later row, may see."""
     if window is not None and positions is None:
         return tl.maximum(own_slot.to(tl.int64) - window + 1, 0).to(tl.int32)
     else:
@@ -73,18 +73,24 @@ def first_seen(own_slot, window, positions):
 
 
 @triton.jit
-def position_of(slot, wanted, batch, positions, positions_stride):
+def position_of(slot, wanted, positions, positions_offset):
     if positions is not None:
-        slot = tl.load(positions + batch * positions_stride + slot, wanted, 0)
+        slot = tl.load(positions + positions_offset + slot, wanted, 0)
     return slot
 
 
 @triton.jit
-def locate(slot, live, batch, key_mask, mask_stride, table, table_stride, pages, PAGE: tl.constexpr):
-    """Of the `live` slots: those not hidden, with each one's page and its place in the page."""
+def horizon_of(position, placed, window):
+    """The earliest position that a row at `position` sees. A row that is not `placed` gets the latest possible."""
+    return tl.where(placed, tl.maximum(position.to(tl.int64) - window + 1, -(2**31)).to(tl.int32), 2**31 - 1)
+
+
+@triton.jit
+def locate(slot, live, batch, key_mask, mask_offset, table, table_stride, pages, PAGE: tl.constexpr):
+    """Return which of the `live` slots are not hidden, each slot's page, and its place in that page."""
     in_range = live
     if key_mask is not None:
-        live &= tl.load(key_mask + batch * mask_stride + slot, in_range, 0) != 0
+        live &= tl.load(key_mask + mask_offset + slot, in_range, 0) != 0
     if table is not None:
         page = tl.load(table + batch * table_stride + slot // PAGE, in_range, -1)
         return live & (page >= 0) & (page < pages), page.to(tl.int64), (slot % PAGE).to(tl.int64)

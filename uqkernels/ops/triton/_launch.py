@@ -1,4 +1,4 @@
-"""The host's side of a launch. It runs for every layer of every token, so it sticks to plain integers."""
+"""Helpers for launching kernels. They run for every layer of every token, so they use plain integers for speed."""
 
 import functools
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ def cdiv(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least that is at least `n`."""
+    """The smallest power of two that is at least `n`."""
     return 1 << (n - 1).bit_length()
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic that the kernels share, right on hardware and in the interpreter."""
+"""Arithmetic that the kernels share, written to be correct both on a GPU and in Triton's interpreter."""
 
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -42,7 +42,7 @@ def narrow(x, dtype: tl.constexpr):
 
 @triton.jit
 def exp(x):
-    """Two instructions, where `tl.exp` spends three more on subnormal results."""
+    """An exponential in two instructions. `tl.exp` spends three more on subnormal results."""
     return tl.exp2(x * 1.4426950408889634)
 
 

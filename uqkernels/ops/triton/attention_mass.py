@@ -5,7 +5,7 @@ keys are the product's left side, so the sum over rows stays within a thread. A 
 through a per-head buffer, because one program for all heads would leave the chip empty at batch 1.
 """
 
-# ruff: noqa: ANN001, ANN202
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
@@ -25,8 +25,16 @@ from uqkernels.ops.triton._keys import (
     to_scores,
     visibility,
 )
-from uqkernels.ops.triton._launch import cdiv, chip, launch, power_of_two, with_row_stride
+from uqkernels.ops.triton._launch import Chip, cdiv, chip, launch, power_of_two, with_row_stride
 from uqkernels.ops.triton._math import dot, exp, steps
+
+
+@triton.jit
+def probabilities(block, queries, lse, real, scale, softcap):
+    """`exp(score - lse)` as [keys, rows], and which rows count. `lse` has a pointer for each row."""
+    row_lse = tl.load(lse, real, 0.0)
+    p = exp(to_scores(dot(block, tl.trans(queries)), scale, softcap) - row_lse[None, :])
+    return p, real & (tl.abs(row_lse) != float("inf"))
 
 
 @triton.jit(
@@ -51,7 +59,7 @@ def _attention_mass(
     length = filled_length(kv_len, batch, keys)
     slot = first_slot + tl.arange(0, BLOCK_N)
     inside = slot < length
-    live, page, place = locate(slot, inside, batch, key_mask, mask_stride, table, table_stride, pages, PAGE)
+    live, page, place = locate(slot, inside, batch, key_mask, batch * mask_stride, table, table_stride, pages, PAGE)
     k_offset = page * k_strides[0] + head // group * k_strides[1] + place * k_strides[2]
     block = load_vectors(k, k_offset, live, k_strides[3], SIZE, BLOCK_D)
     seen_from = tl.where(live, slot, 2**31 - 1)
@@ -59,7 +67,7 @@ def _attention_mass(
     begin = causal * tl.maximum(first_slot - (length - rows), 0)
     end = tl.where(first_slot < length, rows, 0)
     if window is not None:
-        reach = position_of(slot, inside, batch, positions, positions_stride).to(tl.int64) + window
+        reach = position_of(slot, inside, positions, batch * positions_stride).to(tl.int64) + window
         if positions is None:
             end = tl.minimum(end, tl.max(reach) - (length - rows)).to(tl.int32)
 
@@ -70,9 +78,7 @@ def _attention_mass(
         row = start + tl.arange(0, BLOCK_M)
         real = row < end
         queries = load_vectors(q, row.to(tl.int64) * q_strides[2], real, q_strides[3], SIZE, BLOCK_D)
-        row_lse = tl.load(lse + row, real, 0.0)
-        p = exp(to_scores(dot(block, tl.trans(queries)), scale, softcap) - row_lse[None, :])
-        counts = real & (tl.abs(row_lse) != float("inf"))
+        p, counts = probabilities(block, queries, lse + row, real, scale, softcap)
         if row_weight is not None:
             weight = tl.load(row_weight + batch * weight_stride + row, real, 0.0)
             p *= weight[None, :]
@@ -80,7 +86,7 @@ def _attention_mass(
         own_slot = last_seen(row, rows, length, causal)
         visible = seen_from[:, None] <= tl.where(counts, own_slot, -1)[None, :]
         if window is not None:
-            own_position = position_of(own_slot, real & (own_slot >= 0), batch, positions, positions_stride)
+            own_position = position_of(own_slot, real & (own_slot >= 0), positions, batch * positions_stride)
             visible &= own_position[None, :] < reach[:, None]
         added += tl.where(visible, p, 0.0)
 
@@ -89,21 +95,25 @@ def _attention_mass(
     tl.store(mass, before + tl.sum(added, 1), slot < keys)
 
 
+def mass_tiles(gpu: Chip, size: int, itemsize: int) -> tuple[tuple[int, int, int], int]:
+    """The blocks of (rows, keys, elements), and the depth of the pipeline."""
+    block_d = max(16, power_of_two(size))
+    block_m, block_n = (16, 32) if itemsize == 4 else (32, 64)
+    return (block_m, block_n, block_d), gpu.stages(block_m * block_d * itemsize, block_n * block_d * itemsize, 3)
+
+
 def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> None:
     assert o.mass is not None
     batch, heads, rows, size = q.shape
     kv_heads, keys = key_shape(k, o.block_table)
     per_head = o.mass if o.mass.dim() == 3 else o.mass.new_empty(batch, heads, keys)
-    block_d = max(16, power_of_two(size))
-    block_m, block_n = (16, 32) if q.element_size() == 4 else (32, 64)
-    vector_bytes = block_d * q.element_size()
-    stages = chip(q.device).stages(block_m * vector_bytes, block_n * vector_bytes, 3)
+    blocks, stages = mass_tiles(chip(q.device), size, q.element_size())
     launch(
-        _attention_mass, batch * heads * cdiv(keys, block_n),
+        _attention_mass, batch * heads * cdiv(keys, blocks[1]),
         q, k, lse.contiguous(), q.stride(), cache_strides(k, o), per_head, *per_head.stride(),
         *visibility(k, o), o.scale, o.softcap, *with_row_stride(o.row_weight),
         heads, heads // kv_heads, rows, keys, int(per_head is o.mass), size, page_size(k, o),
-        block_m, block_n, block_d, num_stages=stages,
+        *blocks, num_stages=stages,
     )  # fmt: skip
     if per_head is not o.mass:
         o.mass.add_(per_head.sum(1))

@@ -134,16 +134,19 @@ def merge(
     part_lse: Tensor,
     out: Tensor,
     lse: Tensor,
-    scores: Tensor | None,
     splits: int,
     most_splits: int,
-    o: AttentionOptions,
+    scores: Tensor | None = None,
+    o: AttentionOptions | None = None,
 ) -> None:
-    """With `most_splits` 1 the parts are `out` and `lse` themselves, and only the mass is left to do."""
+    """Combine the parts into `out` [B, Q, H, D] and `lse` [B, H, Q], and add the kept `scores` to `o.mass`.
+
+    With `most_splits` 1 the parts are `out` and `lse` themselves, and only the mass is left to do.
+    """
     batch, rows, heads, size = out.shape
     for_mass: tuple[Any, ...] = (None, 0, 0, 0, None, 0, None, None, None)
     mass_heads, keys = 1, 0
-    if scores is not None and o.mass is not None:
+    if scores is not None and o is not None and o.mass is not None:
         strides, keys = o.mass.stride(), scores.shape[-1]
         mass_heads = heads if len(strides) == 3 else 1
         for_mass = (

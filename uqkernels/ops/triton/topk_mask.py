@@ -1,8 +1,8 @@
-"""The core of each row by radix selection, in one launch and with no sort.
+"""Marks each row's highest scores by radix selection, in one launch and with no sort.
 
 Scores map to unsigned integers in the same order. Eight passes, each a histogram of the next four bits, find
-the lowest score in the core and how many of its equals belong. A last pass writes the mask, and admits the
-equals from the left. The first histogram also counts the eligible scores, so the host never learns the count.
+the lowest score to mark and how many of the scores equal to it are marked. A last pass writes the mask, and takes
+those from the left. The first histogram also counts the eligible scores, so the host never learns the count.
 """
 
 # ruff: noqa: ANN001, ANN202
