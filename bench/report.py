@@ -96,10 +96,12 @@ def latency() -> str:
         theirs, ours = methods["vl_uncertainty"], methods[mode]
         after = _after_the_answer(theirs) / _after_the_answer(ours)
         bare = theirs["scoring"]["median"] / _after_the_answer(ours)
-        # Noise can make a difference smaller than the work that it contains.
-        whole = theirs["added"]["median"] / max(ours["added"]["median"], _after_the_answer(ours))
-        verdict = f"{target}x: **within noise**" if whole < target <= after else _verdict(f"{target}x", whole >= target)
-        return [METHODS[mode], f"{after:.0f}x", f"{bare:.0f}x", f"{whole:.0f}x", verdict]
+        # A difference between two requests is noisy. It settles the target only where the direct timing agrees.
+        added = [ours["added"][part] for part in ("median", "p95")]
+        met = [theirs["added"]["median"] >= target * seconds for seconds in added] + [after >= target]
+        verdict = _verdict(f"{target}x", met[0]) if len(set(met)) == 1 else f"{target}x: **not shown**"
+        whole = [f"{theirs['added']['median'] / x:.0f}x" if x > 0 else "No time added" for x in added]
+        return [METHODS[mode], f"{after:.0f}x", f"{bare:.0f}x", *whole, verdict]
 
     titles = "Method | Total s (p95) | Added s (p95) | Scoring s | Helper models s | Peak MiB"
     goals = [goal("exact", 50), goal("cached", 100)]
@@ -107,7 +109,8 @@ def latency() -> str:
         (
             _table(titles, (row(*entry) for entry in methods.items())),
             _table(
-                "Less than VL-Uncertainty | Work after the answer | The same, without helper models | Added | Target",
+                "Method | Work after the answer | The same, without helper models | Added, at our median | "
+                "Added, at our p95 | Target for added time",
                 goals,
             ),
         )
