@@ -1,7 +1,9 @@
 """The methods on a tiny model, against plain forward passes of the stock one."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -187,3 +189,14 @@ def test_a_variant_of_a_conversation_keeps_its_other_turns():
     assert (question.images, question.text, question.conversation()) == ([one, two], "C?", turns)
     variant = question._replace(images=[three, four], text="D?").conversation()
     assert variant == [Turn("user", [three, "A?"]), turns[1], Turn("user", ["See", four, "D?"])]
+
+
+def test_the_guides_example(loaded, batch):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/baselines.md").read_text(), re.S)[1]
+    exec(example, names := {})
+    method = names["WorstToken"]()
+    batch = replace(batch, needs=[method.needs])
+    batch.generate()
+    for question, ids, score in zip(QUESTIONS, batch.token_ids, method(batch), strict=True):
+        steps = stock(loaded, question.images, question.text, ids)[1]
+        assert score == pytest.approx(-steps.log_prob(torch.tensor(ids)).min().item(), rel=1e-4)

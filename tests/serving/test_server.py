@@ -1,8 +1,10 @@
 """A real server process, through the official client."""
 
 import math
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -73,6 +75,15 @@ def test_answer_and_score(chat, expected, loaded):
     assert_scores(choice.message.uncertainty, answer)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len("user: What? assistant:") + 16, 6)
     assert not hasattr(chat(extra_body={"uncertainty": False}).choices[0].message, "uncertainty")
+
+
+def test_the_guides_example(server, tmp_path, monkeypatch, capsys):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text(), re.S)[1]
+    monkeypatch.chdir(tmp_path)
+    Path("examples/photos").mkdir(parents=True)
+    photo().save("examples/photos/chelsea.png")
+    exec(example.replace("http://127.0.0.1:8000", server.url).replace('"none"', '"secret"'), {})
+    assert "'vauq': " in capsys.readouterr().out
 
 
 def test_models_and_the_key(server, folder):
