@@ -76,22 +76,24 @@ def test_rows_that_end_in_one_step_are_scored_in_one_pass(loaded, passes, replay
 
 
 def test_a_row_that_cannot_be_scored_does_not_cost_the_others_their_scores(loaded, monkeypatch):
-    healthy, masked = scores_of(run(loaded, (3, 3, 3))), Trace.masked
+    healthy, replay = scores_of(run(loaded, (3, 3, 3))), Trace.replay
 
-    def fail_with_the_longest_prompt(self, core, exact):
+    def fail_with_the_longest_prompt(self, *args, **kwargs):
         if self.prompt.present.all(1).any():
             raise uq.UnsupportedError("no way")
-        return masked(self, core, exact)
+        return replay(self, *args, **kwargs)
 
-    monkeypatch.setattr(Trace, "masked", fail_with_the_longest_prompt)
+    monkeypatch.setattr(Trace, "replay", fail_with_the_longest_prompt)
     found = scores_of(run(loaded, (3, 3, 3)))
     assert found.pop(2)["error"] == "no way"
     assert found == {number: pytest.approx(healthy[number], abs=1e-4) for number in (0, 1)}
 
 
 def test_the_model_is_not_hooked_while_it_is_scored(loaded, monkeypatch):
-    hooks, masked = [], Trace.masked
-    monkeypatch.setattr(Trace, "masked", lambda *args: hooks.append(len(loaded.model._forward_hooks)) or masked(*args))
+    hooks, replay = [], Trace.replay
+    monkeypatch.setattr(
+        Trace, "replay", lambda *a, **k: hooks.append(len(loaded.model._forward_hooks)) or replay(*a, **k)
+    )
     run(loaded, (2, 3))
     assert hooks == [0, 0]
 

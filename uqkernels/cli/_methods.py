@@ -8,13 +8,14 @@ from uqkernels.errors import InputError
 from uqkernels.hf.models import defaults
 
 
-def add_options(parser: argparse.ArgumentParser, purpose: str) -> None:
+def add_options(parser: argparse.ArgumentParser, purpose: str, repeatable: bool = True) -> None:
+    """With `repeatable`, a second `--methods` adds to the first. Otherwise it replaces it."""
     group = parser.add_argument_group("other methods")
     group.add_argument(
         "--methods",
         nargs="+",
-        action="extend",
-        default=[],
+        action="extend" if repeatable else "store",
+        default=[] if repeatable else None,
         metavar="NAME",
         help=f"{purpose}: names such as perplexity or svar, groups (single_pass, generating, masking, all), or your "
         "own as MODULE:CLASS; a wrong name prints the list",

@@ -26,10 +26,10 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--tokens", type=_common.positive, default=32, metavar="N", help="per answer (default: 32)")
     parser.add_argument("--rounds", type=_common.positive, default=5, metavar="N", help="after a warm-up (default: 5)")
     _common.add_json_option(parser)
-    _methods.add_options(parser, "time only these, of exact, cached, three_passes and the baselines")
+    _methods.add_options(parser, "time only these, of exact, cached, three_passes and the baselines", repeatable=False)
     _vauq.add_vauq_options(parser, replay=False)
     _common.add_model_options(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, entailment_model=defaults.ENTAILMENT_MODEL, rephrasing_model=defaults.REPHRASING_MODEL)
 
 
 def _requests(args: argparse.Namespace) -> "Requests":

@@ -55,7 +55,7 @@ def score_grid(batch: Batch, grid: Sequence[VAUQConfig], state_layer: int) -> Gr
             for own, value in zip(scores, values, strict=True):
                 own[f"vauq_{config.replay}"] = formula.vauq(own["entropy"], value, config.alpha)
                 own[f"image_information_{config.replay}"] = -formula.image_information(own["entropy"], value)
-    features = {
+    features: dict[str, list[np.ndarray]] = {
         replay: [x.cpu().numpy() for x in probe_features(batch.trace, state_layer, replay == "exact")]
         for replay in dict.fromkeys(config.replay for config in grid)
     }

@@ -43,9 +43,10 @@ class _RandomLlava(LoadedModel):
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> Any:
         inputs = random_llava.prompt(self.model)
-        size = inputs.pop("pixel_values").shape[-2:]
+        side = inputs.pop("pixel_values").shape[-1]
         images = [part for (turn,) in conversations for part in turn.parts if not isinstance(part, str)]
-        pixels = torch.from_numpy(np.stack([image.resize(size) for image in images])).movedim(3, 1) / 127.5 - 1
+        arrays = [np.asarray(image.resize((side, side))) for image in images]
+        pixels = torch.from_numpy(np.stack(arrays)).movedim(3, 1) / 127.5 - 1
         inputs = {name: x.repeat(len(images), 1) for name, x in inputs.items()}
         return {**inputs, "pixel_values": pixels.contiguous().to(self.model.device, self.model.dtype)}
 
