@@ -124,7 +124,7 @@ def _fit_tables(fitted: Figures) -> dict[str, str]:
     }
     rows = [row(title, lambda x, name=name: _cell(x["out_of_fold"][name])) for title, name in scores.items()]
     rows += [
-        row("`risk` less entropy", lambda x: _cell(x["out_of_fold"]["risk"], True)),
+        row("`risk`'s gain over entropy", lambda x: _cell(x["out_of_fold"]["risk"], True)),
         row("`risk` less tuned VAUQ", over_vauq),
         row("Calibration error (an exactly calibrated score's mean; 95th percentile)", error),
         row(

@@ -21,12 +21,16 @@ _COMMANDS = ("ask", "run", "eval", "fit", "doctor", "caption", "tlc", "match", "
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong argument in one line, as every other error is reported."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="uqkernels", description="How far to trust a vision-language model's answer.")
+    parser = _Parser(
+        prog="uqkernels", description="Score how far to trust a vision-language model's answers and captions."
+    )
     parser.add_argument("--version", action="version", version=f"uqkernels {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:

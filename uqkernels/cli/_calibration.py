@@ -1,4 +1,4 @@
-"""The `--calibration` option, whose file supplies the model's options."""
+"""The `--calibration` option. Its file also supplies the model and the settings that the user did not give."""
 
 import argparse
 from typing import Any
@@ -8,11 +8,16 @@ from uqkernels.vauq.calibration import Calibration
 
 
 def add_option(parser: Any) -> None:
-    parser.add_argument("--calibration", metavar="FILE", help="from `uqkernels fit`: adds a risk, and sets the rest")
+    parser.add_argument(
+        "--calibration",
+        metavar="FILE",
+        help="a file from `uqkernels fit`: add the probability that the answer is wrong, "
+        "and take the model and settings from it",
+    )
 
 
 def leave_model_open(parser: argparse.ArgumentParser) -> None:
-    """After `add_model_options`, so that `adopt` can tell a given model from the default."""
+    """Make `--model` default to None, so that `adopt` can tell if it was given. Call after `add_model_options`."""
     parser.set_defaults(model=None)
     action = next(action for action in parser._actions if action.dest == "model")
     action.help = f"a hub name or a folder (default: the calibration's, or {DEFAULT_MODEL})"

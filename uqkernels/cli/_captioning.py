@@ -27,16 +27,27 @@ def add_captioner_options(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help=f"a chat model's instruction (default: {CAPTION_INSTRUCTION!r}), Florence-2's task, or BLIP's first words",
     )
-    parser.add_argument("--features", type=Path, metavar="FOLDER", help="keep vision features here between runs")
+    parser.add_argument(
+        "--features", type=Path, metavar="FOLDER", help="keep the vision tower's output here, for later runs"
+    )
     add_model_options(parser)
 
 
 def add_confidence_options(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--confidence", choices=ALGEBRAIC, help="TLC-A's measure (default: softmax)")
-    choice.add_argument("--estimator", type=Path, metavar="FILE", help="use TLC-L, from `uqkernels tlc train`")
+    choice.add_argument(
+        "--confidence",
+        choices=ALGEBRAIC,
+        help="how to get a token's confidence from the logits: TLC-A (default: softmax)",
+    )
+    choice.add_argument(
+        "--estimator",
+        type=Path,
+        metavar="FILE",
+        help="get it from an estimator that `uqkernels tlc train` wrote: TLC-L",
+    )
     parser.add_argument(
-        "--reduce", choices=REDUCTIONS, help="over a word's tokens (default: min for TLC-A, mean for TLC-L)"
+        "--reduce", choices=REDUCTIONS, help="how to combine a word's tokens (default: min for TLC-A, mean for TLC-L)"
     )
 
 
@@ -46,7 +57,7 @@ def add_concepts_option(parser: argparse.ArgumentParser, *names: str) -> None:
         dest="concepts",
         type=Path,
         metavar="FILE",
-        help="one concept a line, then its synonyms (default: COCO's 80 names, with no synonyms)",
+        help="the objects to look for: one on each line, with its synonyms (default: COCO's 80 names, no synonyms)",
     )
 
 
@@ -54,9 +65,21 @@ def add_search_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="a photo, or a folder of them")
     add_confidence_options(parser)
     add_concepts_option(parser, "--concepts", "--synonyms")
-    parser.add_argument("--beams", type=positive, default=TLCConfig.beams, help="default: %(default)s")
-    parser.add_argument("--length-penalty", type=float, default=TLCConfig.length_penalty, help="default: %(default)s")
-    parser.add_argument("--max-new-tokens", type=positive, default=MAX_NEW_TOKENS, help="default: %(default)s")
+    parser.add_argument(
+        "--beams", type=positive, default=TLCConfig.beams, help="captions to search for (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--length-penalty",
+        type=float,
+        default=TLCConfig.length_penalty,
+        help="as in transformers' beam search (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-new-tokens",
+        type=positive,
+        default=MAX_NEW_TOKENS,
+        help="a caption's longest length (default: %(default)s)",
+    )
 
 
 def read_concepts(args: argparse.Namespace) -> Concepts:
@@ -108,5 +131,5 @@ def list_images(paths: Sequence[Path]) -> list[Path]:
 
 
 def printable(text: str) -> str:
-    """One line with no control characters, for a terminal."""
+    """`text` as one line with no control characters, for a terminal."""
     return "".join(letter if letter.isprintable() else "\ufffd" for letter in " ".join(text.split()))

@@ -37,7 +37,7 @@ def quiet_libraries() -> None:
 
 
 def positive(text: str) -> int:
-    """An argparse type."""
+    """An argparse type: a whole number of 1 or more."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
@@ -65,18 +65,21 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEF
     )
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
     group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-    group.add_argument("--dtype", choices=DTYPE_NAMES, help="default: float32 on a CPU, the checkpoint's on a GPU")
+    group.add_argument(
+        "--dtype", choices=DTYPE_NAMES, help="precision (default: float32 on a CPU, the checkpoint's on a GPU)"
+    )
     group.add_argument(
         "--resolution",
         type=_resolution,
         metavar="PIXELS|native",
-        help="an image's longest side, or the model's own setting (default: one tile for SmolVLM, else native)",
+        help="an image's longest side, or native for the model's own setting (default: one tile for SmolVLM, "
+        "else native)",
     )
     group.add_argument("--system", metavar="TEXT", help="a system prompt")
 
 
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    """What `loading.load` takes."""
+    """The model's options, as the keyword arguments of `loading.load`."""
     names = ("device", "dtype", "revision", "resolution", "system")
     return {"name": args.model, **{name: getattr(args, name) for name in names}}
 
@@ -96,10 +99,14 @@ def load_config(args: argparse.Namespace) -> Any:
 
 
 def add_ray_options(parser: argparse.ArgumentParser, copies: str) -> None:
-    """`copies` is the option for the number of copies of the model."""
+    """Add `--ray`, and an option named `copies`, such as "--workers", for the number of copies of the model."""
     group = parser.add_argument_group("Ray (the ray extra)")
     group.add_argument(
-        "--ray", nargs="?", const="local", metavar="ADDRESS", help="run on this Ray, or start a local one"
+        "--ray",
+        nargs="?",
+        const="local",
+        metavar="ADDRESS",
+        help="use the Ray cluster at this address, or with no address start a local one",
     )
     group.add_argument(
         copies,
@@ -125,7 +132,7 @@ def print_json(value: dict[str, Any]) -> None:
 
 
 def console(stderr: bool = False) -> Console:
-    """Markup is off, so that a model's or a user's text stays text. Style with `rich.text.Text`."""
+    """A console with markup off, so that a model's or a user's text is printed as it is. Style with `rich.text`."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 

@@ -18,6 +18,7 @@ def check_inputs(paths: Sequence[Path]) -> None:
 
 
 def check_output(path: Path, inputs: Sequence[Path]) -> None:
+    """Refuse an output whose folder is missing, or that would overwrite results."""
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent} to write {path.name} in")
     if path.suffix == ".jsonl" or (path.exists() and any(x.exists() and path.samefile(x) for x in inputs)):
@@ -25,7 +26,7 @@ def check_output(path: Path, inputs: Sequence[Path]) -> None:
 
 
 def _printable(text: str) -> str:
-    """Without the control characters by which a file's text could drive the terminal."""
+    """`text` without control characters, through which a file could take over the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
 
 
@@ -40,7 +41,7 @@ def say_left_out(counts: Mapping[str, int]) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """A short row ends in a note, which goes under the table. No figure is ever cut to fit."""
+    """Print a table, never cutting a figure to fit. A row with fewer cells ends in a note, printed underneath."""
     table, console = Table(box=None, pad_edge=False, header_style="underline"), _common.console()
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index else "left")

@@ -29,13 +29,23 @@ _DOUBTFUL_NATS = 1.5
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("ask", help="answer a question about photos, and score the answer")
-    parser.add_argument("images", nargs="+", metavar="IMAGE")
-    parser.add_argument("question", metavar="QUESTION")
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="one or more photos")
+    parser.add_argument("question", metavar="QUESTION", help="in quotes, after the photos")
     parser.add_argument("--answer", metavar="TEXT", help="score this answer in place of generating one")
-    parser.add_argument("--heatmap", type=Path, metavar="FILE", help="draw the attention and the core over the photo")
-    parser.add_argument("--max-new-tokens", type=_common.positive, default=128, metavar="N", help="default: 128")
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="sample (default: 0, greedy)")
-    parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
+    parser.add_argument(
+        "--heatmap", type=Path, metavar="FILE", help="draw where the answer looked, and what VAUQ hid, over the photo"
+    )
+    parser.add_argument(
+        "--max-new-tokens",
+        type=_common.positive,
+        default=128,
+        metavar="N",
+        help="the answer's longest length (default: 128)",
+    )
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="the seed for sampling (default: 0)")
     _common.add_json_option(parser)
     _vauq.add_vauq_options(parser)
     _calibration.add_option(parser)
@@ -45,7 +55,7 @@ def register(subparsers: Any) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """What can be refused before the model is loaded."""
+    """Refuse whatever can be refused before the model is loaded."""
     if not args.question.strip():
         raise InputError("the question is empty")
     if Path(args.question).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp") and " " not in args.question:
@@ -87,7 +97,7 @@ def _answer(
 
 
 def _marked(answer: Answer, parts: Parts) -> tuple[Text, int]:
-    """The answer with its doubtful words in brackets, which survive a pipe as colour does not, and their count."""
+    """The answer with its doubtful words in brackets, and their count. Unlike colour, brackets survive a pipe."""
     text, at, count = Text(), len(parts.text) - len(parts.text.lstrip()), 0
     printable = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", parts.text)
     for word in parts.words():

@@ -1,4 +1,4 @@
-"""`uqkernels caption`: a caption, re-ranked by TLC."""
+"""`uqkernels caption`: search for captions, and keep the first in which TLC doubts no object."""
 
 import argparse
 import contextlib
@@ -38,12 +38,18 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--threshold",
         type=float,
-        help=f"from `uqkernels tlc threshold` (default, for softmax alone: {SOFTMAX_THRESHOLD}, not fitted)",
+        help="the confidence that every object in a caption must reach; fit it with `uqkernels tlc threshold` "
+        f"(default: {SOFTMAX_THRESHOLD} for softmax, which is only a starting point)",
     )
     parser.add_argument("--abstain", action="store_true", help="give no caption when no beam passes")
-    parser.add_argument("--itm", metavar="MODEL", help="the baseline: take the beam that this matching head prefers")
     parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="add a JSON line for each image not yet in it, for `chair`"
+        "--itm", metavar="MODEL", help="in place of TLC, take the beam that this image-text matching model prefers"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="write a JSON line for each image, which `chair` reads; run it again to resume",
     )
     _captioning.add_captioner_options(parser)
     parser.set_defaults(run=run)

@@ -28,7 +28,10 @@ _LINES = {
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("chair", help="measure invented objects and diversity in captions")
     parser.add_argument(
-        "captions", type=Path, metavar="CAPTIONS", help="JSON Lines or a JSON list: caption, and image_id or image"
+        "captions",
+        type=Path,
+        metavar="CAPTIONS",
+        help="JSON Lines, JSON or CSV, with caption and either image_id or image",
     )
     parser.add_argument(
         "--truth", type=Path, required=True, action="append", metavar="FILE",

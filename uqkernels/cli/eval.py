@@ -9,9 +9,13 @@ from uqkernels.evaluation._extra import require
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser("eval", help="compare the methods in the results of `run`")
-    parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS")
-    parser.add_argument("--by", metavar="COLUMN", help="also for each value of this column, such as kind or file")
+    parser = subparsers.add_parser("eval", help="show how well each method in the results of `run` finds wrong answers")
+    parser.add_argument(
+        "results", nargs="+", type=Path, metavar="RESULTS", help="one or more files from `uqkernels run`"
+    )
+    parser.add_argument(
+        "--by", metavar="COLUMN", help="repeat the table for each value of this column, such as kind or file"
+    )
     parser.add_argument("--report", "--out", type=Path, metavar="FILE", help="write an HTML page, with the curves")
     _common.add_json_option(parser)
     parser.set_defaults(run=run)

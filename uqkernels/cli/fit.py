@@ -20,7 +20,7 @@ _NAMES = {
 
 
 def _share(text: str) -> float:
-    """An argparse type."""
+    """An argparse type: a fraction such as 0.1 or 10%."""
     try:
         value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
@@ -31,19 +31,35 @@ def _share(text: str) -> float:
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser("fit", help="tune VAUQ and calibrate a risk, from the results of `run`")
-    parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS")
-    parser.add_argument(
-        "--out", type=Path, default=Path("calibration.json"), metavar="FILE", help="default: %(default)s"
+    parser = subparsers.add_parser(
+        "fit", help="learn the probability that an answer is wrong, from the results of `run`"
     )
     parser.add_argument(
-        "--max-error", type=_share, default=0.1, metavar="SHARE", help="wrong among the answers shown (default: 0.1)"
+        "results", nargs="+", type=Path, metavar="RESULTS", help="one or more files from `uqkernels run`"
     )
-    parser.add_argument("--confidence", type=_share, default=0.9, metavar="SHARE", help="in that bound (default: 0.9)")
-    parser.add_argument("--replay", choices=("exact", "cached"), help="default: the first that the run recorded")
-    parser.add_argument("--by", metavar="COLUMN", help="the kinds of question for the controls (default: kind)")
-    parser.add_argument("--no-probe", action="store_true", help="calibrate the VAUQ score alone")
-    parser.add_argument("--seed", type=int, default=0, help="for the folds (default: 0)")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("calibration.json"),
+        metavar="FILE",
+        help="the calibration (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-error",
+        type=_share,
+        default=0.1,
+        metavar="SHARE",
+        help="find a threshold at which at most this share of the answers shown is wrong (default: 0.1)",
+    )
+    parser.add_argument(
+        "--confidence", type=_share, default=0.9, metavar="SHARE", help="how sure that bound must be (default: 0.9)"
+    )
+    parser.add_argument(
+        "--replay", choices=("exact", "cached"), help="the mode to calibrate (default: the first that `run` recorded)"
+    )
+    parser.add_argument("--by", metavar="COLUMN", help="the column that tells kinds of question apart (default: kind)")
+    parser.add_argument("--no-probe", action="store_true", help="use only the VAUQ score, and no hidden states")
+    parser.add_argument("--seed", type=int, default=0, help="the seed for splitting the data (default: 0)")
     _common.add_json_option(parser)
     parser.set_defaults(run=run)
 
@@ -51,14 +67,14 @@ def register(subparsers: Any) -> None:
 def _show_figures(measured: dict[str, Any]) -> None:
     from uqkernels.evaluation.analysis.compare import headline, with_interval
 
-    say(f"Out of fold, grouped by image: {headline(measured)}, {measured['images']} images", "bold")
+    say(f"Cross-validated, with each image in one fold: {headline(measured)}, {measured['images']} images", "bold")
     overall = measured["out_of_fold"]
     rows = [
         [title, with_interval(overall[name]), "" if name == "entropy" else with_interval(overall[name], True)]
         for name, title in _NAMES.items()
         if name in overall
     ]
-    show_table(("Score", "AUROC (95%)", "Less entropy's (95%)"), rows)
+    show_table(("Score", "AUROC (95%)", "Gain over entropy (95%)"), rows)
     floor = measured["calibration_floor"]
     say(
         f"The risk's calibration error is {measured['calibration_error']:.1%}. An exactly calibrated score shows "
@@ -66,7 +82,7 @@ def _show_figures(measured: dict[str, Any]) -> None:
         gap=True,
     )
     if not measured["unseen_kind"]:
-        say("Control: no unseen kind of question can be tried, since the results have one kind (see --by).", gap=True)
+        say("The results have only one kind of question, so an unseen kind cannot be tested (see --by).", gap=True)
         return
     name = "probe" if "probe" in overall else "tuned_vauq"
     say(f"Control: the {_NAMES[name]}'s AUROC on each kind of question, fitted with that kind and without it", "bold")
@@ -78,7 +94,7 @@ def _show_figures(measured: dict[str, Any]) -> None:
         else:
             areas = (f"{100 * x['auroc']:.1f}" for x in (seen["entropy"], seen[name], unseen[name]))
             rows.append([kind, *areas, with_interval(unseen[name], True)])
-    show_table(("Kind", "Entropy", "Kind seen", "Kind unseen", "Unseen, less entropy's (95%)"), rows)
+    show_table(("Kind", "Entropy", "Kind seen", "Kind unseen", "Unseen: gain over entropy (95%)"), rows)
 
 
 def _show_choices(calibration: Calibration, tried_probe: bool) -> None:
@@ -90,11 +106,12 @@ def _show_choices(calibration: Calibration, tried_probe: bool) -> None:
     )
     if calibration.state_layer is not None:
         say(
-            "The risk comes from the probe, which won out of fold. A probe learns this model's habits on this task, as "
-            "the controls show: on another kind of question it can be worse than entropy. Fit on questions like yours."
+            "The risk comes from the probe, which won in cross-validation. A probe learns this model's habits on this "
+            "task, as the controls show: on another kind of question it can be worse than entropy. Fit on questions "
+            "like yours."
         )
     else:
-        say("The risk comes from tuned VAUQ" + (": the probe did not win out of fold." if tried_probe else "."))
+        say("The risk comes from tuned VAUQ" + (": the probe did not win in cross-validation." if tried_probe else "."))
     most, sure = (f"{100 * (x or 0):g}%" for x in (calibration.max_error, calibration.confidence))
     goal = f"at most {most} of the answers shown are wrong, with {sure} confidence"
     if calibration.threshold is None:

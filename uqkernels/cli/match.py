@@ -15,15 +15,20 @@ from uqkernels.tlc.config import REDUCTIONS
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser("match", help="how often the true image-caption pair outscores the false one")
+    parser = subparsers.add_parser("match", help="measure how often a true image-caption pair outscores a false one")
     parser.add_argument(
         "pairs", type=Path, metavar="PAIRS",
         help="JSON Lines with image, caption and negative_caption; Winoground's examples.jsonl; or svo_probes.csv",
     )  # fmt: skip
     parser.add_argument("--images", type=Path, metavar="FOLDER", help="where the images are, if not beside PAIRS")
     _captioning.add_confidence_options(parser)
-    parser.add_argument("--caption-reduce", choices=REDUCTIONS, default="mean", help="default: %(default)s")
-    parser.add_argument("--itm", action="store_true", help="the baseline: use --model's image-text matching head")
+    parser.add_argument(
+        "--caption-reduce",
+        choices=REDUCTIONS,
+        default="mean",
+        help="how to combine a caption's tokens (default: %(default)s)",
+    )
+    parser.add_argument("--itm", action="store_true", help="in place of TLC, use --model's image-text matching head")
     parser.add_argument("--blank", action="store_true", help="show a grey image, to measure the language prior")
     _captioning.add_captioner_options(parser)
     parser.set_defaults(run=run)

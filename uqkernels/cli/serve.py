@@ -16,17 +16,29 @@ from uqkernels.serving.settings import Limits, Settings
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("serve", help="serve the OpenAI API, with a score on every response")
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    parser.add_argument("--api-key", metavar="KEY", help="ask clients for it (default: $UQKERNELS_API_KEY, or none)")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free port (default: %(default)s)")
     parser.add_argument(
-        "--image-host", action="append", default=[], metavar="HOST[:PORT]", help="fetch image URLs from it; repeatable"
+        "--api-key", metavar="KEY", help="require this key from clients (default: $UQKERNELS_API_KEY, or none)"
     )
     parser.add_argument(
-        "--upstream", metavar="URL", help="let this engine generate; its key is $UQKERNELS_UPSTREAM_KEY"
+        "--image-host",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="allow image URLs on this host; may be repeated",
     )
     parser.add_argument(
-        "--drain", type=_common.positive, default=60, metavar="S", help="seconds to finish in on SIGTERM"
+        "--upstream",
+        metavar="URL",
+        help="let this OpenAI-compatible server generate, and only score here (key: $UQKERNELS_UPSTREAM_KEY)",
+    )
+    parser.add_argument(
+        "--drain",
+        type=_common.positive,
+        default=60,
+        metavar="S",
+        help="seconds that running requests get to finish after SIGTERM (default: 60)",
     )
     _common.add_ray_options(parser, "--replicas")
     limits = parser.add_argument_group("limits")

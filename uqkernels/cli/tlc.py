@@ -15,10 +15,16 @@ from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.images import read_image
 from uqkernels.tlc.recipe import Recipe
 
+# The fields of `Recipe` that are options, each with its type and help.
 _RECIPE = {
-    "epochs": positive, "batch_size": positive, "learning_rate": float,
-    "layers": positive, "heads": positive, "width": positive, "seed": int,
-}  # fmt: skip
+    "epochs": (positive, "passes over the images, each drawing one item from every image"),
+    "batch_size": (positive, "items in a step"),
+    "learning_rate": (float, "Adam's peak learning rate"),
+    "layers": (positive, "the estimator's Transformer layers"),
+    "heads": (positive, "its attention heads"),
+    "width": (positive, "its hidden size"),
+    "seed": (int, "the seed for sampling items and for training"),
+}
 
 
 def register(subparsers: Any) -> None:
@@ -27,14 +33,20 @@ def register(subparsers: Any) -> None:
 
     parser = commands.add_parser("train", help="train the learned estimator; run it again to resume")
     parser.add_argument("captions", type=Path, metavar="CAPTIONS", help="reference captions in COCO's format")
-    parser.add_argument("--images", type=Path, metavar="FOLDER", help="default: images/ beside CAPTIONS")
+    parser.add_argument(
+        "--images", type=Path, metavar="FOLDER", help="where the images are (default: images/ beside CAPTIONS)"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the estimator, as safetensors")
-    parser.add_argument("--work", type=Path, metavar="FOLDER", help="items and checkpoints (default: FILE.work)")
-    parser.add_argument("--items", type=positive, help="sample this many (caption, step) items (default: all)")
-    for name, kind in _RECIPE.items():
+    parser.add_argument(
+        "--work", type=Path, metavar="FOLDER", help="where to keep features and checkpoints (default: FILE.work)"
+    )
+    parser.add_argument("--items", type=positive, help="train on a sample of this many caption tokens (default: all)")
+    for name, (kind, meaning) in _RECIPE.items():
         default = getattr(Recipe, name)
         shown = "the captioner's" if default is None else default
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, help=f"default: {shown}")
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=kind, default=default, help=f"{meaning} (default: {shown})"
+        )
     _captioning.add_captioner_options(parser)
     parser.set_defaults(run=run_train)
 
@@ -44,7 +56,12 @@ def register(subparsers: Any) -> None:
         "--truth", type=Path, required=True, action="append", metavar="FILE",
         help="COCO instances or captions, or a JSON map from an image to its objects; may be repeated",
     )  # fmt: skip
-    parser.add_argument("--precision", type=float, default=0.99, help="the target (default: %(default)s)")
+    parser.add_argument(
+        "--precision",
+        type=float,
+        default=0.99,
+        help="the share of accepted objects that must really be in the image (default: %(default)s)",
+    )
     _captioning.add_captioner_options(parser)
     parser.set_defaults(run=run_threshold)
 

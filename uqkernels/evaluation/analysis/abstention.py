@@ -5,7 +5,7 @@ from scipy import stats
 
 
 def p_values(risk: np.ndarray, wrong: np.ndarray, thresholds: np.ndarray, max_error: float) -> np.ndarray:
-    """For each threshold, against "more than `max_error` of the answers at or below it are wrong".
+    """Each threshold's p-value, for the hypothesis that more than `max_error` of the answers it shows are wrong.
 
     Given how many independent answers are shown, the number of wrong ones is binomial.
     """
@@ -14,9 +14,9 @@ def p_values(risk: np.ndarray, wrong: np.ndarray, thresholds: np.ndarray, max_er
 
 
 def candidates(risk: np.ndarray, wrong: np.ndarray, max_error: float) -> np.ndarray:
-    """The order of the tests, from data that they do not use: upwards from the threshold likeliest to pass.
+    """The thresholds to test, ascending from the one likeliest to pass. The data must not be the tests' own.
 
-    The lowest thresholds show too few answers to prove anything, and one failure ends the sequence.
+    Lower thresholds are skipped: they show too few answers to prove anything, and one failure ends the sequence.
     """
     thresholds = np.unique(np.quantile(risk, np.linspace(0.02, 1, 50)))
     return thresholds[p_values(risk, wrong, thresholds, max_error).argmin() :]

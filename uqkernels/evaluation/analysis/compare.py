@@ -1,4 +1,4 @@
-"""Each method's figures, overall and for each value of a column."""
+"""How well each method picks out wrong answers, overall and for each value of a column, and the table of that."""
 
 from typing import Any
 
@@ -72,7 +72,7 @@ def _box_attention(data: Labelled) -> dict[str, Any] | None:
 
 
 def compare(data: Labelled, by: str | None = None, curves: bool = False) -> dict[str, Any]:
-    """AUROC and the other figures are shares, 0 to 1. A `note` stands where the items cannot support them."""
+    """The figures of `uqkernels eval`, as fractions. Where there are too few items, a `note` takes their place."""
     values = np.array([])
     if by is not None and data.rows:
         if not data.has_column(by):
@@ -91,11 +91,11 @@ def compare(data: Labelled, by: str | None = None, curves: bool = False) -> dict
     }
 
 
-HEADINGS = ("Method", "Items", "AUROC (95%)", "Less entropy's (95%)", "AURC", "ECE (chance)", "Added ms")
+HEADINGS = ("Method", "Items", "AUROC (95%)", "Gain over entropy (95%)", "AURC", "ECE (chance)", "Added ms")
 
 
 def with_interval(figures: dict[str, Any], difference: bool = False) -> str:
-    """In percent, or in points."""
+    """A table cell such as "71.2 (68.0 to 74.1)": the AUROC or, with `difference`, its gain over entropy."""
     value, ends = ("versus_entropy", "versus_entropy_interval") if difference else ("auroc", "interval")
     if value not in figures:
         return ""
@@ -104,7 +104,7 @@ def with_interval(figures: dict[str, Any], difference: bool = False) -> str:
 
 
 def table(part: dict[str, Any]) -> list[list[str]]:
-    """The cells under `HEADINGS`, best method first. A method with only a note has three."""
+    """The cells under `HEADINGS`, best method first. A method with no figures has only a name, count and note."""
     rows = []
     for name, x in sorted(part["methods"].items(), key=lambda entry: -entry[1].get("auroc", -1)):
         cells = (
@@ -127,8 +127,9 @@ def headline(part: dict[str, Any]) -> str:
 
 
 LEGEND = (
-    "AUROC is the chance that a wrong answer scores above a right one, in percent: 50 is a coin's. Intervals resample "
-    "whole images. AURC is the mean error among the answers shown, over all shares shown: lower is better. ECE is the "
-    "calibration error, beside what an exactly calibrated score shows by chance; a raw score is first made a "
-    "probability, out of fold. Added time is per item, over answering."
+    "AUROC is the chance, in percent, that a wrong answer scores higher than a right one: 50 is guessing. Gain over "
+    "entropy is the method's AUROC minus entropy's. Intervals come from resampling whole images. AURC is the error "
+    "rate among the k most trusted answers, averaged over all k: lower is better. ECE is the calibration error, with "
+    "what a perfectly calibrated score would show by chance in brackets; a raw score is first turned into a "
+    "probability by cross-validation. Added ms is the time that the method adds to answering one item."
 )

@@ -1,7 +1,7 @@
-"""From labelled results to a calibration, with honest figures for it.
+"""Fits a calibration to labelled results, and measures it by nested cross-validation.
 
-Every figure is nested: tuning, the probe's strength and the choice of the probe are all made again inside each
-training fold, and judged on images that the fold never saw.
+Each training fold tunes VAUQ, picks the probe's regularisation and decides whether to use the probe, all by itself.
+It is then judged on images that it never saw, so none of those choices flatters the figures.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ def _shortfall(data: Evidence) -> str | None:
 
 
 def gather(data: Labelled, replay: str | None) -> tuple[Evidence, list[list[Any]]]:
-    """The evidence in one replay mode, by default the first recorded, and its part of the grid."""
+    """The results as arrays, for one replay mode (by default the first), and the settings recorded in that mode."""
     if note := metrics.shortfall(data.wrong, data.groups, _MIN_ITEMS, _MIN_EACH):
         raise InputError(f"cannot fit with {note}")
     try:
@@ -55,7 +55,7 @@ def _predictions(trained: Trained, data: Evidence) -> dict[str, np.ndarray]:
 
 
 def _habits(data: Labelled, kinds: np.ndarray, splits: list[metrics.Split]) -> np.ndarray:
-    """The first control: risk from the kind of question and the answer's text alone, out of fold."""
+    """The first control: a cross-validated risk from only the kind of question and the answer's text."""
     answers = (" ".join(normalise(str(row.get("answer", "")))) for row in data.rows)
     cells = [{"kind": str(kind), "answer": x, "both": f"{kind}/{x}"} for kind, x in zip(kinds, answers, strict=True)]
     features, wrong, risk = DictVectorizer().fit_transform(cells), data.wrong, np.empty(len(kinds))
@@ -68,7 +68,7 @@ def _habits(data: Labelled, kinds: np.ndarray, splits: list[metrics.Split]) -> n
 def _unseen_kind(
     data: Evidence, own: np.ndarray, splits: list[metrics.Split], seed: int, probe: bool
 ) -> dict[str, Any]:
-    """The second control: the same folds, with the kind `own` scored and never trained on."""
+    """The second control: the AUROC on one kind of question, the items `own`, when no fold trains on that kind."""
     test, risks = data[own], np.empty(len(own))
     if note := metrics.shortfall(test.wrong, test.groups) or _shortfall(data[~own]):
         return {"note": note}
@@ -81,6 +81,7 @@ def _unseen_kind(
 
 
 def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool) -> dict[str, Any]:
+    """The cross-validated figures and controls that go into `Calibration.measured`."""
     splits, kinds = metrics.folds(data.groups, seed), labelled.column(by)
     scores = {"entropy": data.entropy}
     for inside, outside in splits:
@@ -114,7 +115,10 @@ def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool)
 def _with_threshold(
     data: Evidence, max_error: float, confidence: float, seed: int, probe: bool
 ) -> tuple[Trained, float, dict[str, Any]] | None:
-    """The guarantee is for one fixed model, tested on images that it never saw. So that model is the one to keep."""
+    """Train on some images and find a threshold on the rest. Returns None if no threshold passes.
+
+    The guarantee covers only the model that was tested, so the caller must keep it and not retrain on all the data.
+    """
     images = np.random.default_rng(seed).permutation(np.unique(data.groups))
     held = np.isin(data.groups, images[: round(HELD_OUT * len(images))])
     if _shortfall(learning := data[~held]):
@@ -138,6 +142,7 @@ def fit(
     seed: int = 0,
     probe: bool = True,
 ) -> Calibration:
+    """What `uqkernels fit` does. The arguments are its options, which docs/calibration.md describes."""
     data, grid = gather(labelled, replay)
     certified = _with_threshold(data, max_error, confidence, seed, probe)
     trained, limit, how = certified or (train(data, seed, probe), None, {"trained_on": len(data.wrong)})
@@ -159,10 +164,6 @@ def fit(
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _rounded(x) for name, x in value.items()}
-    return (
-        [_rounded(x) for x in value]
-        if isinstance(value, list)
-        else round(value, 5)
-        if isinstance(value, float)
-        else value
-    )
+    if isinstance(value, list):
+        return [_rounded(x) for x in value]
+    return round(value, 5) if isinstance(value, float) else value

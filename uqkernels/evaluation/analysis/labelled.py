@@ -22,7 +22,12 @@ MISTAKES_SHOWN = 12
 
 @dataclass
 class Labelled:
-    """`left_out` counts the other rows by reason. `mistakes` are the most confident wrong answers, with pictures."""
+    """The rows that have a label, and the settings that made them.
+
+    Attributes:
+        left_out: how many rows failed or have no label.
+        mistakes: the most confident wrong answers. Only these rows keep their heat maps.
+    """
 
     rows: list[Row] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -38,14 +43,14 @@ class Labelled:
         return metrics.image_groups([row.get("images", ()) for row in self.rows])
 
     def scores(self, name: str) -> np.ndarray:
-        """NaN where a row has none."""
+        """Each row's score by the method `name`, or NaN where it has none."""
         return np.array([row["scores"].get(name) for row in self.rows], dtype=float)
 
     def has_column(self, name: str) -> bool:
         return any(_cell(row, name) is not None for row in self.rows)
 
     def column(self, name: str) -> np.ndarray:
-        """A row without the column counts under its file's name."""
+        """Each row's value in a column. A row that has none gets its file's name."""
         return np.array([str(row["file"] if (x := _cell(row, name)) is None else x) for row in self.rows])
 
 
@@ -68,7 +73,10 @@ def _checked(row: Row, path: Path) -> Row:
 
 
 def read_labelled(paths: Sequence[Path], features: bool = False, free: Iterable[str] = ()) -> Labelled:
-    """`free` names more settings in which the files may differ."""
+    """Pool results files, refusing those whose settings differ in a way that changes what the scores mean.
+
+    `features` keeps the probe's inputs, which are large. `free` names more settings in which the files may differ.
+    """
     data, seen, ignored = Labelled(), set(), {*_FREE, *free}
     for path in paths:
         own = set()

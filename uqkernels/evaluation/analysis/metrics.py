@@ -25,7 +25,7 @@ def image_groups(images: Sequence[Sequence[Hashable]]) -> np.ndarray:
 
 
 def shortfall(wrong: np.ndarray, groups: np.ndarray, items: int = MIN_ITEMS, each: int = MIN_EACH) -> str | None:
-    """Why these items cannot support a figure, if they cannot."""
+    """The reason why these items are too few for a figure, or None if they are enough."""
     if not len(wrong):
         return "no labelled items"
     if wrong.all() or not wrong.any():
@@ -50,7 +50,7 @@ def auroc(wrong: np.ndarray, scores: np.ndarray) -> float:
 
 
 def weighted_auroc(wrong: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[R], for each row of `weights` [R, n], with one sort for all. NaN where a class has no weight."""
+    """The AUROC [R] under each row of item `weights` [R, n], from one sort. It is NaN where a class has no weight."""
     order = scores.argsort()
     ties = np.unique(scores[order], return_index=True)[1]
     bad, good = (np.add.reduceat((weights * side)[:, order], ties, axis=1) for side in (wrong, ~wrong))
@@ -59,7 +59,10 @@ def weighted_auroc(wrong: np.ndarray, scores: np.ndarray, weights: np.ndarray) -
 
 
 def resampled_auroc(wrong: np.ndarray, scores: np.ndarray, groups: np.ndarray, seed: int = 0) -> np.ndarray:
-    """[RESAMPLES], drawing whole images. The same groups and seed give the same draws, so differences are paired."""
+    """The AUROC of each bootstrap resample of whole images, as [RESAMPLES].
+
+    The same groups and seed give the same resamples, so two methods' results can be subtracted.
+    """
     member = np.unique(groups, return_inverse=True)[1]
     count, random = member.max() + 1, np.random.default_rng(seed)
     rounds = range(RESAMPLES // _RESAMPLES_AT_ONCE)
@@ -72,7 +75,7 @@ def interval(resampled: np.ndarray) -> list[float]:
 
 
 def risk_coverage(wrong: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """[n]: the error among the k lowest scores, averaged over the orders of ties. Its mean is the area."""
+    """The error rate among the k lowest scores, for each k, averaged over the orders of ties. Its mean is the AURC."""
     _, tie, sizes = np.unique(scores, return_inverse=True, return_counts=True)
     return np.repeat(np.bincount(tie, wrong) / sizes, sizes).cumsum() / np.arange(1, len(wrong) + 1)
 
@@ -90,6 +93,7 @@ def reliability(wrong: np.ndarray, risk: np.ndarray) -> list[list[float]]:
 
 
 def calibration_error(wrong: np.ndarray, risk: np.ndarray) -> float:
+    """The expected calibration error (ECE): the mean gap between a bin's risk and its share of wrong answers."""
     return float(np.abs(np.bincount(_bins(risk), wrong - risk)).sum() / len(risk))
 
 
@@ -101,7 +105,7 @@ def calibration_floor(risk: np.ndarray, seed: int = 0) -> dict[str, float]:
 
 
 def as_probability(wrong: np.ndarray, scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """A raw score has no calibration error of its own. This is a logistic curve on its rank, out of fold."""
+    """Turn a raw score into a probability, by a cross-validated logistic curve on its rank."""
     ranks, risk = stats.norm.ppf(stats.rankdata(scores) / (len(scores) + 1))[:, None], np.empty(len(scores))
     for train, test in folds(groups):
         if len(set(wrong[train])) == 1:

@@ -22,7 +22,7 @@ def _ticks(top: float) -> list[float]:
 
 
 def _chart(x: str, y: str, lines: dict[str, Points], width: int = 180) -> dict[str, Any]:
-    """`lines` are by style, and the axes start at zero."""
+    """What the template needs to draw a chart. `lines` maps a CSS class to its points. The axes start at zero."""
     xs, ys = (_ticks(max(point[axis] for line in lines.values() for point in line) or 1) for axis in (0, 1))
 
     def place(a: float, b: float) -> tuple[float, float]:
@@ -61,7 +61,7 @@ def _layers(found: dict[str, Any]) -> dict[str, Any]:
 
 
 def render(data: Labelled, figures: dict[str, Any]) -> str:
-    """`figures` must have curves."""
+    """The page's HTML. `figures` comes from `compare.compare(..., curves=True)`."""
     ranked = sorted(figures["methods"].items(), key=lambda entry: -entry[1].get("auroc", 0))
     curves = {name: method["curves"] for name, method in ranked if "curves" in method}
     return jinja2.Template(PAGE, autoescape=True).render(

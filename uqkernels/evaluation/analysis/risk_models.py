@@ -1,4 +1,8 @@
-"""The two models of risk, tuned VAUQ and the probe, and the choice between them."""
+"""The two ways to predict that an answer is wrong, and the choice between them.
+
+Both are logistic regressions. "Tuned VAUQ" has the VAUQ score as its one feature. The "probe" has the entropies,
+each head's attention to the image, and a hidden state.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +22,7 @@ _STRENGTHS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # scikit-learn's C: larger is les
 
 @dataclass(frozen=True)
 class Evidence:
-    """n labelled answers, with G recorded combinations of layers and mask ratio."""
+    """Arrays over n labelled answers. `groups` numbers their images, and G counts the (layers, mask ratio) pairs."""
 
     wrong: np.ndarray
     groups: np.ndarray
@@ -32,6 +36,8 @@ class Evidence:
 
 
 class Tuned(NamedTuple):
+    """VAUQ's chosen settings. `combination` is a column of `Evidence.masked_entropy`."""
+
     combination: int
     alpha: float
 
@@ -39,7 +45,7 @@ class Tuned(NamedTuple):
         return formula.vauq(data.entropy, data.masked_entropy[:, self.combination], self.alpha)
 
     def blocks(self, data: Evidence, probe: bool) -> list[np.ndarray]:
-        """The features, in the order that `Calibration.risks` has them."""
+        """The features, in the order in which a calibration stores their weights."""
         if not probe:
             return [self.vauq(data)[:, None]]
         entropies = map(entropy_features, data.entropy, data.masked_entropy[:, self.combination])
@@ -47,6 +53,8 @@ class Tuned(NamedTuple):
 
 
 class Model(NamedTuple):
+    """A fitted logistic regression: the probe, or else tuned VAUQ."""
+
     tuned: Tuned
     probe: bool
     weights: np.ndarray
@@ -84,7 +92,7 @@ def _logistic(data: Evidence, tuned: Tuned, probe: bool, strengths: tuple[float,
 
 
 def _models(data: Evidence, strengths: tuple[float, ...]) -> list[Model]:
-    """Tuned VAUQ's, then a probe for each strength."""
+    """The tuned VAUQ model, followed by one probe for each regularisation strength."""
     tuned = tune(data)
     return _logistic(data, tuned, False, (100.0,)) + (_logistic(data, tuned, True, strengths) if strengths else [])
 
@@ -93,11 +101,11 @@ class Trained(NamedTuple):
     vauq: Model
     probe: Model | None
     chosen: Model
-    out_of_fold: np.ndarray  # the chosen kind's risks on the training items
+    out_of_fold: np.ndarray  # the chosen model's cross-validated risks on the training items
 
 
 def train(data: Evidence, seed: int = 0, probe: bool = True) -> Trained:
-    """The probe is chosen only if, out of fold, it has both the higher AUROC and the lower log loss."""
+    """Fit both models. The probe is chosen only if cross-validation gives it a higher AUROC and a lower log loss."""
     strengths = _STRENGTHS if probe else ()
     risks = np.empty((1 + len(strengths), len(data.wrong)))
     for inside, outside in metrics.folds(data.groups, seed):

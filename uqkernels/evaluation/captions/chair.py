@@ -9,7 +9,7 @@ from uqkernels.tlc.concepts import Concepts, words
 
 
 class Tally(NamedTuple):
-    """One caption. An object counts each time it is named."""
+    """One caption's word count, the objects it names, and those that are not in the image. Repeats count."""
 
     words: int
     named: list[str]
@@ -30,7 +30,7 @@ def tally(caption: str, truth: Collection[str], concepts: Concepts) -> Tally:
 
 
 def chair(tallies: Sequence[Tally]) -> dict[str, float | None]:
-    """`chair_s` and `chair_i` are in percent; the second is None where no object is named."""
+    """The percent of captions (`chair_s`) and of mentions (`chair_i`, None if there are none) that are invented."""
     named = sum(len(one.named) for one in tallies)
     return {
         "chair_s": _percent(sum(bool(one.invented) for one in tallies), len(tallies)),
@@ -41,7 +41,7 @@ def chair(tallies: Sequence[Tally]) -> dict[str, float | None]:
 
 
 def diversity(captions: Sequence[str], training: Iterable[str] | None = None) -> dict[str, float | None]:
-    """Over the whole set, and all but the vocabulary in percent.
+    """How varied the whole set of captions is. All figures but `vocabulary` are in percent.
 
     `div_2` is distinct bigrams over words, `re_4` the share of four-grams that repeat an earlier one, and
     `novel` the share of captions that are not among the `training` captions.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Pair(NamedTuple):
-    """With `word`, TLC scores that word's `occurrence` in place of the whole caption."""
+    """An image and a caption. If `word` is set, TLC scores only that `occurrence` of the word in the caption."""
 
     image: Path
     caption: str
@@ -25,7 +25,10 @@ class Pair(NamedTuple):
 
 
 class Case(NamedTuple):
-    """A measure counts the case as right when each of its true pairs beats the false pair beside it."""
+    """One test. `measures` maps a name, such as "accuracy", to a list of (true, false) pairs.
+
+    The case is right by a measure when every true pair in that list scores higher than its false one.
+    """
 
     kind: str | None
     measures: dict[str, list[tuple[Pair, Pair]]]
@@ -65,7 +68,7 @@ def by_image(cases: Sequence[Case]) -> dict[Path, list[Pair]]:
 def score_pairs(
     cases: Sequence[Case], scorer: Scorer, blank: bool = False, progress: "Progress" = lambda items, _: items
 ) -> dict[Pair, float]:
-    """Each image is read once. With `blank` all are a plain grey one, which leaves only the language prior."""
+    """Score every pair, reading each image once. `blank` shows a grey image instead, to measure the language prior."""
     grey = Image.new("RGB", (512, 512), "grey")
     groups = by_image(cases)
     if blank:  # one call for a caption, so that it ties with itself under another image

@@ -1,4 +1,4 @@
-"""Captions, reference captions and the objects that images hold, from COCO's formats and plain JSON."""
+"""Reads captions to measure, and annotations to measure them against, from COCO's formats and plain JSON."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _id(value: int | float | str) -> str:
-    """42, 42.0, "42", "000042" and "COCO_val2014_000042" are one image."""
+    """One spelling for an image's id: 42, 42.0, "000042" and "COCO_val2014_000042" all become "42"."""
     text = str(value).strip()
     number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)(?:\.0+)?", text)
     return str(int(number[1])) if number else text
@@ -43,7 +43,7 @@ class Captioned(NamedTuple):
 
 
 def read_captions(path: Path) -> list[Captioned]:
-    """Records with `caption`, and `image_id` or `image`: COCO's results format, or `caption --out`'s."""
+    """Read records with `caption` and either `image_id`, as in COCO's results, or `image`, as `caption` writes."""
     return [
         Captioned(row.get("caption", str, type(None)), None, row.text("image"))
         if "image" in row and "image_id" not in row
@@ -54,15 +54,15 @@ def read_captions(path: Path) -> list[Captioned]:
 
 @dataclass
 class Annotations:
-    """What files say about images, by image id."""
+    """The objects, reference captions and file name of each image, by its id."""
 
-    objects: dict[str, set[str]] = field(default_factory=dict)  # has every image
+    objects: dict[str, set[str]] = field(default_factory=dict)  # every image is a key, even with no object
     references: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, paths: Sequence[Path]) -> "Annotations":
-        """COCO instance files, COCO caption files, and JSON maps from an image to its objects, merged."""
+        """Read and merge COCO instance files, COCO caption files, and JSON maps from an image to its objects."""
         merged = cls()
         for path in paths:
             content = read_json(path)
@@ -115,7 +115,7 @@ class Annotations:
         return found
 
     def truth(self, images: Sequence[str], concepts: Concepts) -> list[set[str]]:
-        """As CHAIR has it: each image's annotated objects, and those that its reference captions name."""
+        """The concepts in each image, by CHAIR's rule: its annotated objects, and those that its references name."""
         concept = {name: concepts.named(name) for name in set().union(*self.objects.values())}
         if concept and not any(concept.values()):
             raise InputError(f"none of the annotated objects, such as {min(concept)!r}, is among the concepts")

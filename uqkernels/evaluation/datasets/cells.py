@@ -1,4 +1,8 @@
-"""A record's fields, as the types that an item needs. A CSV file gives them all as text."""
+"""Converts a record's fields to the types that an `Item` needs.
+
+Each function also accepts its type written out as text, because that is all that a CSV file has. `name` is the
+column's name, for errors.
+"""
 
 import ast
 import contextlib
@@ -22,7 +26,7 @@ def _shown(value: Any) -> str:
 
 
 def is_empty(value: Any) -> bool:
-    """NaN is how pandas leaves a cell empty."""
+    """Whether a cell is null, blank or NaN, which is how pandas writes an empty one."""
     blank = isinstance(value, str) and not value.strip()
     return value is None or blank or (isinstance(value, float) and math.isnan(value))
 
@@ -47,7 +51,7 @@ def flag(value: Any, name: str) -> bool:
 
 
 def listed(value: Any, name: str) -> list[Any]:
-    """A list, a list written out in JSON or Python, or else one value."""
+    """A cell as a list. It may hold a list, a list written out in JSON or Python, or a single value."""
     if not (isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]")):
         return [] if is_empty(value) else list(value) if isinstance(value, list | tuple) else [value]
     with contextlib.suppress(ValueError, RecursionError):
@@ -60,13 +64,13 @@ def listed(value: Any, name: str) -> list[Any]:
 
 
 def texts(value: Any, name: str) -> tuple[str, ...]:
-    """VQA's files give each answer as an object."""
+    """A cell as a tuple of texts. An entry may be `{"answer": text}`, as in VQA's files."""
     values = (x["answer"] if isinstance(x, dict) and "answer" in x else x for x in listed(value, name))
     return tuple(text(x, name) for x in values if not is_empty(x))
 
 
 def images(value: Any, *folders: Path) -> tuple[Path | bytes, ...]:
-    """A relative path is looked for in each of `folders`."""
+    """A cell's images, as paths or encoded files. A relative path is looked for in each of `folders`."""
 
     def one(image: Any) -> Path | bytes:
         if isinstance(image, dict):  # as Hugging Face stores one
@@ -88,7 +92,7 @@ def images(value: Any, *folders: Path) -> tuple[Path | bytes, ...]:
 
 
 def boxes(value: Any, corners: bool) -> tuple[Box, ...]:
-    """From [x, y, width, height], or from [x0, y0, x1, y1] with `corners`. One box may stand alone."""
+    """A cell's box, or list of boxes, as corners. The cell has [x, y, width, height] unless `corners` is set."""
     given = listed(value, "boxes")
     try:
         lists = [given] if given and not isinstance(given[0], list | tuple) else given
@@ -101,7 +105,7 @@ def boxes(value: Any, corners: bool) -> tuple[Box, ...]:
 
 
 def among(answers: Sequence[str], choices: Sequence[str]) -> tuple[str, ...]:
-    """Each accepted answer as the choice that it names, by its text or else by its letter."""
+    """Replace each accepted answer with the choice that it names, by its text or else by its letter."""
     if not 2 <= len(choices) <= len(LETTERS):
         raise InputError(f'\'choices\' must be a list of 2 to {len(LETTERS)}, such as ["cat", "dog"]')
 

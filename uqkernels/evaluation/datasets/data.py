@@ -18,12 +18,12 @@ _LONGEST_KEPT = 80  # characters, of another column's value
 
 @dataclass(frozen=True)
 class DataSet:
-    """It can be walked more than once, and holds only a few rows at a time.
+    """An iterable of `Item`s. Each iteration reads the source again, a few rows at a time.
 
     Attributes:
         source: a file, a Hugging Face data set's folder, or its name on the hub.
         layout: one of `layouts.LAYOUTS`; by default the one that the columns show.
-        columns: for each of our `COLUMNS` that the data names otherwise, its name there.
+        columns: maps one of our `COLUMNS` to the data's own name for it, where they differ.
         images: the folder that relative paths start from; by default the file's own.
         corners: whether plain boxes are [x0, y0, x1, y1], in place of COCO's [x, y, width, height].
     """
@@ -43,7 +43,7 @@ class DataSet:
         return itertools.islice((item for position, x in records for item in self._items(position, *x)), self.limit)
 
     def count(self) -> int:
-        """Read it all once, and refuse it if no item can be scored."""
+        """The number of items. Raises InputError if none of them can be scored."""
         total, usable, first = 0, False, None
         for item in self:
             total += 1

@@ -18,7 +18,7 @@ CHOICE_INSTRUCTION = "Answer with the letter."
 
 @dataclass(frozen=True)
 class Item:
-    """Plain data, so that it can be sent to another process.
+    """A question with its images and true answers. It is plain data, so that it can be sent to another process.
 
     Attributes:
         images: paths, or encoded files.
@@ -46,7 +46,7 @@ class Item:
     error: str | None = None
 
     def fingerprint(self) -> str:
-        """Tells a changed item from the one that a result was made for. A moved folder is no change."""
+        """A hash that results store, to notice a changed item on resuming. Moving the images' folder keeps it."""
         from uqkernels.hf.models.fingerprints import digest
 
         images = [x.name if isinstance(x, Path) else x for x in self.images]
@@ -54,7 +54,7 @@ class Item:
         return digest(self.id, *images, *asked)[:16]
 
     def prompt(self, instruction: str | None = None) -> str:
-        """A question with choices asks for the letter, in place of `instruction`."""
+        """The question, its lettered choices if any, and then `instruction` or a request for the choice's letter."""
         options = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, self.choices, strict=False)]
         last = CHOICE_INSTRUCTION if options else instruction
         return "\n".join([self.question, *([] if self.lists_choices else options), *([last] if last else [])])

@@ -28,7 +28,10 @@ def verdict(reply: str) -> bool | None:
 
 @dataclass(frozen=True)
 class Judge:
-    """`url` ends before /chat/completions. A key is read from UQKERNELS_JUDGE_KEY, and never stored."""
+    """A language model that says whether an answer is right.
+
+    `url` is the API's base, without /chat/completions. The key is read from UQKERNELS_JUDGE_KEY, and never stored.
+    """
 
     url: str
     model: str

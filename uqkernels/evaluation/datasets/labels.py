@@ -1,4 +1,4 @@
-"""Whether an answer is right, by comparing text."""
+"""Decides whether an answer is right by comparing its text with the accepted answers."""
 
 import re
 import unicodedata
@@ -23,7 +23,7 @@ _LETTER = re.compile(r"[\s*]*(?:option\s+)?[(\[]?([a-z])(?:[)\]]|[.:,](?!\w)|[\s
 
 
 def normalise(text: str) -> tuple[str, ...]:
-    """Words and numbers without case, articles or punctuation. Signs, decimals and fractions stay."""
+    """Split text into words and numbers, dropping case, articles and punctuation but not signs or fractions."""
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\N{FRACTION SLASH}", "/")
     text = re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", _LEAD_IN.sub("", text).casefold())
     text = re.sub(r"-[$€£]", "-", text)
@@ -73,7 +73,7 @@ def _matches(answer: str, truth: str, match: str) -> bool:
 
 
 def is_correct(item: Item, answer: str, match: str | None = None) -> bool | None:
-    """None if the item has neither a label nor accepted answers. `match` overrides the item's own rule."""
+    """The answer's label, or None if the item has no label and no true answer. `match` overrides the item's rule."""
     if item.correct is not None or not item.answers:
         return item.correct
     if item.choices:

@@ -1,6 +1,7 @@
-"""From a record to its items: our own columns, and the layouts of the paper's four data sets.
+"""Turns a record into items. A layout is one convention for the columns: ours ("plain"), or a published data set's.
 
-Each function gets a record whose names are in lower case, an item with its id and columns, and the images' folder.
+A layout's function takes the record with its names in lower case, an `Item` that has only its id and extra columns,
+and the images' folder. It returns a list, because one record may hold several questions.
 """
 
 import functools
@@ -99,7 +100,7 @@ def _visual_cot(row: Values, item: Item, folder: Path) -> list[Item]:
 
 
 def _visual_cot_benchmark(row: Values, item: Item, folder: Path) -> list[Item]:
-    """The box is the one in the image's name, in pixels. The conversation's is on a padded square."""
+    """The box is read from the image's name, in pixels. The one in the conversation is for a padded square image."""
     paths, turns = cells.texts(row.get("image"), "image"), cells.listed(row.get("conversations"), "conversations")
     if not paths or len(turns) < 2 or not all(isinstance(turn, dict) for turn in turns):
         raise InputError("it needs an 'image', and 'conversations' from the question to the answer")
@@ -150,7 +151,11 @@ _MARKS = {
 
 
 def detect(row: Values) -> str:
-    """In a published layout `answer` is the truth. Beside `answers` or `correct` it is one to score."""
+    """The layout that a record's columns indicate.
+
+    In the published layouts `answer` is the truth. If there is also `answers` or `correct`, it must be an answer to
+    score, and so the layout is ours.
+    """
     if row.keys() & {"answers", "correct"}:
         return "plain"
     return next((name for name, marks in _MARKS.items() if marks <= row.keys()), "plain")

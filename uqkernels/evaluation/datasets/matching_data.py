@@ -1,4 +1,4 @@
-"""Caption pairs, Winoground and SVO-Probes, as cases for `matching.py`."""
+"""Reads the data of `uqkernels match`: plain caption pairs, Winoground and SVO-Probes."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ class Cases(NamedTuple):
 
 
 def read_cases(path: Path, images: Path | None = None) -> Cases:
-    """The format follows from the fields. `images` is the folder that the file's images are in."""
+    """Read a table as SVO-Probes, and JSON as Winoground or as pairs, by its fields. `images` is their folder."""
     if path.suffix.lower() in TABLE_SUFFIXES:
         return _svo_probes(path, images or path.parent / "images")
     rows = read_fields(path, header="caption")
@@ -61,7 +61,7 @@ def _winoground(row: Fields, folder: Path) -> Case:
 
 
 def find_verb(sentence: str, triplets: str) -> tuple[str, int] | None:
-    """A triplet's verb as the sentence spells it, and which occurrence of that word it is."""
+    """Find the verb of a triplet such as "girl,sit,shore": its spelling in `sentence`, and which occurrence it is."""
     lemminflect = require("lemminflect")
     listed = re.findall(r"""(['"])(.*?)\1""", triplets) if triplets.startswith("[") else [("", triplets)]
     verbs = {parts[1].strip().lower() for _, one in listed if len(parts := one.split(",")) == 3}
