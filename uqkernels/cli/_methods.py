@@ -20,9 +20,19 @@ def add_options(parser: argparse.ArgumentParser, purpose: str, repeatable: bool 
         help=f"{purpose}: names such as perplexity or svar, groups (single_pass, generating, masking, all), or your "
         "own as MODULE:CLASS; a wrong name prints the list",
     )
-    group.add_argument("--samples", type=_common.positive, metavar="K", help="for eigenscore and semantic_entropy")
-    group.add_argument("--entailment-model", metavar="NAME", help=f"default: {defaults.ENTAILMENT_MODEL}")
-    group.add_argument("--rephrasing-model", metavar="NAME", help=f"default: {defaults.REPHRASING_MODEL}")
+    group.add_argument(
+        "--samples", type=_common.positive, metavar="K", help="answers to sample, for eigenscore and semantic_entropy"
+    )
+    group.add_argument(
+        "--entailment-model",
+        metavar="NAME",
+        help=f"tells whether two samples mean the same (default: {defaults.ENTAILMENT_MODEL})",
+    )
+    group.add_argument(
+        "--rephrasing-model",
+        metavar="NAME",
+        help=f"rewords the question for vl_uncertainty (default: {defaults.REPHRASING_MODEL})",
+    )
 
 
 def options(args: argparse.Namespace) -> dict[str, Any]:

@@ -21,10 +21,16 @@ _SHAPES = {"llava-1.5-7b": "7b", "llava-1.5-13b": "13b", "llava-1.5-quarter": "q
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("bench", help="measure latency and memory beside the other methods")
     parser.add_argument("image", nargs="?", metavar="IMAGE", help="default: a drawing of two shapes")
-    parser.add_argument("question", nargs="?", default="What is in this image?", metavar="QUESTION")
-    parser.add_argument("--shape", choices=list(_SHAPES), help="random weights at this shape, in place of --model")
-    parser.add_argument("--tokens", type=_common.positive, default=32, metavar="N", help="per answer (default: 32)")
-    parser.add_argument("--rounds", type=_common.positive, default=5, metavar="N", help="after a warm-up (default: 5)")
+    parser.add_argument(
+        "question", nargs="?", default="What is in this image?", metavar="QUESTION", help="default: %(default)s"
+    )
+    parser.add_argument("--shape", choices=list(_SHAPES), help="use random weights at this shape, in place of --model")
+    parser.add_argument(
+        "--tokens", type=_common.positive, default=32, metavar="N", help="tokens in each answer (default: 32)"
+    )
+    parser.add_argument(
+        "--rounds", type=_common.positive, default=5, metavar="N", help="timed rounds, after a warm-up (default: 5)"
+    )
     _common.add_json_option(parser)
     _methods.add_options(parser, "time only these, of exact, cached, three_passes and the baselines", repeatable=False)
     _vauq.add_vauq_options(parser, replay=False)
@@ -62,7 +68,10 @@ def _show(report: dict[str, Any]) -> None:
         "medians of {rounds} rounds".format(**report)
     )
     console.print(table)
-    console.print("Added is beyond the plain answer, and includes the helper models' time. Peak is beyond the weights.")
+    console.print(
+        "Added is the time beyond a plain answer, including the helper models' time. "
+        "Peak is the memory beyond the weights."
+    )
     if report["random_weights"]:
         console.print("Random weights give no text, so the rephrasing and entailment models were left out.")
 

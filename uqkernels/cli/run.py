@@ -35,35 +35,79 @@ def _renaming(text: str) -> tuple[str, str]:
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("run", help="answer and score a data set; run it again to resume or add methods")
     parser.add_argument("data", metavar="DATA", help="JSON Lines, JSON, CSV, Parquet, or a Hugging Face data set")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the results, a JSON line an item")
-    parser.add_argument("--batch-size", type=_common.positive, default=8, metavar="N", help="default: 8")
-    parser.add_argument("--features", type=Path, metavar="FOLDER", help="keep vision features here, between runs")
-    parser.add_argument("--seed", type=int, default=0, help="for the methods that sample (default: 0)")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="the results: one JSON line for each item"
+    )
+    parser.add_argument(
+        "--batch-size", type=_common.positive, default=8, metavar="N", help="items scored together (default: 8)"
+    )
+    parser.add_argument(
+        "--features", type=Path, metavar="FOLDER", help="keep the vision tower's output here, for later runs"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="the seed for the methods that sample (default: 0)")
     _common.add_json_option(parser)
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
     group = parser.add_argument_group("data")
-    group.add_argument("--layout", choices=list(layouts.LAYOUTS), help="default: what the columns show")
-    group.add_argument("--column", type=_renaming, metavar="OURS=THEIRS", help="such as image=photo", **several)
-    group.add_argument("--images", type=Path, metavar="FOLDER", help="where paths start (default: beside DATA)")
-    group.add_argument("--box-format", choices=("xywh", "xyxy"), default="xywh", help="in pixels (default: xywh)")
+    group.add_argument(
+        "--layout",
+        choices=list(layouts.LAYOUTS),
+        help="a published data set's columns (default: recognised from the columns)",
+    )
+    group.add_argument(
+        "--column",
+        type=_renaming,
+        metavar="OURS=THEIRS",
+        help="use a column that has another name, such as image=photo",
+        **several,
+    )
+    group.add_argument("--images", type=Path, metavar="FOLDER", help="where image paths start (default: DATA's folder)")
+    group.add_argument(
+        "--box-format",
+        choices=("xywh", "xyxy"),
+        default="xywh",
+        help="how boxes are written, in pixels (default: xywh)",
+    )
     group.add_argument("--subset", metavar="NAME", help="a Hugging Face data set's configuration")
     group.add_argument("--split", metavar="NAME", help="its split (default: the only one, or test)")
     group.add_argument("--limit", type=_common.positive, metavar="N", help="only the first N items")
 
     group = parser.add_argument_group("answers and labels")
     group.add_argument("--instruction", metavar="TEXT", help="a line to put after each question that has no choices")
-    group.add_argument("--max-new-tokens", type=_common.positive, metavar="N", help="default: 128")
-    group.add_argument("--match", choices=labels.MATCHES, help="default: exact, after normalising")
-    group.add_argument("--judge", metavar="URL", help=f"an OpenAI-compatible address (its key: ${KEY_VARIABLE})")
+    group.add_argument(
+        "--max-new-tokens", type=_common.positive, metavar="N", help="an answer's longest length (default: 128)"
+    )
+    group.add_argument(
+        "--match",
+        choices=labels.MATCHES,
+        help="how to compare an answer with the true one (default: exact, ignoring case and punctuation)",
+    )
+    group.add_argument(
+        "--judge",
+        metavar="URL",
+        help=f"let a language model at this OpenAI-compatible address label the answers (key: ${KEY_VARIABLE})",
+    )
     group.add_argument("--judge-model", metavar="NAME", help="the model to ask there")
 
     group = parser.add_argument_group("VAUQ (every combination is recorded for `fit`, and the first gives the score)")
-    group.add_argument("--layers", type=_vauq.layer_range, metavar="START:STOP", **several)
-    group.add_argument("--mask-ratio", type=float, metavar="R", **several)
-    group.add_argument("--replay", choices=("exact", "cached"), **several)
-    group.add_argument("--alpha", type=float, metavar="A", help="the weight of the image information")
-    group.add_argument("--preset", choices=DATASETS, help="take what is not given from the paper's settings for this")
+    group.add_argument(
+        "--layers",
+        type=_vauq.layer_range,
+        metavar="START:STOP",
+        help="the layers whose attention picks the image tokens to hide",
+        **several,
+    )
+    group.add_argument(
+        "--mask-ratio", type=float, metavar="R", help="the share of image tokens to hide, 0 to 1", **several
+    )
+    group.add_argument(
+        "--replay",
+        choices=("exact", "cached"),
+        help="exact (default) follows the definition; cached is a faster approximation",
+        **several,
+    )
+    group.add_argument("--alpha", type=float, metavar="A", help="the weight of the image information in the score")
+    group.add_argument("--preset", choices=DATASETS, help="default to the paper's settings for this data set")
     _calibration.add_option(group)
 
     _methods.add_options(parser, "score each answer with these too")
@@ -101,7 +145,7 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
 
 
 def build_scorer(args: argparse.Namespace) -> Scorer:
-    """`args` is plain data, so another process can build the same scorer from it."""
+    """Load the model and the methods. `args` is plain data, so each Ray worker can build the same scorer from it."""
     from uqkernels.baselines import catalogue
     from uqkernels.evaluation.run.scorer import Scorer
     from uqkernels.hf.models.features import FeatureStore
@@ -127,7 +171,9 @@ def _show(summary: Summary, out: Path) -> None:
     right = f"{summary.correct} of {summary.labelled} labelled answers are right" if summary.labelled else "no labels"
     _results.say(f"{summary.items} items in {out}: {right}.")
     if summary.failed:
-        _results.say(f"{summary.failed} failed, and the next run tries them again. First, {summary.first_failure}")
+        _results.say(
+            f"{summary.failed} failed, and the next run tries them again. The first was {summary.first_failure}"
+        )
 
 
 def run(args: argparse.Namespace) -> None:
