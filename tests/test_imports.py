@@ -17,7 +17,7 @@ LEVELS = [
     {"ops"},
     {"passes"},
     {"hf"},
-    {"vauq", "tlc", "claims"},
+    {"vauq", "tlc", "claims", "fields"},
     {"baselines"},
     {"evaluation", "serving"},
     {"cli", "__main__"},

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from uqkernels import ops
     from uqkernels import tlc as tlc
     from uqkernels.claims.claim import Claim
+    from uqkernels.fields.shape import fields_question
     from uqkernels.tlc import TLCConfig, caption, token_confidence
     from uqkernels.vauq.answer import Answer
     from uqkernels.vauq.api import generate, observe, prepare, score
@@ -29,6 +30,7 @@ else:
         __name__,
         {
             "claims.claim": ["Claim"],
+            "fields.shape": ["fields_question"],
             "tlc": ["TLCConfig", "caption", "token_confidence"],
             "vauq.answer": ["Answer"],
             "vauq.api": ["generate", "observe", "prepare", "score"],
@@ -54,6 +56,7 @@ __all__ = [
     "UnsupportedError",
     "VAUQConfig",
     "caption",
+    "fields_question",
     "generate",
     "heatmap",
     "observe",

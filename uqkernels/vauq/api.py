@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from uqkernels.errors import InputError
+from uqkernels.fields.constraint import generate_options
+from uqkernels.fields.shape import Shape
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.observe import compiled, tracing
@@ -82,9 +84,21 @@ def generate(
     calibration: _Calibration = None,
     processor: Any = None,
     claims: bool = False,
+    fields: Sequence[str] | None = None,
+    schema: Mapping[str, Any] | None = None,
     **generate_kwargs: Any,
 ) -> list[Answer]:
-    """Generate and score. `inputs` is the processor's output, padded on either side. The rest is as for `observe`."""
+    """Generate and score. `inputs` is the processor's output, padded on either side. The rest is as for `observe`.
+
+    Args:
+        fields: names. The answer is then a JSON object with a string for each, and `Answer.fields` has their doubts.
+            This needs `processor`, and implies `claims`. `uq.fields_question` words the question for the prompt.
+        schema: the same for any JSON Schema, in place of `fields`.
+    """
+    if fields is not None or schema is not None:
+        if not hasattr(getattr(processor, "tokenizer", processor), "decode"):
+            raise InputError("fields= and schema= need processor=, the model's processor")
+        claims, generate_kwargs = True, generate_options(model, processor, Shape.of(fields, schema), generate_kwargs)
     with observe(model, config, calibration=calibration, processor=processor, claims=claims) as run:
         output = model.generate(**{**pad_left(inputs), **generate_kwargs})
     return run.answers(output)

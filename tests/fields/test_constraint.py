@@ -1,0 +1,124 @@
+"""Constrained answers are valid by an independent validator, and are scored from the raw logits."""
+
+import json
+
+import jsonschema
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+
+import uqkernels as uq
+from tests import tiny
+from tests.vauq.checks import CACHED
+from uqkernels.fields.constraint import JsonConstraint
+from uqkernels.fields.shape import Shape
+
+pytestmark = pytest.mark.smoke
+SHORT = {"type": "string", "maxLength": 3}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "shop": SHORT,
+        "paid": {"type": "boolean"},
+        "items": {"type": "array", "minItems": 1, "maxItems": 2, "items": {"enum": ["tea", "jam"]}},
+    },
+    "required": ["shop", "paid", "items"],
+}
+
+
+def generate(tokenizer=None, counts=(1, 1), **options):
+    inputs = tiny.batch(counts=counts)
+    return uq.generate(tiny.build(), inputs, CACHED, processor=tokenizer or tiny.tokenizer(), **options)
+
+
+def byte_level_tokenizer():
+    """It has tokens that hold both a quote and a piece of a value."""
+    merges = [("Ġ", '"'), ('"', ","), (".", '",'), ('Ġ"', "$"), ('"', "}"), ('"', ":")]
+    pieces = ["<pad>", "<s>", "</s>", *'Ġ"{}[]:,.$0123456789abcdefghijklmnopqrstuvwxyz', *map("".join, merges)]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "top_k": 3, "num_return_sequences": 2},
+        {"num_beams": 3},
+        {"no_repeat_ngram_size": 1, "min_new_tokens": 200},
+        {"tokenizer": byte_level_tokenizer()},
+    ],
+    ids=["greedy", "sampled", "beams", "other processors", "byte-level tokenizer"],
+)
+def test_every_answer_follows_the_schema_and_ends(options):
+    for answer in generate(schema=SCHEMA, **options):
+        value = json.loads(answer.text)
+        jsonschema.validate(value, {**SCHEMA, "additionalProperties": False})
+        assert answer.token_ids[-1] == tiny.END and answer.truncated is False
+        assert list(answer.fields) == ["shop", "paid", *(f"items[{i}]" for i in range(len(value["items"])))]
+
+
+def test_scores_come_from_the_raw_logits():
+    (answer,) = generate(counts=(1,), schema=SCHEMA)
+    inputs = tiny.batch()
+    ids = torch.cat([inputs["input_ids"], torch.tensor([answer.token_ids])], dim=1)
+    with torch.no_grad():
+        logits = tiny.build(attention="eager")(input_ids=ids, pixel_values=inputs["pixel_values"]).logits[0]
+    logprobs = logits[-len(answer.token_ids) - 1 : -1].log_softmax(-1)
+    expected = logprobs.gather(1, torch.tensor(answer.token_ids)[:, None])[:, 0]
+    torch.testing.assert_close(torch.tensor(answer.token_logprob), expected, atol=1e-4, rtol=0)
+
+
+def test_fields_before_a_cut_off_are_kept():
+    def closes_strings(ids, scores):
+        return scores + 50 * (torch.arange(tiny.VOCAB) == tiny.tokenizer().convert_tokens_to_ids('"'))
+
+    options = {"fields": ["a", "total"], "logits_processor": [closes_strings], "counts": (1,)}
+    assert json.loads(generate(**options)[0].text) == {"a": "", "total": ""}
+    (cut,) = generate(**options, max_new_tokens=14)
+    assert cut.truncated and list(cut.fields) == ["a"]
+
+
+def test_the_callers_end_token_ends_the_answer():
+    assert generate(counts=(1,), schema=SCHEMA, eos_token_id=1)[0].token_ids[-1] == 1
+
+
+def test_each_prompt_has_its_own_shape_or_none():
+    model, tokenizer, inputs = tiny.build(), tiny.tokenizer(), tiny.batch(counts=(1, 1, 1))
+    shapes = [Shape.of(schema={"properties": {name: SHORT}, "required": [name]}) for name in "ab"]
+    constraint = JsonConstraint(model, tokenizer, [shapes[0], None, shapes[1]])
+    held, free = (
+        tokenizer.batch_decode(
+            model.generate(**inputs, max_new_tokens=16, logits_processor=own)[:, inputs["input_ids"].shape[1] :],
+            skip_special_tokens=True,
+        )
+        for own in ([constraint], [])
+    )
+    assert [list(json.loads(held[0])), held[1], list(json.loads(held[2]))] == [["a"], free[1], ["b"]]
+    with pytest.raises(uq.InputError, match="one generate"):
+        model.generate(**inputs, max_new_tokens=2, logits_processor=[constraint])
+
+
+def test_the_json_starts_after_the_reasoning():
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    constraint, ids, allowed = JsonConstraint(tiny.build(), tokenizer, Shape.of(["a"])), [], []
+    for token in ("<think>", "x", "</think>"):
+        ids.append(tokenizer.convert_tokens_to_ids(token))
+        scores = constraint(torch.tensor([ids]), torch.zeros(1, len(tokenizer)))[0]
+        allowed.append(set(tokenizer.convert_ids_to_tokens(scores.isfinite().nonzero()[:, 0].tolist())))
+    assert allowed[0] == allowed[1] == set(tokenizer.get_vocab()) - {"</s>"}
+    assert allowed[2] == {"Ġ", "{"}
+
+
+def test_a_name_that_the_tokenizer_cannot_spell_is_refused():
+    with pytest.raises(uq.InputError, match="cannot write"):
+        generate(fields=["größe"])
+
+
+def test_fields_need_the_processor():
+    with pytest.raises(uq.InputError, match="need processor="):
+        uq.generate(tiny.build(), tiny.batch(), fields=["total"])
