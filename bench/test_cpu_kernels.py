@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -112,15 +113,31 @@ def test_decode_with_hidden_keys(race, batch):
     save(case, compare(seconds), 1.5, gather_seconds=reading, gather_speedup=reading["all"] / reading["visible"])
 
 
+@pytest.fixture
+def processor_time():
+    """Like `timed`, but it counts the processor time of a single thread, which other processes disturb little."""
+
+    def seconds(work, calls):
+        start = time.thread_time()
+        for _ in range(calls):
+            work()
+        return (time.thread_time() - start) / calls
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield lambda work, calls: lambda: seconds(work, calls)
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("shape", [(8, 8, 128), (9, 3, 64)], ids="{0[0]} heads over {0[1]} of {0[2]}".format)
 @pytest.mark.parametrize("name", PACKINGS)
-def test_packed_attention(race, name, shape):
+def test_packed_attention(race, processor_time, name, shape):
     torch.manual_seed(0)
     call = PackedCall(PACKINGS[name], shape, torch.randn)
     torch.testing.assert_close(call.results("cpu"), call.results("reference"))
     forms = {"ours": lambda: call.packed("cpu"), **call.baselines("cpu")}
     calls = max(1, 100 // sum(call.packing.lengths))
-    seconds = race({label: timed(form, calls) for label, form in forms.items()}, rounds=11)
+    seconds = race({label: processor_time(form, calls) for label, form in forms.items()}, rounds=11)
     case = "{}, {} heads over {} of {}".format(name, *shape)
     save(case, compare(seconds), 1, file="cpu_packed_attention")
 
