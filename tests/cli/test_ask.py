@@ -118,4 +118,4 @@ def test_doctor_finds_a_wrong_kernel(folder, capsys, monkeypatch):
     right = cpu.token_stats
     monkeypatch.setattr(cpu, "token_stats", lambda logits, targets: right(logits * 1.1, targets))
     assert main(["doctor", "--model", folder]) == 1
-    assert re.search(r"cpu +3 of 21 checks FAILED.*model +\d+ of 10 checks FAILED", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"cpu +3 of 24 checks FAILED.*model +\d+ of 10 checks FAILED", capsys.readouterr().out, re.DOTALL)
