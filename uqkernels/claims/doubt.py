@@ -56,6 +56,6 @@ DEFAULT = DoubtWeights(
         "answer": (Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
         "number": (_FROM_TOKENS,),
         "quote": (_FROM_TOKENS,),
-        "field": (_FROM_TOKENS,),
+        "field": (Rule({"value_surprise": 1.0}, 0.0), _FROM_TOKENS),
     },
 )

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from uqkernels.claims import questions, signals
 from uqkernels.claims.claim import Claim
+from uqkernels.claims.json_values import JsonValues
 from uqkernels.claims.mentions import Mention, is_english
 from uqkernels.errors import UnsupportedError
 from uqkernels.passes import planning
@@ -47,6 +48,7 @@ class Subject:
     aligned: Aligned
     mentions: Sequence[Mention]
     cached: bool
+    tokenizer: Any = None  # with one, a field's signals leave out JSON's punctuation
 
 
 def check_segment(prompt: PromptLayout, template: Template, question: str) -> Segment:
@@ -84,7 +86,9 @@ class Probes:
         # A recurrent model would have to compute the whole prompt again for each question.
         if template is not None and prompt.image_end and not prompt.recurrent:
             self._asked = [(own, segment) for own in self._distinct for segment in self._questions(own, template)]
-        self.segments = [*self._own_rows, *(segment for _, segment in self._asked)]
+        fields = [own for own in subject.mentions if own.kind == "field" and subject.tokenizer is not None]
+        self._values = JsonValues(subject.tokenizer, prompt, subject.token_ids, subject.aligned, fields)
+        self.segments = [*self._own_rows, *(segment for _, segment in self._asked), *self._values.segments]
 
     def _read_own_rows(self) -> list[Segment]:
         """Of a name, the last token's row, which has read all of it. Of text that is read from the image, every row."""
@@ -120,7 +124,10 @@ class Probes:
         """The claims with their signals, and no doubt yet. `is_image` is [P], and `prompt_states` [P, hidden]."""
         found = {own: signals.from_tokens(values, self._tokens[own]) for own in self._distinct}
         heat = self._add_own_signals(found, readings[: len(self._own_rows)], is_image, prompt_states)
-        self._add_asked_signals(found, readings[len(self._own_rows) :])
+        asked_end = len(self._own_rows) + len(self._asked)
+        self._add_asked_signals(found, readings[len(self._own_rows) : asked_end])
+        for own, more in self._values.signals(readings[asked_end:], values.logprob).items():
+            found[own].update(more)
         if not all(math.isfinite(value) for own in found.values() for value in own.values()):
             raise UnsupportedError("the model gave NaN or infinity for a claim; float16 may have overflowed")
         text = self._subject.aligned.text

@@ -51,8 +51,14 @@ class PackedSegments:
 
     def candidates(self) -> tuple[Tensor, Tensor]:
         """For each candidate of each segment: its row, as an index into `predicting`, and its token."""
-        ends = itertools.accumulate(len(segment.predicting) for segment in self.segments)
-        pairs = ((end - 1, token) for end, own in zip(ends, self.segments, strict=True) for token in own.candidates)
+        starts = itertools.accumulate((len(segment.predicting) for segment in self.segments), initial=0)
+        pairs = (
+            (start + row, token)
+            for start, own in zip(starts, self.segments, strict=False)
+            for row, token in itertools.zip_longest(
+                own.candidate_rows, own.candidates, fillvalue=len(own.predicting) - 1
+            )
+        )
         rows, tokens = self.tensor(pairs).view(-1, 2).T
         return rows, tokens
 

@@ -25,6 +25,7 @@ class Segment:
         predicting: the rows whose next-token statistics are wanted.
         targets: for each of those rows, the token whose log-probability is wanted.
         candidates: more tokens whose log-probabilities are wanted, at the last predicting row.
+        candidate_rows: for each candidate, another row to take it at, as an index into `predicting`.
         mass_rows: each of these ranges of rows gets the sum of its attention to each column of the prefix.
         state_rows: the rows whose hidden states are wanted.
     """
@@ -38,6 +39,7 @@ class Segment:
     predicting: range = range(0)
     targets: Sequence[int] = ()
     candidates: Sequence[int] = ()
+    candidate_rows: Sequence[int] = ()
     mass_rows: Sequence[range] = ()
     state_rows: Sequence[int] = ()
 

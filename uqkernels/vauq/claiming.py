@@ -51,13 +51,14 @@ class Texts:
                 "the trace was recorded without `with_claims`"
             )
             template = question_template(trace.anatomy, processor)
+            tokenizer = getattr(processor, "tokenizer", processor)
             cached = trace.generated and trace.engine.prompt.cache_is_whole()
             for index, (settings, aligned) in enumerate(zip(claims, self._aligned, strict=True)):
                 if settings is not None:
                     cut_off = trace.truncated[index] is not False
                     mentions = find_mentions(aligned.text, self._thinking[index], cut_off, settings.short)
                     ids = trace.token_ids[index]
-                    subject = Subject(trace.layouts[index], prompts[index], ids, aligned, mentions, cached)
+                    subject = Subject(trace.layouts[index], prompts[index], ids, aligned, mentions, cached, tokenizer)
                     self._probes[index] = Probes(subject, template)
         self.segments: list[Segment] = [segment for own in self._probes.values() for segment in own.segments]
 
