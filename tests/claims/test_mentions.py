@@ -83,7 +83,9 @@ def test_claims_are_in_order_and_never_empty_or_overlapping(pieces):
     assert edges == sorted(edges) and all(a < b for a, b in zip(edges[1:-1:2], edges[2::2], strict=True))
 
 
-@pytest.mark.parametrize("answer", ["B", "(B)", "Answer: B", "B. ice cream"])
-def test_a_choice_is_asked_for_by_its_text(answer):
-    again = questions.reworded("What is on top?\nA. butter\nB. ice cream\nAnswer with the letter.", answer)
-    assert any(one.answer == "Ice cream" and "butter" not in one.question for one in again)
+@pytest.mark.parametrize(("answer", "lead"), [("B", ""), ("(B)", "("), ("Answer: B", "Answer: "), ("b. ice", "")])
+def test_a_choice_is_asked_for_again_in_each_other_place(answer, lead):
+    assert questions.reworded("What is it?\nA. jam\nB. ice\nC. tea\nGive the letter.", answer) == [
+        ("What is it?\nA. ice\nB. tea\nC. jam\nGive the letter.", lead + "A"),
+        ("What is it?\nA. tea\nB. jam\nC. ice\nGive the letter.", lead + "C"),
+    ]

@@ -69,9 +69,12 @@ def assert_own_signals(answer, stock, inputs):
         mass = torch.stack([x[0][:, rows][..., image].mean(1) for x in weights])
         states = output.hidden_states[HALF][0]
         assert claim.signals["attention"] == pytest.approx(mass.sum(-1).mean().clamp(min=1e-6).log().item(), abs=1e-3)
-        assert claim.image_attention == pytest.approx(signals.where_it_looks(mass[None])[0].tolist(), abs=1e-4)
         cosines = F.cosine_similarity(states[rows[-1]], states[image])
-        assert claim.signals["lens"] == pytest.approx((cosines.max() - cosines.median()).item(), abs=1e-4)
+        assert claim.signals["lens"] == pytest.approx(cosines.max().item(), abs=1e-4)
+        assert claim.signals["lens_contrast"] == pytest.approx((cosines.max() - cosines.median()).item(), abs=1e-4)
+        heat = sum(F.layer_norm(x, x.shape, eps=1e-12) for x in (mass.sum((0, 1)).sqrt(), cosines))
+        heat = (heat - heat.median()).relu()
+        assert claim.image_attention == pytest.approx((heat / heat.sum()).tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("config", [CONFIG, CACHED], ids=["exact", "cached"])
@@ -113,13 +116,12 @@ def test_a_short_answer_is_asked_for_again(processor, way):
     question, ids = "How many cats are there? Use digits.", encode(processor, " 12.")
     (answer,) = answer_with(way, tiny.build(), prompts(processor, question), [ids], processor)
     ((claim,), reply) = answer.claims, encode(processor, " 12")
-    means = [
-        stock_logprobs(processor, again.question, reply)[range(3), reply].mean().item()
+    chances = [
+        stock_logprobs(processor, again.question, reply)[range(3), reply].sum().exp().item()
         for again in questions.reworded(question, "12")
     ]
-    probability = math.exp(sum(means) / len(means))
     assert (claim.kind, claim.text, answer.doubt) == ("answer", "12", claim.doubt)
-    assert claim.signals["reask"] == pytest.approx(math.log((1 - probability) / probability), abs=1e-3)
+    assert claim.signals["reask"] == pytest.approx(sum(math.log((1 - p) / p) for p in chances) / 2, abs=1e-3)
 
 
 def test_vauq_and_every_claim_take_one_pass(processor):

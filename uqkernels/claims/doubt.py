@@ -42,16 +42,15 @@ def overall(claims: Sequence[Claim], token_logprob: Sequence[float]) -> float:
     return max((claim.doubt for claim in claims), default=1 - math.exp(sum(token_logprob) / len(token_logprob)))
 
 
+# Round numbers, on signals whose scale carries over between models: log-odds, nats, and a difference of cosines.
 _FROM_TOKENS = Rule({"surprise": 1.0}, 0.0)
-_UNCHECKED = Rule({"image_information": -0.8, "attention": -1.0, "lens": -6.0}, -2.5)
+_GROUNDING = {"image_information": -0.8, "lens_contrast": -12.0, "logprob": -0.5}
+_CHECKED = Rule({**_GROUNDING, "attention": -0.3, "check": -0.2}, -0.55)
+_UNCHECKED = Rule({**_GROUNDING, "attention": -0.6}, -1.1)
 DEFAULT = DoubtWeights(
     "default",
     {
-        "object": (
-            Rule({"check": -0.3, "image_information": -0.8, "attention": -0.7, "lens": -6.0}, -1.0),
-            _UNCHECKED,
-            _FROM_TOKENS,
-        ),
+        "object": (_CHECKED, _UNCHECKED, _FROM_TOKENS),
         "word": (_UNCHECKED, _FROM_TOKENS),
         "answer": (Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
         "number": (_FROM_TOKENS,),

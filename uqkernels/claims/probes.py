@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Protocol
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from uqkernels.claims import questions, signals
 from uqkernels.claims.claim import Claim
+from uqkernels.claims.gaze import SIGNALS, Gaze
 from uqkernels.claims.json_values import JsonValues
 from uqkernels.claims.mentions import Mention, is_english
 from uqkernels.errors import UnsupportedError
 from uqkernels.passes import planning
 from uqkernels.passes.planning import PromptLayout
-from uqkernels.passes.segments import PassOptions, Reading, Segment
+from uqkernels.passes.segments import Reading, Segment
 from uqkernels.text import Aligned
 
 
@@ -30,12 +32,6 @@ class Template(Protocol):
     def yes_and_no(self) -> tuple[list[int], list[int], list[int]]: ...
 
     def question_in(self, after_image: Sequence[int]) -> str | None: ...
-
-
-def pass_options(attention_layers: Sequence[int], depth: int) -> PassOptions:
-    """Attention from a third to five sixths of the way through the decoder, and states from half way."""
-    middle = tuple(layer for layer in attention_layers if depth // 3 <= layer < 5 * depth / 6)
-    return PassOptions(middle or tuple(attention_layers), mass_by_head=True, state_layers=(max(depth // 2, 1),))
 
 
 @dataclass(frozen=True)
@@ -66,14 +62,14 @@ def check_odds(template: Template, reading: Reading) -> Tensor:
 
 
 class Probes:
-    """Run `segments` in any pass that has `pass_options`, and give their readings to `claims`.
+    """Run `segments` in any pass that has `gaze.options`, and give their readings to `claims`.
 
     An object that is named again has the signals of its first mention: the later ones copy it from the text, and
     say nothing about the image.
     """
 
-    def __init__(self, subject: Subject, template: Template | None) -> None:
-        self._subject, self._template, prompt = subject, template, subject.prompt
+    def __init__(self, subject: Subject, template: Template | None, gaze: Gaze) -> None:
+        self._subject, self._template, self._gaze, prompt = subject, template, gaze, subject.prompt
         first: dict[tuple[str, str], Mention] = {}
         self._source = [
             first.setdefault((own.kind, own.name), own) if own.kind in ("object", "word") else own
@@ -151,23 +147,24 @@ class Probes:
             return {}
         columns = is_image.nonzero()[:, 0]
         mass = torch.cat([reading.mass[..., columns] for reading in readings])
-        mass /= mass.new_tensor([len(rows) for own in self._own_rows for rows in own.mass_rows])[:, None, None, None]
+        rows = mass.new_tensor([len(rows) for own in self._own_rows for rows in own.mass_rows])
         states = torch.cat([reading.states[:, 0] for reading in readings])
-        measured = torch.stack([signals.attention(mass), signals.lens(states, prompt_states[columns])], dim=1)
-        for own, (attention, lens) in zip(self._distinct, measured.tolist(), strict=True):
-            found[own].update(attention=attention, lens=lens)
-        return dict(zip(self._distinct, signals.where_it_looks(mass).tolist(), strict=True))
+        measured, heat = self._gaze.measure(
+            mass / rows.view(-1, *[1] * (mass.dim() - 1)), states, prompt_states[columns]
+        )
+        for own, values in zip(self._distinct, measured.tolist(), strict=True):
+            found[own].update(zip(SIGNALS, values, strict=True))
+        return dict(zip(self._distinct, heat.tolist(), strict=True))
 
     def _add_asked_signals(self, found: dict[Mention, dict[str, float]], readings: Sequence[Reading]) -> None:
         if not readings or self._template is None:
             return
         values = [
-            check_odds(self._template, reading) if segment.candidates else reading.logprob.mean()
+            check_odds(self._template, reading) if segment.candidates else reading.logprob.sum()
             for (_, segment), reading in zip(self._asked, readings, strict=True)
         ]
         by_claim: dict[Mention, list[float]] = {}
         for (own, _), value in zip(self._asked, torch.stack(values).tolist(), strict=True):
-            by_claim.setdefault(own, []).append(value)
+            by_claim.setdefault(own, []).append(value if own.kind == "object" else signals.odds_against(value))
         for own, given in by_claim.items():
-            mean = sum(given) / len(given)
-            found[own].update({"check": mean} if own.kind == "object" else {"reask": signals.odds_against(mean)})
+            found[own]["check" if own.kind == "object" else "reask"] = fmean(given)

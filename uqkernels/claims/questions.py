@@ -7,6 +7,7 @@ _REWORDINGS = (
     "{} Answer the question using a single word or phrase.",
     "Look carefully. {} Give a very brief answer.",
 )
+_MOST_ORDERS = 3
 _CHOICE = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(\S.*)$", re.MULTILINE)
 _LETTER = re.compile(r"(?:(?:the )?answer(?: is)?:? *)?\(?([A-Z])(?:[.):]|$)", re.IGNORECASE)
 
@@ -21,15 +22,22 @@ def check(name: str) -> str:
     return f"Is there {'an' if name[0] in 'aeiou' else 'a'} {name} in the image? Answer yes or no."
 
 
-def reworded(question: str, answer: str) -> list[Exchange]:
-    """`question` in other words, each with the answer that a model which means it would give again.
+def _reordered(question: str, answer: str) -> list[Exchange]:
+    """A question with choices, with those moved on by one place at a time, and the chosen one's new letter."""
+    choices, letter = list(_CHOICE.finditer(question)), _LETTER.match(answer)
+    letters = [choice[1] for choice in choices]
+    if letter is None or len(choices) < 2 or letters.count(letter[1].upper()) != 1:
+        return []
+    chosen, exchanges = letters.index(letter[1].upper()), []
+    for shift in range(1, min(len(choices), _MOST_ORDERS + 1)):
+        moved = question
+        for index, choice in reversed(list(enumerate(choices))):
+            moved = moved[: choice.start(2)] + choices[(index + shift) % len(choices)][2] + moved[choice.end(2) :]
+        exchanges.append(Exchange(moved, answer[: letter.start(1)] + letters[(chosen - shift) % len(choices)]))
+    return exchanges
 
-    The question's own instructions and choices are left out, so a choice's letter is replaced by its text.
-    """
-    choices = list(_CHOICE.finditer(question))
-    asked = question[: choices[0].start()] if len(choices) > 1 else question
-    stem = asked[: asked.rfind("?") + 1].strip() or asked.strip()
-    letter = _LETTER.match(answer)
-    chosen = letter and next((found[2].strip() for found in choices if found[1] == letter[1].upper()), None)
-    said = chosen[0].upper() + chosen[1:] if chosen and len(choices) > 1 else answer
-    return [Exchange(wording.format(stem), said) for wording in _REWORDINGS]
+
+def reworded(question: str, answer: str) -> list[Exchange]:
+    """`question` put in other ways, each with the answer that a model which means it would give again."""
+    stem = question[: question.rfind("?") + 1] or question  # without the instructions that follow it
+    return _reordered(question, answer) or [Exchange(wording.format(stem), answer) for wording in _REWORDINGS]

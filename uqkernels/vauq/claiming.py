@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from uqkernels.claims import doubt
+from uqkernels.claims.fitted import ModelWeights, weights_for
+from uqkernels.claims.gaze import Gaze, HeatWeights
 from uqkernels.claims.mentions import find_mentions
-from uqkernels.claims.probes import Probes, Subject, pass_options
+from uqkernels.claims.probes import Probes, Subject
 from uqkernels.claims.signals import TokenValues
 from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.models.fingerprints import sign_fingerprint
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.trace import Trace
@@ -17,21 +20,33 @@ from uqkernels.text import REASONING, align, opens_reasoning
 from uqkernels.vauq.answer import Answer
 
 
-def claim_options(anatomy: Anatomy) -> PassOptions:
-    return pass_options(anatomy.attention_layers, anatomy.depth)
+def model_weights(anatomy: Anatomy) -> ModelWeights:
+    heads = anatomy.text_config.num_attention_heads
+    return weights_for(len(anatomy.attention_layers), heads, lambda: sign_fingerprint(anatomy.model))
+
+
+def gaze_of(anatomy: Anatomy, heat: HeatWeights | None = None) -> Gaze:
+    return Gaze(anatomy.attention_layers, anatomy.depth, anatomy.text_config.num_attention_heads, heat)
 
 
 def with_claims(spec: CaptureSpec, anatomy: Anatomy) -> CaptureSpec:
     """`spec`, and the image tokens' states that the lens needs."""
-    return replace(spec, prompt_layer=claim_options(anatomy).state_layers[0])
+    return replace(spec, prompt_layer=gaze_of(anatomy).state_layer)
 
 
 @dataclass(frozen=True)
 class ClaimSettings:
-    """`short`: take an answer of a few words as one claim, and ask for it again."""
+    """How one model's claims are judged. `short` takes an answer of a few words as one claim, and asks for it again."""
 
-    weights: doubt.DoubtWeights = doubt.DEFAULT
+    weights: doubt.DoubtWeights
+    gaze: Gaze
     short: bool = True
+
+    @classmethod
+    def of(cls, anatomy: Anatomy) -> "ClaimSettings":
+        """With the weights that were fitted to this checkpoint, if we ship any."""
+        known = model_weights(anatomy)
+        return cls(known.doubt, gaze_of(anatomy, known.heat))
 
 
 class Texts:
@@ -41,25 +56,20 @@ class Texts:
     """
 
     def __init__(self, trace: Trace, processor: Any, claims: Sequence[ClaimSettings | None]) -> None:
-        self._trace, self._settings, self.options = trace, claims, claim_options(trace.anatomy)
+        self._trace, self._settings = trace, claims
         prompts = trace.prompt.ids.tolist()
         self._aligned = [align(processor, ids, keep=REASONING).strip() for ids in trace.token_ids]
         self._thinking = [opens_reasoning(processor, ids) for ids in prompts]
         self._probes: dict[int, Probes] = {}
-        if any(claims):
-            assert trace.spec.prompt_layer == self.options.state_layers[0], (
-                "the trace was recorded without `with_claims`"
-            )
-            template = question_template(trace.anatomy, processor)
-            tokenizer = getattr(processor, "tokenizer", processor)
-            cached = trace.generated and trace.engine.prompt.cache_is_whole()
-            for index, (settings, aligned) in enumerate(zip(claims, self._aligned, strict=True)):
-                if settings is not None:
-                    cut_off = trace.truncated[index] is not False
-                    mentions = find_mentions(aligned.text, self._thinking[index], cut_off, settings.short)
-                    ids = trace.token_ids[index]
-                    subject = Subject(trace.layouts[index], prompts[index], ids, aligned, mentions, cached, tokenizer)
-                    self._probes[index] = Probes(subject, template)
+        self.options, tokenizer = PassOptions(), getattr(processor, "tokenizer", processor)
+        for index, (settings, aligned, ids) in enumerate(zip(claims, self._aligned, trace.token_ids, strict=True)):
+            if settings is not None:
+                assert trace.spec.prompt_layer == settings.gaze.state_layer, "record the trace `with_claims`"
+                self.options, cut_off = settings.gaze.options, trace.truncated[index] is not False
+                mentions = find_mentions(aligned.text, self._thinking[index], cut_off, settings.short)
+                cached = trace.generated and trace.engine.prompt.cache_is_whole()
+                subject = Subject(trace.layouts[index], prompts[index], ids, aligned, mentions, cached, tokenizer)
+                self._probes[index] = Probes(subject, question_template(trace.anatomy, processor), settings.gaze)
         self.segments: list[Segment] = [segment for own in self._probes.values() for segment in own.segments]
 
     def complete(self, answers: Sequence[Answer], readings: Sequence[Reading]) -> list[Answer]:

@@ -135,7 +135,7 @@ class ScoringPlan:
         spec = CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)
         if not claims:
             return cls(config, spec, calibration, processor)
-        return cls(config, with_claims(spec, anatomy), calibration, processor, ClaimSettings())
+        return cls(config, with_claims(spec, anatomy), calibration, processor, ClaimSettings.of(anatomy))
 
     def score(self, trace: Trace, claims: Sequence[bool] | None = None) -> list[Answer]:
         """`trace` must have recorded what `spec` asks for, or more. `claims` can turn them off for some answers."""

@@ -1,0 +1,31 @@
+"""Weights that were fitted to one checkpoint, a JSON file each. `bench/claims_fit.py` writes them."""
+
+import functools
+import json
+from collections.abc import Callable
+from importlib import resources
+from typing import Any, NamedTuple
+
+from uqkernels.claims.doubt import DEFAULT, DoubtWeights, Rule
+from uqkernels.claims.gaze import HeatWeights
+
+
+class ModelWeights(NamedTuple):
+    doubt: DoubtWeights = DEFAULT
+    heat: HeatWeights | None = None
+
+
+@functools.cache
+def _files() -> list[dict[str, Any]]:
+    return [
+        json.loads(file.read_bytes()) for file in resources.files(__name__).iterdir() if file.name.endswith(".json")
+    ]
+
+
+def weights_for(layers: int, heads: int, fingerprint: Callable[[], str]) -> ModelWeights:
+    """The weights fitted to this very checkpoint, or else the default ones. Only a model of a known shape is hashed."""
+    for known in _files():
+        if (len(known["heads"]), len(known["heads"][0])) == (layers, heads) and known["fingerprint"] == fingerprint():
+            rules = {**DEFAULT.rules, "object": (Rule(**known["object"]), *DEFAULT.rules["object"])}
+            return ModelWeights(DoubtWeights(known["name"], rules), HeatWeights(known["heads"], known["lens"]))
+    return ModelWeights()
