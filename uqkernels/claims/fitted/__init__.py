@@ -26,6 +26,7 @@ def weights_for(layers: int, heads: int, fingerprint: Callable[[], str]) -> Mode
     """The weights fitted to this very checkpoint, or else the default ones. Only a model of a known shape is hashed."""
     for known in _files():
         if (len(known["heads"]), len(known["heads"][0])) == (layers, heads) and known["fingerprint"] == fingerprint():
-            rules = {**DEFAULT.rules, "object": (Rule(**known["object"]), *DEFAULT.rules["object"])}
+            own = [Rule(**known["object"])] if "object" in known else []
+            rules = {**DEFAULT.rules, "object": (*own, *DEFAULT.rules["object"])}
             return ModelWeights(DoubtWeights(known["name"], rules), HeatWeights(known["heads"], known["lens"]))
     return ModelWeights()
