@@ -41,7 +41,7 @@ from uqkernels.vauq.scoring import ScoringPlan
 # All fixed before any result was seen. A receipt's fold is its place in the shuffled order, modulo FOLDS.
 SEED, FOLDS = 0, 5
 SHAPE = Shape.of(["company", "date", "address", "total"])
-TOKENS, BATCH, TILE = 160, 6, 64
+TOKENS, BATCH, TILE = 160, 12, 64
 ALONE = "What is the {} on this receipt? Copy it exactly as it is written."
 
 

@@ -82,6 +82,14 @@ def test_fields_before_a_cut_off_are_kept():
     assert cut.truncated and list(cut.fields) == ["a"]
 
 
+def test_a_string_that_loops_is_closed_and_the_next_field_follows():
+    def says_zeros(ids, scores):
+        return scores + 50 * (torch.arange(tiny.VOCAB) == tiny.tokenizer().convert_tokens_to_ids("0"))
+
+    (answer,) = generate(fields=["a", "b"], logits_processor=[says_zeros], counts=(1,))
+    assert json.loads(answer.text) == {"a": "0" * 24, "b": "0" * 24}
+
+
 def test_the_callers_end_token_ends_the_answer():
     assert generate(counts=(1,), schema=SCHEMA, eos_token_id=1)[0].token_ids[-1] == 1
 

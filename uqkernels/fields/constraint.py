@@ -6,6 +6,7 @@
 It changes only which token is chosen. Scores are taken from the raw logits, before any processor.
 """
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -59,12 +60,15 @@ def _vocabulary(tokenizer: Any, ends: list[int]) -> LLTokenizer:
 
 _Key = tuple[int, tuple[int, ...]]  # a prompt's index, and the tokens generated after it
 _REASONING, _ENDED = "reasoning", "ended"
+_LOOP_TOKENS = 24
 
 
 class JsonConstraint(LogitsProcessor):
     """For one `generate` call, with any of greedy search, sampling and beam search.
 
-    If a prompt ends by opening a model's reasoning, the JSON starts when the model has closed it.
+    If a prompt ends by opening a model's reasoning, the JSON starts when the model has closed it. A string that
+    has fallen into a loop is closed, so that the fields after it are not lost. The model did not choose that ending,
+    which makes the value doubtful.
 
     Args:
         shapes: one shape for every prompt, or a list with a shape or None for each.
@@ -96,6 +100,10 @@ class JsonConstraint(LogitsProcessor):
         keys = self._start(input_ids) if self._steps == 0 else self._advance(input_ids)
         self._steps += 1
         self._masks = {key: self._allowed(state, scores.shape[1]) for key, state in self._states.items()}
+        for key, allowed in self._masks.items():
+            if isinstance(self._states[key], LLMatcher) and self._is_looping(key[1]):
+                closing = allowed & torch.isin(torch.arange(len(allowed)), self._quotes)
+                self._masks[key] = closing if closing.any() else allowed
         free = torch.ones(scores.shape[1], dtype=torch.bool)
         allowed = torch.stack([self._masks.get(key, free) for key in keys]).to(scores.device)
         kept = scores.masked_fill(~allowed, -torch.inf)
@@ -132,6 +140,18 @@ class JsonConstraint(LogitsProcessor):
                 state = self._fresh[shape].deep_copy()
             self._states[group, tokens] = state
         return keys
+
+    def _is_looping(self, tokens: tuple[int, ...]) -> bool:
+        """Whether the answer ends in a run of text, with no quote in it, that has come at least three times."""
+        for period in range(1, _LOOP_TOKENS + 1):
+            run = tokens[-max(3 * period, _LOOP_TOKENS) :]
+            if len(run) >= max(3 * period, _LOOP_TOKENS) and run[period:] == run[:-period]:
+                return '"' not in self._tokenizer.decode(run)
+        return False
+
+    @functools.cached_property
+    def _quotes(self) -> Tensor:
+        return torch.tensor([token for piece, token in self._tokenizer.get_vocab().items() if piece.startswith('"')])
 
     def _closes_reasoning(self, tokens: Sequence[int]) -> bool:
         return REASONING[1] in align(self._tokenizer, tokens[-len(REASONING[1]) :], keep=REASONING).text
