@@ -3,7 +3,7 @@
     python -m bench.claims_measure DATA WORK [STAGE ...]
 
 DATA holds images/, objects.jsonl and aokvqa.jsonl. Each stage keeps its claims and their signals under WORK, and
-resumes. `bench/claims_tables.py` turns them into figures, so other weights can be tried without the model.
+resumes. `bench/claims_figures.py` turns them into figures, so other weights can be tried without the model.
 """
 
 import argparse

@@ -14,8 +14,6 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-from icu4py.breakers import BaseBreaker, SentenceBreaker, WordBreaker
-
 Range = tuple[int, int]  # start and stop, as in a slice
 REASONING = ("<think>", "</think>")  # the markers around a thinking model's reasoning
 
@@ -133,9 +131,11 @@ def opens_reasoning(tokenizer: Any, prompt_ids: Sequence[int]) -> bool:
     return align(tokenizer, prompt_ids[-16:], keep=REASONING).text.rstrip().endswith(REASONING[0])
 
 
-def _segments(breaker: type[BaseBreaker], text: str, locale: str) -> Iterator[Range]:
+def _segments(breaker: str, text: str, locale: str) -> Iterator[Range]:
+    from icu4py import breakers  # here, since `make gpu-check` runs where only the model libraries are installed
+
     # ICU's own offsets count UTF-16 units, so add up the segments' lengths instead. It refuses lone surrogates.
-    pieces = breaker(re.sub("[\ud800-\udfff]", _BROKEN, text), locale)
+    pieces = getattr(breakers, breaker)(re.sub("[\ud800-\udfff]", _BROKEN, text), locale)
     return pairwise(accumulate(map(len, pieces), initial=0))
 
 
@@ -146,7 +146,7 @@ def words(text: str) -> list[Range]:
     """
     found: list[Range] = []
     # Unicode lets a colon stand inside a word, for Swedish abbreviations. "Name:Ann" is far more common in answers.
-    for start, stop in _segments(WordBreaker, text.replace(":", " "), ""):
+    for start, stop in _segments("WordBreaker", text.replace(":", " "), ""):
         if not any(map(str.isalnum, text[start:stop])):
             continue
         joined = found and found[-1][1] == start - 1 and text[start - 1] in _JOINERS
@@ -163,7 +163,7 @@ def sentences(text: str) -> list[Range]:
     """
     found: list[Range] = []
     numbered = False
-    for start, stop in _segments(SentenceBreaker, text, "en@ss=standard"):
+    for start, stop in _segments("SentenceBreaker", text, "en@ss=standard"):
         piece = text[start:stop]
         if piece.strip():
             first = found.pop()[0] if numbered else stop - len(piece.lstrip())

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import stopwordsiso
-
 from uqkernels.claims import english
 from uqkernels.claims.claim import Kind
 from uqkernels.errors import InputError
@@ -47,6 +45,8 @@ def _trimmed(text: str, start: int, stop: int) -> Range:
 
 @functools.cache
 def _function_words() -> dict[str, set[str]]:
+    import stopwordsiso  # it reads all its lists as it is imported
+
     return {language: stopwordsiso.stopwords(language) for language in sorted(stopwordsiso.langs())}
 
 

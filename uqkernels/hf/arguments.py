@@ -26,7 +26,7 @@ def _strings(constant: Any) -> Iterator[str]:
     if isinstance(constant, str):
         yield constant
     elif isinstance(constant, tuple | CodeType):
-        for part in getattr(constant, "co_consts", constant):
+        for part in constant.co_consts if isinstance(constant, CodeType) else constant:
             yield from _strings(part)
 
 

@@ -58,7 +58,8 @@ class _CleanState:
         self.target, self.users = target, 0
 
     def __call__(self) -> dict[str, Any]:
-        state = dict(type(self.target).__getstate__(self.target))
+        kind: Any = type(self.target)
+        state = dict(kind.__getstate__(self.target))
         for name, value in list(state.items()):
             if isinstance(value, _StandIn) and value.replaced is not None:
                 state[name] = value.replaced

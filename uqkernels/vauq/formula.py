@@ -15,7 +15,7 @@ def vauq(entropy: Any, masked_entropy: Any, alpha: Any) -> Any:
     return entropy - alpha * image_information(entropy, masked_entropy)
 
 
-def scores(token_entropy: Sequence[float], token_masked_entropy: Sequence[float], alpha: float) -> dict[str, float]:
+def scores(token_entropy: Sequence[float], token_masked_entropy: Sequence[float], alpha: float) -> dict[str, Any]:
     """The four scores of an answer, or of a part of one, from the entropies of its tokens."""
     entropy, masked = fmean(token_entropy), fmean(token_masked_entropy)
     return {

@@ -6,6 +6,7 @@ under another attention backend, gets padded branches in its place.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -87,7 +88,9 @@ def _force_as_segments(
         **ops.token_stats(logits, tokens[..., 0])._asdict(),
         **({"likeliest": logits.argmax(-1)} if states else {}),
     }
-    values = {name: torch.cat([x[..., None], _table(readings, name, x[0, :0])], dim=2) for name, x in first.items()}
+    values: dict[str, Any] = {
+        name: torch.cat([x[..., None], _table(readings, name, x[0, :0])], dim=2) for name, x in first.items()
+    }
     return Continuations(tokens, lengths, **values, states=_states(readings) if states else None)
 
 

@@ -1,4 +1,4 @@
-"""One copy of a prompt's keys, shared by all the branches (beams, or given captions) that continue it.
+"""One copy of a prompt's keys, shared by all the branches (such as beams) that continue it.
 
 A branch's attention has two parts, merged by their log-sum-exps:
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uqkernels import ops
@@ -101,21 +100,29 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
     return logits[:, 0], outputs[0]
 
 
+def _from_logits(logits: Tensor, packed: PackedSegments, likeliest: bool) -> Predictions:
+    (entropy, logprob, logsumexp), (rows, tokens) = ops.token_stats(logits, packed.targets), packed.candidates()
+    assert logprob is not None
+    best = logits.argmax(-1) if likeliest else packed.targets[:0]
+    return Predictions(entropy, logprob, logsumexp, best, logits[rows, tokens].float() - logsumexp[rows])
+
+
+def _from_states(hidden: Tensor, head: nn.Linear, packed: PackedSegments) -> Predictions:
+    """Stores no logits. Only the candidates' own are worked out again."""
+    entropy, logprob, logsumexp = ops.linear_token_stats(hidden, head.weight, packed.targets, bias=head.bias)
+    assert logprob is not None
+    rows, tokens = packed.candidates()
+    logits = (hidden[rows].float() * head.weight[tokens].float()).sum(-1)
+    logits = logits if head.bias is None else logits + head.bias[tokens]
+    return Predictions(entropy, logprob, logsumexp, packed.targets[:0], logits - logsumexp[rows])
+
+
 def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: bool) -> tuple[Predictions, Any]:
     """Run the pass. Returns the statistics of its predicting rows, and the decoder's output."""
-    head, (rows, tokens) = plain_head(anatomy), packed.candidates()
+    head = plain_head(anatomy)
     if head is None:
         logits, output = _through_the_model(anatomy, packed, tap)
-    else:
-        output = anatomy.decoder(**tap.inputs, **{TAP: tap})
-        hidden = output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)
-        logits = F.linear(hidden, head.weight, head.bias) if likeliest else None
-    if logits is None:
-        stats = ops.linear_token_stats(hidden, head.weight, packed.targets, bias=head.bias)
-        candidates = (hidden[rows].float() * head.weight[tokens].float()).sum(-1)
-        candidates = candidates if head.bias is None else candidates + head.bias[tokens]
-    else:
-        stats, candidates = ops.token_stats(logits, packed.targets), logits[rows, tokens].float()
-    assert stats.logprob is not None
-    best = logits.argmax(-1) if likeliest else packed.targets[:0]
-    return Predictions(stats.entropy, stats.logprob, stats.logsumexp, best, candidates - stats.logsumexp[rows]), output
+        return _from_logits(logits, packed, likeliest), output
+    output = anatomy.decoder(**tap.inputs, **{TAP: tap})
+    hidden = output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)
+    return _from_logits(head(hidden), packed, True) if likeliest else _from_states(hidden, head, packed), output

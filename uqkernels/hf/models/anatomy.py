@@ -78,7 +78,7 @@ class Anatomy:
 
 
 def examine(model: Any) -> Anatomy:
-    """Raises for what can be told before running; `prompt.py` refuses the rest after the prefill."""
+    """Refuses what can be seen without running the model. `observe/prompt.py` refuses the rest after the prefill."""
     model = unwrap(model)
     if not isinstance(model, GenerationMixin):
         raise InputError(f"{type(model).__name__} is not a transformers model that can generate")

@@ -173,6 +173,10 @@ def load(
         model = AutoModelForImageTextToText.from_pretrained(
             name, revision=revision, dtype=precision, attn_implementation=attention, trust_remote_code=False
         )
+    except KeyError as error:  # GIT and a few others look the backend up in a table of their own
+        if error.args != (NAME,):
+            raise
+        raise UnsupportedError(f"{name} is a {config.model_type} model, which takes no attention backend") from None
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name}: {_first_line(error)}") from None
     return LoadedModel(model.to(place).eval(), processor, resolution, system)

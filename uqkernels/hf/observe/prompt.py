@@ -26,7 +26,7 @@ _STRAYS = {"token_type_ids", "mm_token_type_ids", "image_sizes", "pixel_attentio
 
 
 class PrefillTap:
-    """Notes the decoder's inputs and each layer's attention call. It must stay traceable by `torch.compile`."""
+    """Records the decoder's inputs and each layer's attention call. It must stay traceable by `torch.compile`."""
 
     def __init__(self) -> None:
         self.args: tuple[Any, ...] = ()
@@ -89,7 +89,7 @@ def _runs(numbers: list[int]) -> tuple[range, ...]:
 
 def _layouts(anatomy: Anatomy, present: Tensor, is_image: Tensor, masks: dict[int, Mask]) -> list[PromptLayout]:
     batch, length = present.shape
-    blocks = next(
+    blocks: list[list[int]] = next(
         (mask.blocks[:, :length].tolist() for mask in masks.values() if mask.blocks is not None), [[]] * batch
     )
     return [

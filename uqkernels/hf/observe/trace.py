@@ -100,7 +100,7 @@ class Trace:
         entropy, logprob = list(self.entropy), list(self.logprob)  # an answer with nothing hidden keeps these
         for index, reading in zip(hidden, readings, strict=False):
             entropy[index], logprob[index] = reading.entropy, reading.logprob
-        return Replayed(*(pad_sequence(x, batch_first=True) for x in (entropy, logprob)), readings[len(replays) :])
+        return Replayed(pad_sequence(entropy, True), pad_sequence(logprob, True), readings[len(replays) :])
 
     def masked(self, core: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
         """`entropy` and `logprob` with the prompt's columns `core` [B, P] hidden. May be called again."""

@@ -1,0 +1,53 @@
+"""What claims add to a 96-token description by the real SmolVLM-256M, beside generating it under stock `sdpa`."""
+
+from pathlib import Path
+
+import uqkernels as uq
+from bench import timing
+from uqkernels.hf.models.loading import DEFAULT_MODEL, load
+from uqkernels.images import read_image
+
+PHOTOS = sorted((Path(__file__).parents[1] / "examples" / "photos").glob("*.png"))
+TOKENS, ROUNDS = 96, 2
+OPTIONS = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False}
+
+
+def test_claims(benchmark):
+    loaded, rows = load(device="cpu"), []
+    model = loaded.model
+
+    def request(photo, stock_first):
+        inputs, row, passes = loaded.prompts([[read_image(photo)]], ["Describe this image in detail."]), {}, []
+
+        def stock():
+            model.set_attn_implementation("sdpa")
+            start = timing.now()
+            tokens = model.generate(**inputs, **OPTIONS)[0, -TOKENS:].tolist()
+            row["sdpa"] = timing.now() - start
+            return tokens
+
+        def ours():
+            model.set_attn_implementation("uqkernels")
+            start = timing.now()
+            with uq.observe(model, uq.VAUQConfig(replay="cached"), processor=loaded.processor, claims=True) as run:
+                output = model.generate(**inputs, **OPTIONS)
+            with model.get_decoder().register_forward_hook(lambda _, args, out: passes.append(out[0].shape[1])):
+                generated = timing.now()
+                (answer,) = run.answers(output)
+            row.update(observed=generated - start, scoring=timing.now() - generated, claims=len(answer.claims))
+            assert any("check" in claim.signals for claim in answer.claims)
+            return answer.token_ids
+
+        first, second = (stock, ours) if stock_first else (ours, stock)
+        assert first() == second()
+        (row["rows"],) = passes
+        return row
+
+    request(PHOTOS[0], True)  # loads the tagger, and warms up
+
+    def every_photo():
+        stock_first = len(rows) // len(PHOTOS) % 2 == 0
+        rows.extend(request(photo, stock_first) for photo in PHOTOS)
+
+    benchmark.pedantic(every_photo, rounds=ROUNDS)
+    timing.save("claims_time", {"model": DEFAULT_MODEL, "tokens": TOKENS, "requests": rows})
