@@ -11,8 +11,9 @@ import transformers as hf
 import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CACHED, CONFIG, assert_same
-from uqkernels.claims import questions, signals
+from uqkernels.claims import fitted, questions, signals
 from uqkernels.hf.definition import with_answer
+from uqkernels.hf.models.fingerprints import sign_fingerprint
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.images import drawn_shapes
 
@@ -95,9 +96,7 @@ def test_signals_of_a_description(processor, way, config):
     for claim in answer.claims:
         assert ("check" in claim.signals) == (claim.kind == "object")
     for claim, name in zip(answer.claims[::2], ("cat", "owl"), strict=False):
-        logp = stock_logprobs(processor, questions.check(name), encode(processor, " "))[-1]
-        odds = logp[encode(processor, "Yy")].logsumexp(0) - logp[encode(processor, "Nn")].logsumexp(0)
-        assert claim.signals["check"] == pytest.approx(odds.item(), abs=1e-4)
+        assert claim.signals["check"] == pytest.approx(stock_odds(processor, questions.check(name), True), abs=1e-4)
 
 
 @pytest.mark.parametrize("way", ["generated", "given"])
@@ -111,17 +110,45 @@ def test_own_rows_in_other_families(family, way):
     assert_own_signals(answer, tiny.build(family, "eager"), inputs)
 
 
+def stock_odds(processor, question, answer):
+    """Of yes or no against the other, or of a text against all else."""
+    if isinstance(answer, bool):
+        logp = stock_logprobs(processor, question, encode(processor, " "))[-1]
+        yes, no = (logp[encode(processor, letters)].logsumexp(0).item() for letters in ("Yy", "Nn"))
+        return yes - no if answer else no - yes
+    reply = encode(processor, " " + answer)
+    chance = stock_logprobs(processor, question, reply)[range(len(reply)), reply].sum().exp().item()
+    return math.log(chance / (1 - chance))
+
+
 @pytest.mark.parametrize("way", ["generated", "given"])
-def test_a_short_answer_is_asked_for_again(processor, way):
-    question, ids = "How many cats are there? Use digits.", encode(processor, " 12.")
-    (answer,) = answer_with(way, tiny.build(), prompts(processor, question), [ids], processor)
-    ((claim,), reply) = answer.claims, encode(processor, " 12")
-    chances = [
-        stock_logprobs(processor, again.question, reply)[range(3), reply].sum().exp().item()
-        for again in questions.reworded(question, "12")
-    ]
-    assert (claim.kind, claim.text, answer.doubt) == ("answer", "12", claim.doubt)
-    assert claim.signals["reask"] == pytest.approx(sum(math.log((1 - p) / p) for p in chances) / 2, abs=1e-3)
+@pytest.mark.parametrize(
+    ("question", "text", "again"),
+    [
+        ("Is it a cat? Say yes or no.", "No", [("Is it a cat?", False)]),
+        (
+            "How many are there? Use digits.",
+            "12",
+            [
+                ("How many are there? Give a very brief answer.", "12"),
+                ("How many are there? Is the answer 12? Answer yes or no.", True),
+            ],
+        ),
+        (
+            "What is it?",
+            "Tea",
+            [("What is it? Give a very brief answer.", "Tea"), ("Look carefully. What is it?", "Tea")],
+        ),
+    ],
+)
+def test_a_short_answer_is_asked_for_again(processor, way, question, text, again):
+    (answer,) = answer_with(
+        way, tiny.build(), prompts(processor, question), [encode(processor, f" {text}.")], processor
+    )
+    (claim,) = answer.claims
+    assert (claim.kind, claim.text, answer.doubt) == ("answer", text, claim.doubt)
+    odds = [stock_odds(processor, *exchange) for exchange in again]
+    assert claim.signals["reask"] == pytest.approx(-sum(odds) / len(odds), abs=1e-3)
 
 
 def test_vauq_and_every_claim_take_one_pass(processor):
@@ -161,3 +188,25 @@ def test_what_an_answer_shows(processor):
         uq.score(model, inputs, [ids], claims=True)
     with pytest.raises(uq.InputError, match="not str"):
         uq.score(model, inputs, [ids], processor="llava")
+
+
+def test_weights_fitted_to_a_checkpoint_serve_it_alone(processor, monkeypatch):
+    """With all of the heat map's weight on one head, the map is that head's attention."""
+    model, inputs, ids = tiny.build(), prompts(processor, "Say more."), encode(processor, TEXT)
+    heads = [[float((layer, head) == (0, 3)) for head in range(4)] for layer in range(4)]
+    known = {"name": "tiny", "fingerprint": sign_fingerprint(model), "heads": heads, "lens": 0.0}
+    monkeypatch.setattr(fitted, "_files", lambda: [{**known, "object": {"weights": {"check": -1.0}, "bias": 0.0}}])
+    (answer,) = answer_with("generated", model, inputs, [ids], processor)
+    cat, stock = answer.claims[0], tiny.build(attention="eager")
+    assert (answer.doubt_weights, cat.doubt) == ("tiny", pytest.approx(1 / (1 + math.exp(cat.signals["check"]))))
+    weights = stock(**with_answer(stock, inputs, ids), output_attentions=True).attentions[0][0, 3].detach()
+    root = weights[
+        inputs["input_ids"].shape[1] + cat.tokens[-1], (inputs["input_ids"][0] == tiny.IMAGE).nonzero()[:, 0]
+    ].sqrt()
+    heat = (root - root.median()).relu()
+    assert cat.image_attention == pytest.approx((heat / heat.sum()).tolist(), abs=1e-4)
+
+    model.lm_head.weight.data.neg_()
+    (other,) = answer_with("generated", model, inputs, [ids], processor)
+    assert other.doubt_weights == "default"
+    assert other.claims[0].signals["attention"] == pytest.approx(cat.signals["attention"], abs=1e-4)

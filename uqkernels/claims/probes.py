@@ -14,6 +14,7 @@ from uqkernels.claims.claim import Claim
 from uqkernels.claims.gaze import SIGNALS, Gaze
 from uqkernels.claims.json_values import JsonValues
 from uqkernels.claims.mentions import Mention, is_english
+from uqkernels.claims.questions import Exchange
 from uqkernels.errors import UnsupportedError
 from uqkernels.passes import planning
 from uqkernels.passes.planning import PromptLayout
@@ -61,6 +62,20 @@ def check_odds(template: Template, reading: Reading) -> Tensor:
     return reading.candidate_logprob[:count].logsumexp(0) - reading.candidate_logprob[count:].logsumexp(0)
 
 
+def _asking(prompt: PromptLayout, template: Template, exchange: Exchange) -> Segment:
+    if isinstance(exchange.answer, bool):
+        return check_segment(prompt, template, exchange.question)
+    return planning.branch(prompt, prompt.image_end, template.ask(exchange.question), template.reply(exchange.answer))
+
+
+def _odds_of(template: Template, exchange: Exchange, reading: Reading) -> Tensor:
+    """The log-odds of the expected answer: against the opposite for a yes or a no, and otherwise against all else."""
+    if isinstance(exchange.answer, bool):
+        return check_odds(template, reading) * (1 if exchange.answer else -1)
+    logprob = reading.logprob.sum()
+    return logprob - (-logprob.expm1()).clamp(min=1e-6).log()
+
+
 class Probes:
     """Run `segments` in any pass that has `gaze.options`, and give their readings to `claims`.
 
@@ -78,13 +93,15 @@ class Probes:
         self._tokens = {own: subject.aligned.tokens(own.start, own.stop) for own in subject.mentions}
         self._distinct = list(dict.fromkeys(self._source))
         self._own_rows = self._read_own_rows() if prompt.image_end else []
-        self._asked: list[tuple[Mention, Segment]] = []
+        self._asked: list[tuple[Mention, Exchange]] = []
+        asking = []
         # A recurrent model would have to compute the whole prompt again for each question.
         if template is not None and prompt.image_end and not prompt.recurrent:
-            self._asked = [(own, segment) for own in self._distinct for segment in self._questions(own, template)]
+            self._asked = [(own, exchange) for own in self._distinct for exchange in self._questions(own, template)]
+            asking = [_asking(prompt, template, exchange) for _, exchange in self._asked]
         fields = [own for own in subject.mentions if own.kind == "field" and subject.tokenizer is not None]
         self._values = JsonValues(subject.tokenizer, prompt, subject.token_ids, subject.aligned, fields)
-        self.segments = [*self._own_rows, *(segment for _, segment in self._asked), *self._values.segments]
+        self.segments = [*self._own_rows, *asking, *self._values.segments]
 
     def _read_own_rows(self) -> list[Segment]:
         """Of a name, the last token's row, which has read all of it. Of text that is read from the image, every row."""
@@ -102,17 +119,15 @@ class Probes:
         rows = [range(len(whole.recomputed) + span.start, len(whole.recomputed) + span.stop) for span in spans]
         return [replace(whole, predicting=range(0), targets=(), mass_rows=rows, state_rows=[own[-1] for own in rows])]
 
-    def _questions(self, mention: Mention, template: Template) -> list[Segment]:
-        subject, prompt = self._subject, self._subject.prompt
+    def _questions(self, mention: Mention, template: Template) -> list[Exchange]:
+        subject = self._subject
         if mention.kind == "object":
-            return [check_segment(prompt, template, questions.check(mention.name))]
-        question = template.question_in(subject.prompt_ids[prompt.image_end :]) if mention.kind == "answer" else None
+            return [Exchange(questions.check(mention.name), True)]
+        after_image = subject.prompt_ids[subject.prompt.image_end :]
+        question = template.question_in(after_image) if mention.kind == "answer" else None
         if question is None or not is_english(question):
             return []
-        return [
-            planning.branch(prompt, prompt.image_end, template.ask(again.question), template.reply(again.answer))
-            for again in questions.reworded(question, subject.aligned.text[mention.start : mention.stop])
-        ]
+        return questions.reworded(question, subject.aligned.text[mention.start : mention.stop])
 
     def claims(
         self, readings: Sequence[Reading], values: signals.TokenValues, is_image: Tensor, prompt_states: Tensor
@@ -159,12 +174,9 @@ class Probes:
     def _add_asked_signals(self, found: dict[Mention, dict[str, float]], readings: Sequence[Reading]) -> None:
         if not readings or self._template is None:
             return
-        values = [
-            check_odds(self._template, reading) if segment.candidates else reading.logprob.sum()
-            for (_, segment), reading in zip(self._asked, readings, strict=True)
-        ]
+        odds = [_odds_of(self._template, asked, own) for (_, asked), own in zip(self._asked, readings, strict=True)]
         by_claim: dict[Mention, list[float]] = {}
-        for (own, _), value in zip(self._asked, torch.stack(values).tolist(), strict=True):
-            by_claim.setdefault(own, []).append(value if own.kind == "object" else signals.odds_against(value))
-        for own, given in by_claim.items():
-            found[own]["check" if own.kind == "object" else "reask"] = fmean(given)
+        for (own, _), value in zip(self._asked, torch.stack(odds).tolist(), strict=True):
+            by_claim.setdefault(own, []).append(value)
+        for own, values in by_claim.items():
+            found[own].update({"check": fmean(values)} if own.kind == "object" else {"reask": -fmean(values)})

@@ -3,18 +3,18 @@
 import re
 from typing import NamedTuple
 
-_REWORDINGS = (
-    "{} Answer the question using a single word or phrase.",
-    "Look carefully. {} Give a very brief answer.",
-)
+_BRIEFLY = "{} Give a very brief answer."
 _MOST_ORDERS = 3
+_LONGEST_COUNT = 3  # digits; a longer number was probably read, not counted
 _CHOICE = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(\S.*)$", re.MULTILINE)
 _LETTER = re.compile(r"(?:(?:the )?answer(?: is)?:? *)?\(?([A-Z])(?:[.):]|$)", re.IGNORECASE)
 
 
 class Exchange(NamedTuple):
+    """A question, and the answer that is expected. True and False are a yes and a no, however they are spelled."""
+
     question: str
-    answer: str
+    answer: str | bool
 
 
 def check(name: str) -> str:
@@ -40,4 +40,12 @@ def _reordered(question: str, answer: str) -> list[Exchange]:
 def reworded(question: str, answer: str) -> list[Exchange]:
     """`question` put in other ways, each with the answer that a model which means it would give again."""
     stem = question[: question.rfind("?") + 1] or question  # without the instructions that follow it
-    return _reordered(question, answer) or [Exchange(wording.format(stem), answer) for wording in _REWORDINGS]
+    if answer.casefold() in ("yes", "no"):
+        return [Exchange(_BRIEFLY.format(stem) if stem == question else stem, answer.casefold() == "yes")]
+    if reordered := _reordered(question, answer):
+        return reordered
+    if answer.isdecimal() and len(answer) <= _LONGEST_COUNT:
+        second = Exchange(f"{stem} Is the answer {answer}? Answer yes or no.", True)
+    else:  # offering the answer back does not help with a name or with read text
+        second = Exchange(f"Look carefully. {question}", answer)
+    return [Exchange(_BRIEFLY.format(stem), answer), second]
