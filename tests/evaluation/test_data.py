@@ -84,7 +84,7 @@ def test_a_bad_record_names_its_line_and_cause(tmp_path, change, reason):
 def test_a_file_with_nothing_to_score_is_refused(tmp_path, name, content, reason):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=reason):
-        DataSet(str(tmp_path / name)).count()
+        DataSet(str(tmp_path / name)).survey()
 
 
 def test_hugging_face_data_with_renamed_columns_and_class_labels(tmp_path):

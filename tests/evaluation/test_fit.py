@@ -162,7 +162,7 @@ def test_run_ask_and_the_api_give_the_risk_that_was_fitted(
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2"), ({"format": "x"}, "not a calibration"), ({"weights": ["x"]}, "damaged")]
+    [({"version": 3}, "version 3"), ({"format": "x"}, "not a calibration"), ({"weights": ["x"]}, "damaged")]
     + [({name: None}, "damaged") for name in ("config", "settings", "bias")],
 )
 def test_a_damaged_file_is_refused(command, tmp_path, change, message):

@@ -65,5 +65,5 @@ def test_a_schema_file(tmp_path):
 
 
 def test_the_question_names_the_fields_after_the_users_own_words():
-    assert '"größe", "total"' in uq.fields_question(["größe", "total"])
-    assert Shape.of(["total"]).question("Use the last page.").startswith("Use the last page. Answer in JSON")
+    assert uq.fields_question(["date", "total"]) == "What is the date? What is the total? Answer in JSON."
+    assert Shape.of(["total"]).question("Use the last page.").startswith("Use the last page. What is the total?")

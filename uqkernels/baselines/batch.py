@@ -16,6 +16,8 @@ from uqkernels import ops
 from uqkernels.baselines.method import EVERYTHING, Needs, capture_spec
 from uqkernels.baselines.question import Question
 from uqkernels.errors import InputError
+from uqkernels.fields.constraint import JsonConstraint
+from uqkernels.fields.shape import Shape
 from uqkernels.hf.branches.sampling import answer_lengths
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
@@ -96,6 +98,9 @@ class Batch:
         """Answers the questions greedily, and records what the methods need."""
         model, inputs = self.loaded.model, self.inputs()
         options = {**inputs, **self.length_options, "do_sample": False, "num_beams": 1}
+        if any(question.fields for question in self.questions):
+            shapes = [Shape.of(question.fields) if question.fields else None for question in self.questions]
+            options["logits_processor"] = [JsonConstraint(model, self.loaded.processor, shapes)]
         if not self.recording:
             keep_logits = any(own.token_stats for own in self.needs)
             output = model.generate(**options, output_logits=keep_logits, return_dict_in_generate=True)

@@ -16,6 +16,7 @@ from uqkernels.baselines.masking.knockout import Knockout
 from uqkernels.baselines.masking.random_mask import RandomMask
 from uqkernels.baselines.method import Method
 from uqkernels.baselines.perplexity import Perplexity
+from uqkernels.baselines.reask import Reask
 from uqkernels.baselines.semantic_entropy import SemanticEntropy
 from uqkernels.baselines.svar import SVAR
 from uqkernels.baselines.verbalised import Verbalised
@@ -27,7 +28,9 @@ GROUPS: dict[str, tuple[Any, ...]] = {
     "generating": (Verbalised, EigenScore, SemanticEntropy, VLUncertainty),
     "masking": (Knockout, RandomMask, BlankImage, BlankBoxes),
 }
-METHODS: dict[str, Any] = {method.name: method for group in GROUPS.values() for method in group}
+_IN_THE_PAPER = tuple(method for group in GROUPS.values() for method in group)
+# `reask` changes what `fit` makes, so it runs only when it is named, and not as part of "all".
+METHODS: dict[str, Any] = {method.name: method for method in (*_IN_THE_PAPER, Reask)}
 
 _VAUQ_SCORES = ("vauq", "entropy", "image_information")  # every result has them, so naming one adds nothing
 
@@ -61,7 +64,7 @@ def select(
         reserved: names that the caller handles itself. An error lists them, and no method may take one.
     """
     known = {name: (kind,) for name, kind in METHODS.items()} | GROUPS
-    known |= {"all": tuple(METHODS.values()), "verbalized": (Verbalised,)} | dict.fromkeys(_VAUQ_SCORES, ())
+    known |= {"all": _IN_THE_PAPER, "verbalized": (Verbalised,)} | dict.fromkeys(_VAUQ_SCORES, ())
     methods = []
     for name in (name for entry in names for name in entry.split(",") if name):
         if ":" in name:

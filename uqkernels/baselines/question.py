@@ -17,6 +17,7 @@ class Question(NamedTuple):
         boxes: the evidence in the first image, each as x0, y0, x1, y1 in shares of the image's size.
         turns: on the server, the whole conversation. `images` are then all of its images, and `text` is the last
             text of its last turn.
+        fields: the keys of the JSON object that the answer must be. Empty for an answer in free text.
     """
 
     images: Sequence[Image.Image]
@@ -24,6 +25,7 @@ class Question(NamedTuple):
     boxes: Sequence[Box] = ()
     seed: int = 0
     turns: Sequence[Turn] = ()
+    fields: Sequence[str] = ()
 
     @classmethod
     def of(cls, turns: Sequence[Turn], seed: int) -> "Question":

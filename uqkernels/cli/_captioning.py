@@ -51,7 +51,7 @@ def add_confidence_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_concepts_option(parser: argparse.ArgumentParser, *names: str) -> None:
+def add_concepts_option(parser: Any, *names: str) -> None:
     parser.add_argument(
         *names,
         dest="concepts",

@@ -1,15 +1,38 @@
 """What `run`, `eval` and `fit` share: guarding an output file, and printing text that came from a file."""
 
+import argparse
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
 from uqkernels.cli import _common
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
+from uqkernels.vauq.calibration import UNITS
+
+
+def share(text: str) -> float:
+    """An argparse type: a fraction such as 0.1 or 10%."""
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = 0
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and below 1, such as 0.1 or 10%")
+    return value
+
+
+def add_unit_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--unit",
+        choices=UNITS,
+        default="answer",
+        help="whole answers (the default), the claims of `run --claims`, or the values of a `fields` column",
+    )
 
 
 def check_inputs(paths: Sequence[Path]) -> None:
@@ -56,3 +79,10 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         if len(row) < len(headings):
             say(f"{row[0]}: {row[-1]}.")
     console.print()
+
+
+def show_cut_offs(unit: str, score: str, rows: list[dict[str, Any]]) -> None:
+    from uqkernels.evaluation.analysis import cut_offs
+
+    say(f"Keep the {unit}s whose {score} is at most the cut-off, and send the others to a person", "bold")
+    show_table(cut_offs.HEADINGS, cut_offs.table(rows))

@@ -14,7 +14,16 @@ def register(subparsers: Any) -> None:
         "results", nargs="+", type=Path, metavar="RESULTS", help="one or more files from `uqkernels run`"
     )
     parser.add_argument(
-        "--by", metavar="COLUMN", help="repeat the table for each value of this column, such as kind or file"
+        "--by", metavar="COLUMN", help="repeat the table for each value of this column, such as kind, field or file"
+    )
+    _results.add_unit_option(parser)
+    parser.add_argument("--score", metavar="NAME", help="the score to show cut-offs for (default: risk, doubt or vauq)")
+    parser.add_argument(
+        "--max-error",
+        type=_results.share,
+        default=0.1,
+        metavar="SHARE",
+        help="suggest a cut-off at which at most this share of what is kept is wrong (default: 0.1)",
     )
     parser.add_argument("--report", "--out", type=Path, metavar="FILE", help="write an HTML page, with the curves")
     _common.add_json_option(parser)
@@ -26,11 +35,11 @@ def run(args: argparse.Namespace) -> None:
         _results.check_output(args.report, args.results)
     _results.check_inputs(args.results)
     require("sklearn")
-    from uqkernels.evaluation.analysis import compare, labelled, report
+    from uqkernels.evaluation.analysis import compare, cut_offs, labelled, report
 
     with _common.status("Comparing"):
-        data = labelled.read_labelled(args.results, free=["instruction"])
-        figures = compare.compare(data, args.by, curves=args.report is not None)
+        data = labelled.read_labelled(args.results, free=["instruction"], unit=args.unit)
+        figures = compare.compare(data, args.by, args.report is not None, args.score, args.max_error)
         if args.report is not None:
             args.report.write_text(report.render(data, figures), encoding="utf-8", errors="replace")
     if args.json:
@@ -44,9 +53,12 @@ def run(args: argparse.Namespace) -> None:
         if "note" in part:
             _results.say(f"No figures, with {part['note']}.", gap=True)
         else:
-            _results.show_table(compare.HEADINGS, compare.table(part))
+            _results.show_table(compare.headings(data.baseline), compare.table(part, data.baseline))
+    if found := figures["cut_offs"]:
+        _results.show_cut_offs(data.unit, found["score"], found["rows"])
+        _results.say(cut_offs.advice(found["suggested"], args.max_error), gap=True)
     if figures["methods"]:
-        _results.say(compare.LEGEND, style="dim")
+        _results.say(compare.legend(data.unit, data.baseline), style="dim")
     _results.say_left_out(figures["left_out"])
     if args.report is not None:
         _results.say(f"Report: {args.report}")

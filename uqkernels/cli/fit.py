@@ -1,17 +1,29 @@
-"""`uqkernels fit`: tune VAUQ and calibrate a risk, from labelled results."""
+"""`uqkernels fit`: calibrate an answer's risk, or a claim's or a field's doubt, from labelled results."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
 from uqkernels.cli import _common
-from uqkernels.cli._results import check_inputs, check_output, say, say_left_out, show_table
+from uqkernels.cli._results import (
+    add_unit_option,
+    check_inputs,
+    check_output,
+    say,
+    say_left_out,
+    share,
+    show_cut_offs,
+    show_table,
+)
 from uqkernels.errors import InputError
 from uqkernels.evaluation._extra import require
 from uqkernels.vauq.calibration import Calibration
 
 _NAMES = {
     "risk": "risk",
+    "fitted": "fitted doubt",
+    "doubt": "doubt as it was run",
+    "logprob": "summed log-probability",
     "entropy": "entropy",
     "tuned_vauq": "tuned VAUQ",
     "probe": "probe",
@@ -19,20 +31,9 @@ _NAMES = {
 }
 
 
-def _share(text: str) -> float:
-    """An argparse type: a fraction such as 0.1 or 10%."""
-    try:
-        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        value = 0
-    if not 0 < value < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and below 1, such as 0.1 or 10%")
-    return value
-
-
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
-        "fit", help="learn the probability that an answer is wrong, from the results of `run`"
+        "fit", help="learn the probability that an answer, a claim or a field is wrong, from the results of `run`"
     )
     parser.add_argument(
         "results", nargs="+", type=Path, metavar="RESULTS", help="one or more files from `uqkernels run`"
@@ -44,47 +45,58 @@ def register(subparsers: Any) -> None:
         metavar="FILE",
         help="the calibration (default: %(default)s)",
     )
+    add_unit_option(parser)
     parser.add_argument(
         "--max-error",
-        type=_share,
+        type=share,
         default=0.1,
         metavar="SHARE",
-        help="find a threshold at which at most this share of the answers shown is wrong (default: 0.1)",
+        help="find a threshold at which at most this share of what is kept is wrong (default: 0.1)",
     )
     parser.add_argument(
-        "--confidence", type=_share, default=0.9, metavar="SHARE", help="how sure that bound must be (default: 0.9)"
+        "--confidence", type=share, default=0.9, metavar="SHARE", help="how sure that bound must be (default: 0.9)"
     )
     parser.add_argument(
         "--replay", choices=("exact", "cached"), help="the mode to calibrate (default: the first that `run` recorded)"
     )
     parser.add_argument("--by", metavar="COLUMN", help="the column that tells kinds of question apart (default: kind)")
-    parser.add_argument("--no-probe", action="store_true", help="use only the VAUQ score, and no hidden states")
+    parser.add_argument(
+        "--no-probe",
+        action="store_true",
+        help="use no hidden states; for claims and fields, only rescale the default doubt",
+    )
     parser.add_argument("--seed", type=int, default=0, help="the seed for splitting the data (default: 0)")
     _common.add_json_option(parser)
     parser.set_defaults(run=run)
 
 
-def _show_figures(measured: dict[str, Any]) -> None:
+def _show_figures(measured: dict[str, Any], unit: str, score: str, baseline: str) -> None:
     from uqkernels.evaluation.analysis.compare import headline, with_interval
 
     say(f"Cross-validated, with each image in one fold: {headline(measured)}, {measured['images']} images", "bold")
     overall = measured["out_of_fold"]
     rows = [
-        [title, with_interval(overall[name]), "" if name == "entropy" else with_interval(overall[name], True)]
+        [title, with_interval(overall[name]), "" if name == baseline else with_interval(overall[name], True)]
         for name, title in _NAMES.items()
         if name in overall
     ]
-    show_table(("Score", "AUROC (95%)", "Gain over entropy (95%)"), rows)
+    show_table(("Score", "AUROC (95%)", f"Gain over {baseline} (95%)"), rows)
     floor = measured["calibration_floor"]
     say(
-        f"The risk's calibration error is {measured['calibration_error']:.1%}. An exactly calibrated score shows "
+        f"The {score}'s calibration error is {measured['calibration_error']:.1%}. An exactly calibrated score shows "
         f"{floor['mean']:.1%} on this many items, and up to {floor['p95']:.1%} in 19 of 20 samples.",
         gap=True,
     )
+    show_cut_offs(unit, score, measured["cut_offs"])
+
+
+def _show_controls(measured: dict[str, Any]) -> None:
+    from uqkernels.evaluation.analysis.compare import with_interval
+
     if not measured["unseen_kind"]:
         say("The results have only one kind of question, so an unseen kind cannot be tested (see --by).", gap=True)
         return
-    name = "probe" if "probe" in overall else "tuned_vauq"
+    name = "probe" if "probe" in measured["out_of_fold"] else "tuned_vauq"
     say(f"Control: the {_NAMES[name]}'s AUROC on each kind of question, fitted with that kind and without it", "bold")
     rows = []
     for kind, unseen in measured["unseen_kind"].items():
@@ -98,7 +110,7 @@ def _show_figures(measured: dict[str, Any]) -> None:
 
 
 def _show_choices(calibration: Calibration, tried_probe: bool) -> None:
-    config, measured = calibration.config.to_json(), calibration.measured
+    config = calibration.config.to_json()
     say(
         "Tuned: layers {layers[0]}:{layers[1]}, mask ratio {mask_ratio:g}, alpha {alpha:g}, {replay} replay.".format(
             **config
@@ -112,37 +124,58 @@ def _show_choices(calibration: Calibration, tried_probe: bool) -> None:
         )
     else:
         say("The risk comes from tuned VAUQ" + (": the probe did not win in cross-validation." if tried_probe else "."))
+    if calibration.reask:
+        say("It also uses re-asking, in each figure above but entropy's and the control's. In Python, pass processor=.")
+
+
+def _show_threshold(calibration: Calibration, score: str) -> None:
+    from uqkernels.evaluation.analysis.cut_offs import advice
+
+    measured, unit = calibration.measured, calibration.unit
     most, sure = (f"{100 * (x or 0):g}%" for x in (calibration.max_error, calibration.confidence))
-    goal = f"at most {most} of the answers shown are wrong, with {sure} confidence"
-    if calibration.threshold is None:
+    goal = f"at most {most} of the {unit}s shown are wrong, with {sure} confidence"
+    cut_off = measured.get("cut_off", calibration.threshold)
+    if test := measured.get("threshold_test"):
+        say(
+            f"Threshold: show the {unit}s whose {score} is at most {cut_off:.3f}. Then {goal}, for new images and "
+            f"questions like these. Of {test['items']} held-out images' {unit}s it shows {test['shown']}, "
+            f"{test['wrong']} of them wrong. The fit used the other images' {measured['trained_on']} items."
+        )
+    else:
         say(f"The data cannot support a threshold at which {goal}. It takes more images, or a higher --max-error.")
-        return
-    test = measured["threshold_test"]
-    say(
-        f"Threshold: show an answer when its risk is at most {calibration.threshold:.3f}. Then {goal}, for new images "
-        f"and questions like these. Of {test['items']} held-out images' answers it shows {test['shown']}, "
-        f"{test['wrong']} of them wrong. The risk was fitted on the other images' {measured['trained_on']} items."
-    )
+        say(advice(measured["suggested"], calibration.max_error or 0))
+    if calibration.rules:
+        say(f"With this calibration, a {unit} is doubtful when its doubt is above {cut_off:.4g}.")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.unit != "answer" and (args.replay or args.by):
+        raise InputError("--replay and --by go with --unit answer: claims and fields are fitted as `run` scored them")
     check_output(args.out, args.results)
     check_inputs(args.results)
     require("sklearn")
-    from uqkernels.evaluation.analysis import fitting, labelled
+    from uqkernels.evaluation.analysis import claim_fitting, fitting, labelled
 
     with _common.status("Fitting"):
-        data = labelled.read_labelled(args.results, features=True, free=["alpha", "calibration"])
+        by_answer, seed = args.unit == "answer", args.seed % 2**32
+        data = labelled.read_labelled(args.results, features=by_answer, free=["alpha", "calibration"], unit=args.unit)
         if args.by is not None and args.by != "file" and not data.has_column(args.by):
             raise InputError(f"the results have no column {args.by!r}")
-        options = (args.max_error, args.confidence, args.by or "kind", args.seed % 2**32, not args.no_probe)
-        calibration = fitting.fit(data, args.replay, *options)
+        if by_answer:
+            options = (args.max_error, args.confidence, args.by or "kind", seed, not args.no_probe)
+            calibration = fitting.fit(data, args.replay, *options)
+        else:
+            calibration = claim_fitting.fit(data, args.max_error, args.confidence, seed, not args.no_probe)
     calibration.save(args.out)
     if args.json:
         content = {name: value for name, value in calibration.to_json().items() if name != "weights"}
         _common.print_json({"out": str(args.out), **content, "left_out": dict(data.left_out)})
         return
-    _show_figures(calibration.measured)
-    _show_choices(calibration, not args.no_probe)
+    score = "risk" if by_answer else "doubt"
+    _show_figures(calibration.measured, data.unit, score, data.baseline)
+    if by_answer:
+        _show_controls(calibration.measured)
+        _show_choices(calibration, not args.no_probe)
+    _show_threshold(calibration, score)
     say_left_out(data.left_out)
     say(f"Calibration: {args.out}")

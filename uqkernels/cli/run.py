@@ -5,22 +5,26 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels.cli import _calibration, _common, _methods, _results, _vauq
+from uqkernels.cli import _calibration, _captioning, _common, _methods, _results, _vauq
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import labels, layouts
 from uqkernels.evaluation.datasets.data import COLUMNS, DataSet
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
+from uqkernels.evaluation.datasets.values import DATE_ORDERS
 from uqkernels.evaluation.run.runner import Run, Summary
+from uqkernels.fields.shape import answer_tokens, document_resolution
 from uqkernels.files import require_file
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import DATASETS, VAUQConfig, check_depth, preset
 
 if TYPE_CHECKING:
+    from uqkernels.evaluation.datasets.truth import Truth
     from uqkernels.evaluation.run import ray_data
     from uqkernels.evaluation.run.scorer import Options, Scorer
 
@@ -75,7 +79,10 @@ def register(subparsers: Any) -> None:
     group = parser.add_argument_group("answers and labels")
     group.add_argument("--instruction", metavar="TEXT", help="a line to put after each question that has no choices")
     group.add_argument(
-        "--max-new-tokens", type=_common.positive, metavar="N", help="an answer's longest length (default: 128)"
+        "--max-new-tokens",
+        type=_common.positive,
+        metavar="N",
+        help="an answer's longest length (default: 128, or room for the fields)",
     )
     group.add_argument(
         "--match",
@@ -88,6 +95,24 @@ def register(subparsers: Any) -> None:
         help=f"let a language model at this OpenAI-compatible address label the answers (key: ${KEY_VARIABLE})",
     )
     group.add_argument("--judge-model", metavar="NAME", help="the model to ask there")
+
+    group = parser.add_argument_group("claims and fields (a `fields` column asks for those fields in JSON)")
+    group.add_argument("--claims", action="store_true", help="find each answer's claims, and give each a doubt")
+    group.add_argument(
+        "--truth",
+        type=Path,
+        metavar="FILE",
+        help="label the objects that are claimed, as `chair` does: COCO instances or captions, or a JSON map from an "
+        "image to its objects; implies --claims",
+        action="append",
+        default=[],
+    )
+    _captioning.add_concepts_option(group, "--synonyms", "--concepts")
+    group.add_argument(
+        "--date-order",
+        choices=DATE_ORDERS,
+        help="how to read a date such as 09/01/19 (default: a field whose label depends on it gets none)",
+    )
 
     group = parser.add_argument_group("VAUQ (every combination is recorded for `fit`, and the first gives the score)")
     group.add_argument(
@@ -114,7 +139,17 @@ def register(subparsers: Any) -> None:
     _common.add_ray_options(parser, "--workers")
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, most_fields=0)
+
+
+def _truth(args: argparse.Namespace) -> Truth | None:
+    if not args.truth:
+        if args.concepts is not None:
+            raise InputError("--synonyms goes with --truth")
+        return None
+    from uqkernels.evaluation.datasets.truth import Truth
+
+    return Truth(args.truth, _captioning.read_concepts(args), args.concepts)
 
 
 def _options(args: argparse.Namespace, calibration: Calibration | None) -> Options:
@@ -137,11 +172,13 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
         for name, values in {"layers": layers, "mask_ratio": ratios, "alpha": [alpha], "replay": args.replay}.items():
             for value in values:
                 calibration.adopt(name, value)
-    limit = args.max_new_tokens or (calibration and calibration.settings.get("max_new_tokens")) or 128
+    default = max(128, answer_tokens(args.most_fields))
+    limit = args.max_new_tokens or (calibration and calibration.settings.get("max_new_tokens")) or default
     judge = args.judge and Judge(args.judge, args.judge_model)
     return Options(
-        layers, ratios, args.replay, alpha, args.instruction, limit, args.match, judge, args.seed, args.revision
-    )
+        layers, ratios, args.replay, alpha, args.instruction, limit, args.match, judge, args.seed, args.revision,
+        args.claims, _truth(args), args.date_order,
+    )  # fmt: skip
 
 
 def build_scorer(args: argparse.Namespace) -> Scorer:
@@ -152,8 +189,13 @@ def build_scorer(args: argparse.Namespace) -> Scorer:
 
     calibration = _calibration.adopt(args)
     options, methods = _options(args, calibration), catalogue.select(args.methods, _methods.options(args))
+    if (args.claims or args.truth or args.most_fields) and any(method.name == "doubt" for method in methods):
+        raise InputError("a method has the name of a built-in score, doubt")
     features = FeatureStore(args.features, max_bytes=32 << 20)
-    return Scorer(_common.load_model(args), options, methods, calibration, features)
+    loaded = _common.load_model(args)
+    if args.most_fields and args.resolution is None and calibration is None:
+        loaded = replace(loaded, resolution=document_resolution(loaded.processor))
+    return Scorer(loaded, options, methods, calibration, features)
 
 
 def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_data.Scoring]:
@@ -170,6 +212,15 @@ def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_
 def _show(summary: Summary, out: Path) -> None:
     right = f"{summary.correct} of {summary.labelled} labelled answers are right" if summary.labelled else "no labels"
     _results.say(f"{summary.items} items in {out}: {right}.")
+    if summary.fields:
+        _results.say(f"{summary.correct_fields} of {summary.fields} labelled fields are right.")
+    if summary.missing_fields:
+        _results.say(f"{summary.missing_fields} fields are missing from their answers (see --max-new-tokens).")
+    if summary.ambiguous_dates:
+        _results.say(
+            f"{summary.ambiguous_dates} dates have no label, since it depends on whether the day or the month comes "
+            "first. --date-order says which."
+        )
     if summary.failed:
         _results.say(
             f"{summary.failed} failed, and the next run tries them again. The first was {summary.first_failure}"
@@ -181,7 +232,7 @@ def run(args: argparse.Namespace) -> None:
         require_file(args.calibration, "calibration")
     corners = args.box_format == "xyxy"
     data = DataSet(args.data, args.layout, dict(args.column), args.images, corners, args.subset, args.split, args.limit)
-    total = data.count()
+    total, args.most_fields = data.survey()
     if args.out.is_dir() or (args.out.exists() and Path(args.data).exists() and args.out.samefile(args.data)):
         raise InputError(f"--out must name a file for the results, and {args.out} is a folder or the data itself")
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())

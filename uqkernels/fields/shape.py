@@ -15,6 +15,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from uqkernels.errors import InputError
+from uqkernels.json_leaves import find_leaves
 
 MAX_FIELDS = 256
 MAX_SCHEMA_BYTES = 65_536
@@ -36,6 +37,11 @@ def document_resolution(processor: Any) -> int | None:
     leaves the image as large as their processor likes it.
     """
     return DOCUMENT_RESOLUTION if hasattr(getattr(processor, "image_processor", None), "max_image_size") else None
+
+
+def answer_tokens(fields: int) -> int:
+    """Tokens enough for a JSON object with a long line of text in each of so many fields."""
+    return 32 + 64 * fields
 
 
 @dataclass(frozen=True)
@@ -83,21 +89,26 @@ class Shape:
 
     def question(self, asked: str | None = None) -> str:
         """What to ask the model: the user's own words if there are any, and then which JSON is wanted."""
-        lead = (asked or "").strip() or "Read the document in the image."
-        if self.names:
-            keys = ", ".join(json.dumps(name, ensure_ascii=False) for name in self.names)
-            return f"{lead} Answer in JSON with the keys {keys}. Copy each value exactly as it is written."
+        lead = (asked or "").strip()
+        if self.names:  # as plain questions, which is how models are taught to read documents
+            return " ".join([lead, *(f"What is the {name}?" for name in self.names), "Answer in JSON."]).lstrip()
+        lead = lead or "Read the document in the image."
         return f"{lead} Answer in JSON that follows this schema: {json.dumps(self.schema, ensure_ascii=False)}"
 
     @property
     def max_new_tokens(self) -> int:
-        """A default limit on the answer's length, with room for a long line of text in each field."""
-        return 32 + 64 * len(self.names) if self.names else 512
+        """A default limit on the answer's length."""
+        return answer_tokens(len(self.names)) if self.names else 512
 
 
 def fields_question(fields: Sequence[str] | None = None, schema: Mapping[str, Any] | None = None) -> str:
     """The question to put in the prompt when `uq.generate` is given these `fields` or this `schema`."""
     return Shape.of(fields, schema).question()
+
+
+def field_path(name: str) -> str:
+    """A field's key in `Answer.fields`. It is the name itself, unless that has a dot or a bracket."""
+    return find_leaves(json.dumps({name: 0}))[0].path
 
 
 def first_line(message: str) -> str:

@@ -1,17 +1,27 @@
-"""A calibration file, which turns an answer's scores into the probability that it is wrong. `scoring.py` applies it."""
+"""A calibration file, which turns scores into the probability that an answer, a claim or a field is wrong.
 
+`scoring.py` applies it.
+"""
+
+import hashlib
 import json
 import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from uqkernels.claims.claim import Claim, Kind
+from uqkernels.claims.doubt import DoubtWeights, Rule
 from uqkernels.errors import InputError
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.config import VAUQConfig
 
-FORMAT, VERSION = "uqkernels-calibration", 1
+FORMAT, VERSION = "uqkernels-calibration", 2
+# A file that needs none of these is written as version 1, which the first release reads too.
+_SINCE_VERSION_2 = ("reask", "unit", "rules")
+UNITS = ("answer", "claim", "field")
 # What a calibration fixes besides VAUQ's own settings. All but `weights` are options of the commands.
 SETTINGS = ("model", "revision", "weights", "dtype", "resolution", "system", "instruction")
 _ENTROPY_FLOOR = 1e-4
@@ -23,9 +33,39 @@ def entropy_features(entropy: float, masked_entropy: float) -> list[float]:
     return [*both, *(math.log(max(x, 0) + _ENTROPY_FLOOR) for x in both)]
 
 
+def reask_features(reask: float | None) -> list[float]:
+    """The signal, and whether the answer lacks it."""
+    return [reask or 0.0, float(reask is None)]
+
+
+@dataclass(frozen=True)
+class FittedRule(Rule):
+    """A rule whose bias has an offset for each field's name, since some fields are misread far more than others."""
+
+    offsets: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, (self.bias, self.threshold, *self.weights.values(), *self.offsets.values()))):
+            raise InputError("a weight is not a finite number")
+
+
+@dataclass(frozen=True)
+class _CalibratedWeights(DoubtWeights):
+    fitted: Mapping[str, FittedRule]
+
+    def judge(self, claim: Claim) -> Claim:
+        rule = self.fitted.get(claim.kind)
+        if rule is None or not rule.fits(claim.signals):
+            return super().judge(claim)
+        doubt = replace(rule, bias=rule.bias + rule.offsets.get(claim.name, 0.0)).doubt(claim.signals)
+        return replace(claim, doubt=doubt, doubtful=doubt >= rule.threshold)
+
+
 @dataclass(frozen=True)
 class Calibration:
     """What `uqkernels fit` wrote. `risk` is the logistic function of `weights @ features + bias`.
+
+    One that was fitted for claims or fields gives no `risk`. It has `rules`, which make their `doubt` a probability.
 
     Attributes:
         config: the tuned VAUQ settings, which scoring adopts.
@@ -35,6 +75,9 @@ class Calibration:
         threshold: show an answer when its risk is at most this. None if the data supported no threshold.
         max_error, confidence: with probability `confidence`, at most `max_error` of such answers are wrong.
         measured: the out-of-fold figures of the fit.
+        reask: the features end with the `reask` signal.
+        unit: what was fitted: "answer", "claim" or "field".
+        rules: for each kind of claim that was fitted, its weights, and the doubt from which it is doubtful.
     """
 
     config: VAUQConfig
@@ -46,6 +89,9 @@ class Calibration:
     max_error: float | None = None
     confidence: float | None = None
     measured: dict[str, Any] = field(default_factory=dict, repr=False)
+    reask: bool = False
+    unit: str = "answer"
+    rules: dict[str, FittedRule] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weights", tuple(map(float, self.weights)))
@@ -55,6 +101,10 @@ class Calibration:
             raise InputError("a weight is not a finite number")
         if not (self.state_layer is None or (isinstance(self.state_layer, int) and self.state_layer >= 0)):
             raise InputError(f"state_layer cannot be {self.state_layer!r}")
+        if self.unit not in UNITS or (self.unit == "answer") == bool(self.rules):
+            raise InputError(f"its unit, {self.unit!r}, does not go with its rules")
+        if unknown := self.rules.keys() - set(get_args(Kind)):
+            raise InputError(f"there is no kind of claim {min(unknown)!r}")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
@@ -66,18 +116,27 @@ class Calibration:
             content = None
         if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
             raise InputError(f"{path} is not a calibration file: `uqkernels fit` writes one")
-        if (version := content.pop("version", None)) != VERSION:
-            raise InputError(f"{path} has format version {version}, and this release reads {VERSION}")
+        if (version := content.pop("version", None)) not in (1, VERSION):
+            raise InputError(f"{path} has format version {version}, and this release reads 1 to {VERSION}")
         try:
             config = content.pop("config")
+            content["rules"] = {kind: FittedRule(**rule) for kind, rule in content.get("rules", {}).items()}
             return cls(VAUQConfig(**{**config, "layers": range(*config["layers"])}), **content)
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"the calibration {path} is damaged: {error}") from None
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "weights"}
-        head = {"format": FORMAT, "version": VERSION}
+        new = {name: getattr(self, name) for name in _SINCE_VERSION_2} if self.reask or self.rules else {}
+        fields = {name: x for name, x in vars(self).items() if name not in ("weights", *_SINCE_VERSION_2)} | new
+        if new:
+            fields["rules"] = {kind: vars(rule) for kind, rule in self.rules.items()}
+        head = {"format": FORMAT, "version": VERSION if new else 1}
         return {**head, **fields, "config": self.config.to_json(), "weights": list(self.weights)}
+
+    def doubt_weights(self, others: DoubtWeights) -> DoubtWeights:
+        """The fitted rules, with `others` for the claims that they do not cover. The name tells fits apart."""
+        mark = hashlib.sha256(json.dumps(self.to_json()["rules"]).encode()).hexdigest()[:8]
+        return _CalibratedWeights(f"calibration {mark} ({', '.join(self.rules)})", others.rules, self.rules)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in self.to_json().items())
@@ -85,6 +144,8 @@ class Calibration:
 
     def abstains(self, answer: Answer) -> bool:
         """Whether to hold `answer` back, so as to keep the error among the others within `max_error`."""
+        if self.rules:
+            raise InputError(f"this calibration is for each {self.unit}, and not for whole answers: see `doubtful`")
         if self.threshold is None:
             raise InputError("this calibration has no abstention threshold: see `uqkernels fit --max-error`")
         if answer.risk is None:

@@ -16,9 +16,10 @@ from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.calibration import Calibration, entropy_features
+from uqkernels.vauq.calibration import Calibration, entropy_features, reask_features
 from uqkernels.vauq.claiming import ClaimSettings, Texts, with_claims
 from uqkernels.vauq.config import VAUQConfig, resolve
+from uqkernels.vauq.reasking import reask_scores
 
 
 def layer_mass(trace: Trace, layers: range, exact: bool) -> Tensor:
@@ -38,7 +39,14 @@ def probe_features(trace: Trace, state_layer: int, exact: bool) -> tuple[Tensor,
     return heads / rows, states[:, state_layer] / rows
 
 
-def risks(calibration: Calibration, trace: Trace, answers: list[Answer]) -> list[float]:
+def _reasked(trace: Trace, answers: list[Answer], processor: Any) -> list[float | None]:
+    """Claims have the signal already. Without them it takes a pass of its own."""
+    if any(answer.claims is None for answer in answers):
+        return reask_scores(trace, processor)
+    return [next((claim.signals.get("reask") for claim in answer.claims or ()), None) for answer in answers]
+
+
+def risks(calibration: Calibration, trace: Trace, answers: list[Answer], processor: Any = None) -> list[float]:
     """The probability that each answer is wrong."""
     if calibration.state_layer is None:
         features = torch.tensor([[answer.vauq] for answer in answers], dtype=torch.float64)
@@ -46,6 +54,9 @@ def risks(calibration: Calibration, trace: Trace, answers: list[Answer]) -> list
         entropies = [entropy_features(answer.entropy, answer.masked_entropy) for answer in answers]
         seen = probe_features(trace, calibration.state_layer, calibration.config.replay == "exact")
         features = torch.cat([torch.tensor(entropies, dtype=torch.float64), *(x.cpu() for x in seen)], 1)
+    if calibration.reask:
+        reasked = list(map(reask_features, _reasked(trace, answers, processor)))
+        features = torch.cat([features, features.new_tensor(reasked)], 1)
     if features.shape[1] != len(calibration.weights):
         raise InputError(
             f"the calibration is damaged: it has {len(calibration.weights)} weights for {features.shape[1]} features"
@@ -129,13 +140,20 @@ class ScoringPlan:
         if claims and processor is None:
             raise InputError("claims=True needs processor=, to turn the answer's tokens into words")
         if calibration is not None:
+            if processor is None and (calibration.rules or calibration.reask):
+                reason = f"is for each {calibration.unit}" if calibration.rules else "asks the question again"
+                raise InputError(f"this calibration {reason}, so it needs processor=, the model's processor")
+            claims = claims or bool(calibration.rules)
             config = _calibrated_config(anatomy, config, calibration)
         config, layers = resolve(anatomy, config)
         probes = calibration is not None and calibration.state_layer is not None
         spec = CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)
         if not claims:
             return cls(config, spec, calibration, processor)
-        return cls(config, with_claims(spec, anatomy), calibration, processor, ClaimSettings.of(anatomy))
+        settings = ClaimSettings.of(anatomy)
+        if calibration is not None and calibration.rules:
+            settings = replace(settings, weights=calibration.doubt_weights(settings.weights))
+        return cls(config, with_claims(spec, anatomy), calibration, processor, settings)
 
     def score(self, trace: Trace, claims: Sequence[bool] | None = None) -> list[Answer]:
         """`trace` must have recorded what `spec` asks for, or more. `claims` can turn them off for some answers."""
@@ -143,6 +161,7 @@ class ScoringPlan:
         answers = score_trace(
             trace, self.config, None if self.processor is None else Texts(trace, self.processor, wanted)
         )
-        if self.calibration is None:
+        if self.calibration is None or self.calibration.rules:
             return answers
-        return [replace(a, risk=risk) for a, risk in zip(answers, risks(self.calibration, trace, answers), strict=True)]
+        found = risks(self.calibration, trace, answers, self.processor)
+        return [replace(answer, risk=risk) for answer, risk in zip(answers, found, strict=True)]

@@ -33,6 +33,25 @@ def learn_then_test(
     return float(thresholds[passed - 1]) if passed else None
 
 
+def tested(
+    own_risk: np.ndarray,
+    own_wrong: np.ndarray,
+    risk: np.ndarray,
+    wrong: np.ndarray,
+    max_error: float,
+    confidence: float,
+) -> tuple[float, dict[str, int]] | None:
+    """A threshold that passes on the held-out `risk` and `wrong`, and what it does there. None if none passes.
+
+    `own_risk` and `own_wrong` are of the training items, and only decide which thresholds are tried.
+    """
+    found = learn_then_test(risk, wrong, candidates(own_risk, own_wrong, max_error), max_error, confidence)
+    if found is None:
+        return None
+    shown = risk <= found
+    return found, {"items": len(risk), "shown": int(shown.sum()), "wrong": int(wrong[shown].sum())}
+
+
 def one_per_image(groups: np.ndarray, seed: int) -> np.ndarray:
     """Indices of a random item of each group: questions about one image are not independent."""
     order = np.random.default_rng(seed).permutation(len(groups))

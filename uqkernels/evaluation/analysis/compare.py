@@ -6,22 +6,24 @@ import numpy as np
 from sklearn.metrics import roc_curve
 
 from uqkernels.errors import InputError
-from uqkernels.evaluation.analysis import metrics
+from uqkernels.evaluation.analysis import cut_offs, metrics
 from uqkernels.evaluation.analysis.labelled import Labelled
 
 _MOST_VALUES, _CURVE_POINTS = 50, 200
 
 
-def ranking(wrong: np.ndarray, scores: np.ndarray, entropy: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
-    """AUROC, and its difference from entropy's on the same items, each with a 95% interval."""
+def ranking(
+    wrong: np.ndarray, scores: np.ndarray, baseline: np.ndarray, groups: np.ndarray, name: str = "entropy"
+) -> dict[str, Any]:
+    """AUROC, and its difference on the same items from that of `baseline`, called `name`. Each has a 95% interval."""
     own, figures = metrics.resampled_auroc(wrong, scores, groups), {"auroc": metrics.auroc(wrong, scores)}
-    if not np.isfinite(entropy).all():
+    if not np.isfinite(baseline).all():
         return {**figures, "interval": metrics.interval(own)}
     return {
         **figures,
         "interval": metrics.interval(own),
-        "versus_entropy": figures["auroc"] - metrics.auroc(wrong, entropy),
-        "versus_entropy_interval": metrics.interval(own - metrics.resampled_auroc(wrong, entropy, groups)),
+        f"versus_{name}": figures["auroc"] - metrics.auroc(wrong, baseline),
+        f"versus_{name}_interval": metrics.interval(own - metrics.resampled_auroc(wrong, baseline, groups)),
     }
 
 
@@ -30,7 +32,7 @@ def _thinned(x: np.ndarray, y: np.ndarray) -> list[list[float]]:
 
 
 def _part(data: Labelled, chosen: np.ndarray, curves: bool) -> dict[str, Any]:
-    wrongs, all_groups, entropy = data.wrong, data.groups, data.scores("entropy")
+    wrongs, all_groups, baseline = data.wrong, data.groups, data.scores(data.baseline)
     part: dict[str, Any] = {"items": int(chosen.sum()), "wrong": int(wrongs[chosen].sum()), "methods": {}}
     if note := metrics.shortfall(wrongs[chosen], all_groups[chosen]):
         return part | {"note": note}
@@ -43,12 +45,12 @@ def _part(data: Labelled, chosen: np.ndarray, curves: bool) -> dict[str, Any]:
         if note := metrics.shortfall(wrong, groups):
             figures["note"] = note if len(wrong) else "no scores"
             continue
-        risk = scores if name == "risk" else metrics.as_probability(wrong, scores, groups)
+        risk = scores if data.is_probability(name) else metrics.as_probability(wrong, scores, groups)
         costs = (
             data.rows[index].get("seconds", {}).get("vauq" if name == "risk" else name) for index in has.nonzero()[0]
         )
         seconds, errors = [x for x in costs if x is not None], metrics.risk_coverage(wrong, scores)
-        figures |= ranking(wrong, scores, entropy[has], groups) | {
+        figures |= ranking(wrong, scores, baseline[has], groups, data.baseline) | {
             "aurc": float(errors.mean()),
             "calibration_error": metrics.calibration_error(wrong, risk),
             "calibration_floor": metrics.calibration_floor(risk)["mean"],
@@ -71,7 +73,23 @@ def _box_attention(data: Labelled) -> dict[str, Any] | None:
     return {"items": len(found), "layers": found[0]["layers"], **means}
 
 
-def compare(data: Labelled, by: str | None = None, curves: bool = False) -> dict[str, Any]:
+def _cut_offs(data: Labelled, score: str | None, max_error: float) -> dict[str, Any] | None:
+    """For `score`, or else for the one that a user would act on. None if there are too few items."""
+    known = list(dict.fromkeys(name for row in data.rows for name in row["scores"]))
+    if score is not None and known and score not in known:
+        raise InputError(f"the results have no score {score!r}: they have {', '.join(known)}")
+    score = score or next((name for name in ("risk", "doubt", "vauq", *known) if name in known), "")
+    has = np.isfinite(data.scores(score))
+    items = (data.wrong[has], data.scores(score)[has], data.groups[has])
+    if metrics.shortfall(items[0], items[2]):
+        return None
+    suggested = cut_offs.suggest(*items, max_error)
+    return {"score": score, "rows": cut_offs.spread(*items), "max_error": max_error, "suggested": suggested}
+
+
+def compare(
+    data: Labelled, by: str | None = None, curves: bool = False, score: str | None = None, max_error: float = 0.1
+) -> dict[str, Any]:
     """The figures of `uqkernels eval`, as fractions. Where there are too few items, a `note` takes their place."""
     values = np.array([])
     if by is not None and data.rows:
@@ -83,6 +101,8 @@ def compare(data: Labelled, by: str | None = None, curves: bool = False) -> dict
     seconds = [row["seconds"]["answer"] for row in data.rows if "answer" in row.get("seconds", ())]
     return {
         **_part(data, np.ones(len(data.rows), dtype=bool), curves),
+        "unit": data.unit,
+        "cut_offs": _cut_offs(data, score, max_error),
         "left_out": dict(data.left_out),
         "answer_seconds": float(np.mean(seconds)) if seconds else None,
         "by": by,
@@ -94,16 +114,21 @@ def compare(data: Labelled, by: str | None = None, curves: bool = False) -> dict
 HEADINGS = ("Method", "Items", "AUROC (95%)", "Gain over entropy (95%)", "AURC", "ECE (chance)", "Added ms")
 
 
+def headings(baseline: str) -> list[str]:
+    return [heading.replace("entropy", baseline) for heading in HEADINGS]
+
+
 def with_interval(figures: dict[str, Any], difference: bool = False) -> str:
-    """A table cell such as "71.2 (68.0 to 74.1)": the AUROC or, with `difference`, its gain over entropy."""
-    value, ends = ("versus_entropy", "versus_entropy_interval") if difference else ("auroc", "interval")
+    """A table cell such as "71.2 (68.0 to 74.1)": the AUROC or, with `difference`, its gain over the baseline."""
+    gain = "versus_logprob" if "versus_logprob" in figures else "versus_entropy"
+    value, ends = (gain, f"{gain}_interval") if difference else ("auroc", "interval")
     if value not in figures:
         return ""
     middle, low, high = (f"{100 * x:{'+' if difference else ''}.1f}" for x in (figures[value], *figures[ends]))
     return f"{middle} ({low} to {high})"
 
 
-def table(part: dict[str, Any]) -> list[list[str]]:
+def table(part: dict[str, Any], baseline: str = "entropy") -> list[list[str]]:
     """The cells under `HEADINGS`, best method first. A method with no figures has only a name, count and note."""
     rows = []
     for name, x in sorted(part["methods"].items(), key=lambda entry: -entry[1].get("auroc", -1)):
@@ -112,7 +137,7 @@ def table(part: dict[str, Any]) -> list[list[str]]:
             if "note" in x
             else [
                 with_interval(x),
-                "" if name == "entropy" else with_interval(x, difference=True),
+                "" if name == baseline else with_interval(x, difference=True),
                 f"{100 * x['aurc']:.1f}",
                 f"{100 * x['calibration_error']:.1f} ({100 * x['calibration_floor']:.1f})",
                 "" if x["seconds"] is None else f"{1000 * x['seconds']:,.0f}",
@@ -133,3 +158,11 @@ LEGEND = (
     "what a perfectly calibrated score would show by chance in brackets; a raw score is first turned into a "
     "probability by cross-validation. Added ms is the time that the method adds to answering one item."
 )
+
+
+def legend(unit: str, baseline: str) -> str:
+    note = " logprob is the summed log-probability of the tokens, negated." * (unit != "answer")
+    return (
+        LEGEND.replace("entropy", baseline).replace("wrong answer", f"wrong {unit}").replace("answers", f"{unit}s")
+        + note
+    )

@@ -11,12 +11,12 @@ from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from uqkernels.errors import InputError
-from uqkernels.evaluation.analysis import abstention, compare, metrics
+from uqkernels.evaluation.analysis import abstention, compare, cut_offs, metrics
 from uqkernels.evaluation.analysis.labelled import Labelled
 from uqkernels.evaluation.analysis.risk_models import Evidence, Trained, train
 from uqkernels.evaluation.datasets.labels import normalise
 from uqkernels.evaluation.run import results
-from uqkernels.vauq.calibration import SETTINGS, Calibration
+from uqkernels.vauq.calibration import SETTINGS, Calibration, reask_features
 from uqkernels.vauq.config import VAUQConfig
 
 _MIN_ITEMS, _MIN_EACH = 50, 10
@@ -26,6 +26,15 @@ HELD_OUT = 1 / 3
 
 def _shortfall(data: Evidence) -> str | None:
     return metrics.shortfall(data.wrong, data.groups, _MIN_ITEMS, _MIN_EACH)
+
+
+def _reask(data: Labelled) -> np.ndarray:
+    """[n, 2] from the method `reask` or from a short answer's claim, or [n, 0] if the results do not have it."""
+    if not all("reask" in row["scores"] or "claims" in row for row in data.rows):
+        return np.empty((len(data.rows), 0))
+    in_claims = (next((own["signals"].get("reask") for own in row.get("claims", ())), None) for row in data.rows)
+    values = [row["scores"].get("reask", value) for row, value in zip(data.rows, in_claims, strict=True)]
+    return np.array(list(map(reask_features, values)), dtype=float)[:, : 0 if set(values) == {None} else 2]
 
 
 def gather(data: Labelled, replay: str | None) -> tuple[Evidence, list[list[Any]]]:
@@ -39,11 +48,12 @@ def gather(data: Labelled, replay: str | None) -> tuple[Evidence, list[list[Any]
             raise InputError(f"the results have no {replay} replay: `uqkernels run --replay {replay}` records it")
         masked = np.array([row["masked_entropy"] for row in data.rows], dtype=float)[:, columns]
         heads, states = (np.stack([results.unpack(row["features"][replay][i]) for row in data.rows]) for i in (0, 1))
+        reask = _reask(data)
     except InputError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError):
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError):
         raise InputError("the results lack the settings or features that `uqkernels run` records for a fit") from None
-    evidence = Evidence(data.wrong, data.groups, data.scores("entropy"), masked, heads, states)
+    evidence = Evidence(data.wrong, data.groups, data.scores("entropy"), masked, heads, states, reask)
     if not all(np.isfinite(x).all() for x in vars(evidence).values()):
         raise InputError("the results hold NaN or infinity")
     return evidence, [grid[index] for index in columns]
@@ -80,7 +90,7 @@ def _unseen_kind(
     return {name: compare.ranking(test.wrong, risks[own], test.entropy, test.groups)}
 
 
-def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool) -> dict[str, Any]:
+def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool, max_error: float) -> dict[str, Any]:
     """The cross-validated figures and controls that go into `Calibration.measured`."""
     splits, kinds = metrics.folds(data.groups, seed), labelled.column(by)
     scores = {"entropy": data.entropy}
@@ -106,10 +116,18 @@ def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool)
         "risk_versus_tuned_vauq": [over_vauq["versus_entropy"], *over_vauq["versus_entropy_interval"]],
         "calibration_error": metrics.calibration_error(data.wrong, scores["risk"]),
         "calibration_floor": metrics.calibration_floor(scores["risk"], seed),
+        "cut_offs": cut_offs.spread(data.wrong, scores["risk"], data.groups),
+        "suggested": cut_offs.suggest(data.wrong, scores["risk"], data.groups, max_error),
         "by": by,
         "within_kind": {name: rankings(kinds == name) for name in largest},
         "unseen_kind": {name: _unseen_kind(data, kinds == name, splits, seed, probe) for name in largest},
     }
+
+
+def held_out(groups: np.ndarray, seed: int) -> np.ndarray:
+    """Which items are about the images that are kept for testing a threshold."""
+    images = np.random.default_rng(seed).permutation(np.unique(groups))
+    return np.isin(groups, images[: round(HELD_OUT * len(images))])
 
 
 def _with_threshold(
@@ -119,18 +137,14 @@ def _with_threshold(
 
     The guarantee covers only the model that was tested, so the caller must keep it and not retrain on all the data.
     """
-    images = np.random.default_rng(seed).permutation(np.unique(data.groups))
-    held = np.isin(data.groups, images[: round(HELD_OUT * len(images))])
+    held = held_out(data.groups, seed)
     if _shortfall(learning := data[~held]):
         return None
     trained = train(learning, seed, probe)
     test = data[held][abstention.one_per_image(data.groups[held], seed)]
-    order, risk = abstention.candidates(trained.out_of_fold, learning.wrong, max_error), trained.chosen.risk(test)
-    if (found := abstention.learn_then_test(risk, test.wrong, order, max_error, confidence)) is None:
-        return None
-    shown = risk <= found
-    counts = {"items": len(risk), "shown": int(shown.sum()), "wrong": int(test.wrong[shown].sum())}
-    return trained, found, {"trained_on": len(learning.wrong), "threshold_test": counts}
+    risk = trained.chosen.risk(test)
+    found = abstention.tested(trained.out_of_fold, learning.wrong, risk, test.wrong, max_error, confidence)
+    return found and (trained, found[0], {"trained_on": len(learning.wrong), "threshold_test": found[1]})
 
 
 def fit(
@@ -157,13 +171,14 @@ def fit(
         limit,
         max_error,
         confidence,
-        _rounded(measure(labelled, data, by, seed, probe) | how | {"seed": seed}),
+        rounded(measure(labelled, data, by, seed, probe, max_error) | how | {"seed": seed}),
+        reask=bool(data.reask.size),
     )
 
 
-def _rounded(value: Any) -> Any:
+def rounded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _rounded(x) for name, x in value.items()}
+        return {name: rounded(x) for name, x in value.items()}
     if isinstance(value, list):
-        return [_rounded(x) for x in value]
+        return [rounded(x) for x in value]
     return round(value, 5) if isinstance(value, float) else value

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from uqkernels.errors import InputError
-from uqkernels.evaluation.analysis import metrics
+from uqkernels.evaluation.analysis import metrics, units
 from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.results import Row
 from uqkernels.files import require_file
 
 # Files may differ in these and still be pooled: they change no score's meaning.
-_FREE = ("model", "revision", "labels", "seed", "max_new_tokens")
+_FREE = ("model", "revision", "labels", "seed", "max_new_tokens", "claims", "truth", "date_order")
 MISTAKES_SHOWN = 12
 
 
@@ -27,12 +27,24 @@ class Labelled:
     Attributes:
         left_out: how many rows failed or have no label.
         mistakes: the most confident wrong answers. Only these rows keep their heat maps.
+        unit: what a row stands for: an "answer", a "claim" or a "field".
     """
 
     rows: list[Row] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     left_out: Counter[str] = field(default_factory=Counter)
     mistakes: list[Row] = field(default_factory=list)
+    unit: str = "answer"
+
+    @property
+    def baseline(self) -> str:
+        """The score that the others are compared with."""
+        return "logprob" if self.unit == "field" else "entropy"
+
+    def is_probability(self, name: str) -> bool:
+        """Whether a calibration made the score `name`."""
+        calibrated = (str(row.get("doubt_weights")).startswith("calibration") for row in self.rows)
+        return name == "risk" or (name == "doubt" and self.unit != "answer" and all(calibrated))
 
     @property
     def wrong(self) -> np.ndarray:
@@ -60,7 +72,7 @@ def _cell(row: Row, name: str) -> Any:
 
 
 def _doubt(row: Row) -> float:
-    return next((x for name in ("risk", "vauq") if (x := row["scores"].get(name)) is not None), np.inf)
+    return next((x for name in ("risk", "doubt", "vauq") if (x := row["scores"].get(name)) is not None), np.inf)
 
 
 def _checked(row: Row, path: Path) -> Row:
@@ -72,18 +84,33 @@ def _checked(row: Row, path: Path) -> Row:
     return {**row, "file": path.stem, "scores": ({"risk": row["risk"]} if "risk" in row else {}) | scores}
 
 
-def read_labelled(paths: Sequence[Path], features: bool = False, free: Iterable[str] = ()) -> Labelled:
+def _labelled_rows(path: Path, unit: str, left_out: Counter[str]) -> Iterator[Row]:
+    has_unit = unit == "answer"
+    for row in results.read(require_file(path)):
+        has_unit |= f"{unit}s" in row
+        if "error" in row:
+            left_out["failed"] += 1
+        elif unit != "answer":
+            yield from units.rows_of(row, unit, left_out)
+        elif row.get("correct") is None:
+            left_out["unlabelled"] += 1
+        else:
+            yield row
+    if not has_unit:
+        raise units.nothing_found(path, unit)
+
+
+def read_labelled(
+    paths: Sequence[Path], features: bool = False, free: Iterable[str] = (), unit: str = "answer"
+) -> Labelled:
     """Pool results files, refusing those whose settings differ in a way that changes what the scores mean.
 
     `features` keeps the probe's inputs, which are large. `free` names more settings in which the files may differ.
     """
-    data, seen, ignored = Labelled(), set(), {*_FREE, *free}
+    data, seen, ignored = Labelled(unit=unit), set(), {*_FREE, *free}
     for path in paths:
         own = set()
-        for row in results.read(require_file(path)):
-            if "error" in row or row.get("correct") is None:
-                data.left_out["failed" if "error" in row else "unlabelled"] += 1
-                continue
+        for row in _labelled_rows(path, unit, data.left_out):
             row = _checked(row, path)
             settings = row.pop("settings", {})
             data.settings = data.settings if data.rows else settings

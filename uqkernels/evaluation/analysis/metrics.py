@@ -1,6 +1,6 @@
 """How well a score picks out the wrong answers. `wrong` is a bool array, and a higher score means wrong."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from scipy import sparse, stats
@@ -58,15 +58,20 @@ def weighted_auroc(wrong: np.ndarray, scores: np.ndarray, weights: np.ndarray) -
         return (bad * (good.cumsum(1) - good / 2)).sum(1) / (bad.sum(1) * good.sum(1))
 
 
+def resamples(count: int, seed: int = 0) -> Iterator[np.ndarray]:
+    """How many times each of `count` images is drawn in each of `RESAMPLES` resamples, as a few arrays [R, count]."""
+    random = np.random.default_rng(seed)
+    for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+        yield random.multinomial(count, np.full(count, 1 / count), _RESAMPLES_AT_ONCE)
+
+
 def resampled_auroc(wrong: np.ndarray, scores: np.ndarray, groups: np.ndarray, seed: int = 0) -> np.ndarray:
     """The AUROC of each bootstrap resample of whole images, as [RESAMPLES].
 
     The same groups and seed give the same resamples, so two methods' results can be subtracted.
     """
     member = np.unique(groups, return_inverse=True)[1]
-    count, random = member.max() + 1, np.random.default_rng(seed)
-    rounds = range(RESAMPLES // _RESAMPLES_AT_ONCE)
-    draws = (random.multinomial(count, np.full(count, 1 / count), _RESAMPLES_AT_ONCE) for _ in rounds)
+    draws = resamples(member.max() + 1, seed)
     return np.concatenate([weighted_auroc(wrong, scores, times[:, member]) for times in draws])
 
 

@@ -1,12 +1,13 @@
 """One self-contained HTML page for what `compare` found."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 
-from uqkernels.evaluation.analysis import compare
+from uqkernels.evaluation.analysis import compare, cut_offs
 from uqkernels.evaluation.analysis.labelled import Labelled
 from uqkernels.evaluation.analysis.report_page import PAGE
 
@@ -67,11 +68,13 @@ def render(data: Labelled, figures: dict[str, Any]) -> str:
     return jinja2.Template(PAGE, autoescape=True).render(
         figures=figures,
         settings=data.settings,
-        curves={name: _curves(own, curves.get("entropy", {})) for name, own in curves.items()},
+        curves={name: _curves(own, curves.get(data.baseline, {})) for name, own in curves.items()},
         layers=figures["box_attention"] and _layers(figures["box_attention"]),
         mistakes=data.mistakes,
-        headings=compare.HEADINGS,
-        legend=compare.LEGEND,
-        cells=compare.table,
+        baseline=data.baseline,
+        cut_offs=cut_offs,
+        headings=compare.headings(data.baseline),
+        legend=compare.legend(data.unit, data.baseline),
+        cells=functools.partial(compare.table, baseline=data.baseline),
         headline=compare.headline,
     )

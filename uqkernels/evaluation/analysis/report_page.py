@@ -5,7 +5,7 @@ PAGE = """\
 {% if part.note %}<p class="note">No figures, with {{ part.note }}.</p>{% else %}
 <div class="wide"><table>
 <tr>{% for heading in headings %}<th>{{ heading }}</th>{% endfor %}</tr>
-{% for row in cells(part) %}<tr{% if row[0] == "entropy" %} class="reference"{% endif %}>
+{% for row in cells(part) %}<tr{% if row[0] == baseline %} class="reference"{% endif %}>
 {% for cell in row %}
 {% if loop.last and row|length < headings|length %}<td class="note" colspan="{{ headings|length - 2 }}">{{ cell }}</td>
 {% else %}<td>{{ cell }}</td>{% endif %}{% endfor %}</tr>
@@ -47,7 +47,7 @@ polyline { fill: none; stroke-linejoin: round } .own { stroke: #1d5fd1; stroke-w
 b.own { color: #1d5fd1 } b.other { color: #c2610c }
 summary { cursor: pointer; font-weight: 600; padding: 4px 0 }
 </style></head><body>
-<h1>Which answers are wrong?</h1>
+<h1>Which {{ figures.unit }}s are wrong?</h1>
 <p>{% if settings.model %}{{ settings.model }} in {{ settings.dtype }}: {% endif %}{{ headline(figures) }}.
 {% for reason, count in figures.left_out.items() %}Left out as {{ reason }}: {{ count }}. {% endfor %}
 {% if settings.grid %}{% set replay, start, stop, ratio = settings.grid[0] %}VAUQ has layers {{ start }}:{{ stop }},
@@ -57,13 +57,20 @@ mask ratio {{ ratio }}, alpha {{ settings.alpha }} and {{ replay }} replay.{% en
 {{ table(figures) }}
 {% if figures.methods %}<p class="note">{{ legend }}</p>{% endif %}
 
+{% if figures.cut_offs %}{% set found = figures.cut_offs %}<h2>Cut-offs</h2>
+<p>Keep the {{ figures.unit }}s whose {{ found.score }} is at most the cut-off, and send the others to a person.</p>
+<div class="wide"><table><tr>{% for heading in cut_offs.HEADINGS %}<th>{{ heading }}</th>{% endfor %}</tr>
+{% for row in cut_offs.table(found.rows) %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}</table></div>
+<p class="note">{{ cut_offs.advice(found.suggested, found.max_error) }}</p>{% endif %}
+
 {% if figures.parts %}<h2>By {{ figures.by }}</h2>
 {% for value, part in figures.parts.items() %}<h3>{{ value }} <small>{{ headline(part) }}</small></h3>
 {{ table(part) }}{% endfor %}{% endif %}
 
 {% if curves %}<h2>Curves</h2>
-<p>Each <b class="own">method</b> beside <b class="other">entropy</b>, which is drawn over all the items. The dashed
-line is chance, or exact calibration.</p>
+<p>Each <b class="own">method</b> beside <b class="other">{{ baseline }}</b>, which is drawn over all the items.
+The dashed line is chance, or exact calibration.</p>
 {% for name, charts in curves.items() %}
 <details{% if loop.first or name in ("risk", "vauq") %} open{% endif %}><summary>{{ name }}</summary>
 <div class="charts">{% for one in charts %}{{ chart(one) }}{% endfor %}</div></details>
@@ -74,13 +81,13 @@ line is chance, or exact calibration.</p>
 over {{ figures.box_attention["items"] }} items. Choose layers where the first stands well above the second.</p>
 {{ chart(layers) }}{% endif %}
 
-{% if mistakes %}<h2>The most confident wrong answers</h2><div class="mistakes">
+{% if mistakes %}<h2>The most confident wrong {{ figures.unit }}s</h2><div class="mistakes">
 {% for row in mistakes %}<figure>
 {% if row.heatmap %}<img alt="Attention and core over the photo" src="data:image/jpeg;base64,{{ row.heatmap }}">
 {% endif %}<figcaption><div class="said">{{ row.question }}</div>
 <div>Answered <b>{{ row.answer }}</b>
 {% if row.answers %}&mdash; expected {{ row.answers|join(" or ") }}{% endif %}</div>
-<small>{{ row.id }}{% for name in ("risk", "vauq", "entropy") if row.scores.get(name) is number %}
+<small>{{ row.id }}{% for name in ("risk", "doubt", "vauq", "entropy") if row.scores.get(name) is number %}
 &middot; {{ name }} {{ "%.3f"|format(row.scores[name]) }}{% endfor %}</small></figcaption></figure>
 {% endfor %}</div>{% endif %}
 </body></html>

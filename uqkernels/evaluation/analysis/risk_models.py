@@ -1,7 +1,7 @@
 """The two ways to predict that an answer is wrong, and the choice between them.
 
 Both are logistic regressions. "Tuned VAUQ" has the VAUQ score as its one feature. The "probe" has the entropies,
-each head's attention to the image, and a hidden state.
+each head's attention to the image, and a hidden state. Both also get the `reask` signal, if the results have it.
 """
 
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ class Evidence:
     masked_entropy: np.ndarray  # [n, G]
     heads: np.ndarray  # [n, layers * H]
     states: np.ndarray  # [n, hidden]
+    reask: np.ndarray  # [n, 2], as `reask_features` gives them, or [n, 0]
 
     def __getitem__(self, index: np.ndarray) -> "Evidence":
         return Evidence(*(x[index] for x in vars(self).values()))
@@ -47,9 +48,9 @@ class Tuned(NamedTuple):
     def blocks(self, data: Evidence, probe: bool) -> list[np.ndarray]:
         """The features, in the order in which a calibration stores their weights."""
         if not probe:
-            return [self.vauq(data)[:, None]]
+            return [self.vauq(data)[:, None], data.reask]
         entropies = map(entropy_features, data.entropy, data.masked_entropy[:, self.combination])
-        return [np.array(list(entropies)), data.heads, data.states]
+        return [np.array(list(entropies)), data.heads, data.states, data.reask]
 
 
 class Model(NamedTuple):

@@ -6,16 +6,19 @@ column's name, for errors.
 
 import ast
 import contextlib
+import datetime
 import json
 import math
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import LETTERS, Box
 from uqkernels.evaluation.datasets.labels import chosen, normalise
+from uqkernels.fields.shape import Shape
 
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
 
@@ -67,6 +70,26 @@ def texts(value: Any, name: str) -> tuple[str, ...]:
     """A cell as a tuple of texts. An entry may be `{"answer": text}`, as in VQA's files."""
     values = (x["answer"] if isinstance(x, dict) and "answer" in x else x for x in listed(value, name))
     return tuple(text(x, name) for x in values if not is_empty(x))
+
+
+def fields(value: Any) -> dict[str, str | None]:
+    """A cell's object from a field's name to its true value. A list of names gives fields with no true value."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise InputError(f'\'fields\' must be JSON such as {{"total": "9.50"}}, not {_shown(value)}') from None
+    if isinstance(value, list) and value and all(isinstance(pair, tuple) for pair in value):  # a map in Parquet
+        value = dict(value)
+    names = Shape.of(list(value) if isinstance(value, dict) else value or []).names
+
+    def one(name: str) -> str | None:
+        truth = value[name] if isinstance(value, dict) else None
+        if isinstance(truth, datetime.date | Decimal):  # as Parquet's types arrive
+            truth = str(truth).removesuffix(" 00:00:00")
+        return ("" if isinstance(truth, str) else None) if is_empty(truth) else text(truth, name)
+
+    return {name: one(name) for name in names}
 
 
 def images(value: Any, *folders: Path) -> tuple[Path | bytes, ...]:

@@ -12,7 +12,7 @@ from uqkernels.evaluation.datasets import cells, layouts, tables
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.files.records import column_name, named_fields
 
-COLUMNS = ("id", "image", "question", "answers", "choices", "boxes", "answer", "correct")
+COLUMNS = ("id", "image", "question", "answers", "choices", "boxes", "answer", "correct", "fields")
 _LONGEST_KEPT = 80  # characters, of another column's value
 
 
@@ -38,22 +38,22 @@ class DataSet:
     limit: int | None = None
 
     def __iter__(self) -> Iterator[Item]:
-        question = column_name(self.columns.get("question", "question"))
-        records = enumerate(tables.records(self.source, question, self.subset, self.split))
+        question, fields = (column_name(self.columns.get(name, name)) for name in ("question", "fields"))
+        records = enumerate(tables.records(self.source, (question, fields), self.subset, self.split))
         return itertools.islice((item for position, x in records for item in self._items(position, *x)), self.limit)
 
-    def count(self) -> int:
-        """The number of items. Raises InputError if none of them can be scored."""
-        total, usable, first = 0, False, None
+    def survey(self) -> tuple[int, int]:
+        """The number of items, and the most fields that one asks for. Raises InputError if none can be scored."""
+        total, most_fields, usable, first = 0, 0, False, None
         for item in self:
-            total += 1
+            total, most_fields = total + 1, max(most_fields, len(item.fields))
             if not usable:
                 absent = [x for x in item.images if isinstance(x, Path) and not x.exists()]
                 reason = item.error or (absent and f"there is no image at {absent[0]} (--images names their folder)")
                 usable, first = not reason, first or reason
         if not usable:
             raise InputError(f"no item of {self.source} can be used: {first}" if total else f"{self.source} is empty")
-        return total
+        return total, most_fields
 
     def _renamed(self, record: Any) -> layouts.Values:
         row = named_fields(record)
@@ -67,7 +67,7 @@ class DataSet:
             row = self._renamed(record)
             item = Item(_id(row, position), columns=_other_columns(row))
             layout = self.layout or ("plain" if self.columns else layouts.detect(row))
-            if layout == "plain" and not all(row.get(name) for name in ("image", "question")):
+            if layout == "plain" and not (row.get("image") and (row.get("question") or row.get("fields"))):
                 hint = f" (its fields are {', '.join(list(record)[:20])}; --column OURS=THEIRS renames one)"
             folder = self.images or (source if source.is_dir() else source.parent)
             return layouts.LAYOUTS[layout](row, item, folder, *([self.corners] if layout == "plain" else []))
@@ -83,7 +83,9 @@ def _id(row: layouts.Values, position: int) -> str | int:
 
 def _other_columns(row: layouts.Values) -> dict[str, str]:
     kept = {}
-    for name in (name for name in row if name not in COLUMNS):
+    for name in (
+        name for name in row if name not in COLUMNS or (name == "fields" and not layouts.asks_for_fields(row))
+    ):
         with contextlib.suppress(InputError):
             if len(value := cells.text(row[name], name)) <= _LONGEST_KEPT:
                 kept[name] = value

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from uqkernels.fields.shape import Shape
 from uqkernels.images import read_image
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Item:
         columns: the row's other short fields, which `eval --by` groups on.
         match: how this item's data set compares answers, where it has a rule of its own.
         error: why the row could not be read. Such an item is recorded and not scored.
+        fields: the fields to ask for, each with its true value or None. `question` may then be empty.
     """
 
     id: str | int
@@ -44,6 +46,7 @@ class Item:
     columns: dict[str, Any] = field(default_factory=dict)
     match: str = "exact"
     error: str | None = None
+    fields: dict[str, str | None] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
         """A hash that results store, to notice a changed item on resuming. Moving the images' folder keeps it."""
@@ -51,13 +54,14 @@ class Item:
 
         images = [x.name if isinstance(x, Path) else x for x in self.images]
         asked = (self.question, self.choices, self.answers, self.boxes, self.answer, self.correct)
-        return digest(self.id, *images, *asked)[:16]
+        return digest(self.id, *images, *asked, *self.fields.items())[:16]
 
     def prompt(self, instruction: str | None = None) -> str:
         """The question, its lettered choices if any, and then `instruction` or a request for the choice's letter."""
         options = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, self.choices, strict=False)]
         last = CHOICE_INSTRUCTION if options else instruction
-        return "\n".join([self.question, *([] if self.lists_choices else options), *([last] if last else [])])
+        question = Shape.of(list(self.fields)).question(self.question) if self.fields else self.question
+        return "\n".join([question, *([] if self.lists_choices else options), *([last] if last else [])])
 
     def load(self, instruction: str | None = None, seed: int = 0) -> "Question":
         """Read the images, and return what the model is asked."""
@@ -72,4 +76,5 @@ class Item:
         clipped = ([min(max(x / side, 0.0), 1.0) for x, side in zip(box, scale, strict=True)] for box in self.boxes)
         boxes = [(x0, y0, x1, y1) for x0, y0, x1, y1 in clipped if x0 < x1 and y0 < y1]
         # The item's own seed, so that its samples do not depend on its batch.
-        return Question(images, self.prompt(instruction), boxes, int(digest(seed, self.fingerprint())[:12], 16))
+        own_seed = int(digest(seed, self.fingerprint())[:12], 16)
+        return Question(images, self.prompt(instruction), boxes, own_seed, fields=tuple(self.fields))

@@ -59,7 +59,8 @@ def _contains(said: tuple[str, ...], part: tuple[str, ...]) -> bool:
     return bool(part) and any(said[i : i + len(part)] == part for i in range(len(said)))
 
 
-def _matches(answer: str, truth: str, match: str) -> bool:
+def matches(answer: str, truth: str, match: str) -> bool:
+    """Whether `answer` is `truth` by the rule `match`, which is one of `MATCHES`."""
     said = normalise(answer)
     if "<AND>" in truth:  # MM-Vet: every part, in any order, each in any of its spellings
         parts = (part.split("<OR>") for part in truth.split("<AND>"))
@@ -79,4 +80,4 @@ def is_correct(item: Item, answer: str, match: str | None = None) -> bool | None
     if item.choices:
         index = chosen(answer, item.choices)
         return index is not None and item.choices[index] in item.answers
-    return any(_matches(answer, truth, match or item.match) for truth in item.answers)
+    return any(matches(answer, truth, match or item.match) for truth in item.answers)

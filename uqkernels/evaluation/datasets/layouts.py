@@ -25,6 +25,15 @@ def _question(row: Values, name: str = "question") -> str:
     return cells.text(row.get(name), name)
 
 
+def asks_for_fields(row: Values) -> bool:
+    """Beside a question, `fields` may be just another column, such as subject areas. Then it must be an object."""
+    value = row.get("fields")
+    if cells.is_empty(value) or not all(cells.is_empty(row.get(name)) for name in ("answers", "choices")):
+        return False
+    is_object = isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
+    return is_object or cells.is_empty(row.get("question"))
+
+
 def _plain(row: Values, item: Item, folder: Path, corners: bool = False) -> list[Item]:
     answers = cells.texts(row.get("answers"), "answers")
     choices = tuple(cells.text(choice, "choices") for choice in cells.listed(row.get("choices"), "choices"))
@@ -37,11 +46,13 @@ def _plain(row: Values, item: Item, folder: Path, corners: bool = False) -> list
         raise InputError("a box has a negative size: check --box-format")
     if boxes and max(map(max, boxes)) <= 2:
         raise InputError("the boxes look like shares of the image: give them in pixels")
+    fields = cells.fields(row["fields"]) if asks_for_fields(row) else {}
     return [
         replace(
             item,
             images=cells.images(row.get("image"), folder),
-            question=_question(row),
+            question="" if fields and cells.is_empty(row.get("question")) else _question(row),
+            fields=fields,
             answers=cells.among(answers, choices) if choices else answers,
             choices=choices,
             boxes=boxes,

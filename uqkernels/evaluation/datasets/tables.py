@@ -58,8 +58,22 @@ def _hugging_face(source: str, subset: str | None, split: str | None) -> Iterato
     yield from _with_labels(_numbered(data.with_format("arrow").iter(_ROWS_AT_ONCE)), data.features.to_dict())
 
 
-def records(source: str, question: str, subset: str | None = None, split: str | None = None) -> Iterator[Record]:
-    """Yield the records of a file, a data set's folder or a name on the hub. `question` marks a CSV's header."""
+def _text_records(path: Path, question: str, fields: str) -> Iterator[Record]:
+    """A table's header has the column `question`, or else the column `fields`."""
+    own = read_records(path, question, " (--column question=NAME renames one)")
+    try:
+        first = list(itertools.islice(own, 1))
+    except InputError as error:
+        if path.suffix.lower() not in TABLE_SUFFIXES or "has no header" not in str(error):
+            raise
+        own, first = read_records(path, fields, f" or a {question!r} column (--column question=NAME renames one)"), []
+    yield from itertools.chain(first, own)
+
+
+def records(
+    source: str, headers: tuple[str, str], subset: str | None = None, split: str | None = None
+) -> Iterator[Record]:
+    """Yield the records of a file, a data set's folder or a name on the hub. Either of `headers` marks a CSV's."""
     path = Path(source)
     known = path.suffix.lower() in _SUFFIXES
     if path.is_dir() or (not known and not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
@@ -69,4 +83,4 @@ def records(source: str, question: str, subset: str | None = None, split: str | 
         raise InputError(f"cannot tell the format of {source}: its name must end in {', '.join(_SUFFIXES)}")
     if path.suffix.lower() == ".parquet":
         return _parquet(path)
-    return read_records(path, question, " (--column question=NAME renames one)")
+    return _text_records(path, *headers)

@@ -1,7 +1,7 @@
 """Scores a batch with VAUQ under each of a run's settings, so that `fit` can choose among them without the model."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ import numpy as np
 from uqkernels import ops
 from uqkernels.baselines import Batch
 from uqkernels.errors import UnsupportedError
+from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.config import VAUQConfig
-from uqkernels.vauq.scoring import layer_mass, probe_features, score_trace
+from uqkernels.vauq.scoring import layer_mass, probe_features
 
 
 class GridScores(NamedTuple):
@@ -24,9 +25,9 @@ class GridScores(NamedTuple):
     features: dict[str, list[np.ndarray]]  # for each replay mode, the two inputs of the probe that `fit` trains
 
 
-def _answers(batch: Batch, config: VAUQConfig) -> list[Answer]:
+def _answers(batch: Batch, config: VAUQConfig, score: Callable[[Trace], list[Answer]]) -> list[Answer]:
     batch.sums(config.replay == "exact")  # so that each method that shares the closing step is charged for it
-    return score_trace(batch.trace, config)
+    return score(batch.trace)
 
 
 def _masked_entropy(batch: Batch, config: VAUQConfig) -> list[float]:
@@ -40,12 +41,20 @@ def _masked_entropy(batch: Batch, config: VAUQConfig) -> list[float]:
     return values.tolist()
 
 
-def score_grid(batch: Batch, grid: Sequence[VAUQConfig], state_layer: int) -> GridScores:
-    """The first setting gives `vauq`. The same setting in the other replay mode gives, for example, `vauq_cached`."""
+def score_grid(
+    batch: Batch, grid: Sequence[VAUQConfig], state_layer: int, score: Callable[[Trace], list[Answer]]
+) -> GridScores:
+    """The first setting gives `vauq`. The same setting in the other replay mode gives, for example, `vauq_cached`.
+
+    `score` scores a trace under the first setting, with any claims and calibration.
+    """
     first = grid[0]
-    answers, cost = batch.timed(functools.partial(_answers, config=first))
+    answers, cost = batch.timed(functools.partial(_answers, config=first, score=score))
     seconds = {"entropy": 0.0, "vauq": cost, "image_information": cost}
     scores = [{"vauq": a.vauq, "entropy": a.entropy, "image_information": -a.image_information} for a in answers]
+    for own, answer in zip(scores, answers, strict=True):
+        if answer.doubt is not None:  # the claims shared the replay's pass, so one time stands for both
+            own["doubt"], seconds["doubt"] = answer.doubt, cost
     masked = [[answer.masked_entropy for answer in answers]]
     for config in grid[1:]:
         values, cost = batch.timed(functools.partial(_masked_entropy, config=config))

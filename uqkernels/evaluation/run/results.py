@@ -26,6 +26,11 @@ def unpack(text: str) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), "<f4")
 
 
+def is_ambiguous(entry: dict[str, Any]) -> bool:
+    """Whether one of a row's `fields` has no label because the order of a date's day and month would decide it."""
+    return entry.get("correct") is None and entry.get("truth") is not None
+
+
 def differences(a: dict[str, Any], b: dict[str, Any]) -> str:
     """Describe how the settings `a` differ from `b`, for an error: "alpha 0.6, not 2.0"."""
     names = [name for name in {**a, **b} if a.get(name) != b.get(name)]

@@ -28,6 +28,10 @@ class Summary:
     labelled: int = 0
     correct: int = 0
     first_failure: str | None = None
+    fields: int = 0  # those with a label
+    correct_fields: int = 0
+    missing_fields: int = 0
+    ambiguous_dates: int = 0
 
 
 def summarise(out: Path) -> Summary:
@@ -36,6 +40,11 @@ def summarise(out: Path) -> Summary:
         summary.items += 1
         summary.labelled += row.get("correct") is not None
         summary.correct += row.get("correct") is True
+        for entry in row.get("fields", {}).values():
+            summary.fields += entry["correct"] is not None
+            summary.correct_fields += entry["correct"] is True
+            summary.missing_fields += entry["text"] is None
+            summary.ambiguous_dates += results.is_ambiguous(entry)
         if reason := row.get("error") or row.get("method_error"):
             summary.failed += 1
             summary.first_failure = summary.first_failure or f"item {row['id']}: {reason}"

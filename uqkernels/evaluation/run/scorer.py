@@ -13,7 +13,8 @@ from uqkernels.errors import InputError, UQKernelsError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.judge import Judge
 from uqkernels.evaluation.datasets.labels import is_correct
-from uqkernels.evaluation.run import results
+from uqkernels.evaluation.datasets.truth import Truth
+from uqkernels.evaluation.run import claim_rows, results
 from uqkernels.evaluation.run.grid import score_grid
 from uqkernels.evaluation.run.pictures import pictures
 from uqkernels.evaluation.run.results import Row
@@ -21,10 +22,10 @@ from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.fingerprints import describe_model, digest
 from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
 from uqkernels.vauq.scoring import ScoringPlan
-from uqkernels.vauq.scoring import risks as calibrated_risks
 
 _Work = tuple[Item, Question, Sequence[int] | None, Row | None]  # the answer's ids, and an earlier row, if any
 
@@ -43,6 +44,9 @@ class Options:
     judge: Judge | None = None
     seed: int = 0
     revision: str | None = None
+    claims: bool = False
+    truth: Truth | None = None
+    date_order: str | None = None
 
 
 class Scorer:
@@ -67,10 +71,12 @@ class Scorer:
             for layers in options.layers or [None]  # type: ignore[list-item]
             for ratio in options.mask_ratios or [None]  # type: ignore[list-item]
         )
-        if calibration is None:
-            self.grid = list(dict.fromkeys(grid))
-        else:
-            self.grid = [ScoringPlan.make(anatomy, None, calibration).config]
+        self.grid = list(dict.fromkeys(grid))
+        first = self.grid[0] if calibration is None else None
+        self.plan = ScoringPlan.make(anatomy, first, calibration, loaded.processor, claims=True)
+        if calibration is not None:
+            self.grid = [self.plan.config]
+        self.claims = options.claims or options.truth is not None or bool(calibration and calibration.unit == "claim")
         self.config = self.grid[0]
         self.state_layer = round(0.6 * anatomy.depth)
         self.settings = {
@@ -88,6 +94,9 @@ class Scorer:
             "seed": options.seed,
             "calibration": calibration and digest(calibration.to_json())[:16],
         }
+        # Only where they are in force, so that results from before these options resume.
+        more = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
+        self.settings |= {name: x for name, x in (more | {"date_order": options.date_order}).items() if x}
         self.method_settings = {method.name: settings_of(method) for method in methods}
         load_methods(methods, loaded.model.device)
 
@@ -118,6 +127,8 @@ class Scorer:
     def _prepare(self, item: Item, row: Row | None) -> _Work:
         if item.error is not None:
             raise InputError(item.error)
+        if self.options.truth is not None:
+            self.options.truth.present(item)  # an image that it does not cover fails before it is answered
         question = item.load(self.options.instruction, self.options.seed)
         if row is not None or item.answer is None:
             return item, question, row and row["token_ids"], row  # type: ignore[return-value]
@@ -164,14 +175,16 @@ class Scorer:
         start = self.clock()
         if batch.token_ids[0] is None:
             batch.generate()
-        trace = batch.trace
+        batch.trace  # noqa: B018 (given answers are read here, so that it counts as answering)
         seconds = {"answer": (self.clock() - start) / len(items)}
-        scored = score_grid(batch, self.grid, self.state_layer)
-        risks = self.calibration and calibrated_risks(self.calibration, trace, scored.answers)
+        wanted = [self.claims or bool(item.fields) for item in items]
+        scored = score_grid(batch, self.grid, self.state_layer, functools.partial(self.plan.score, claims=wanted))
 
         rows = []
         for index, (item, question, text) in enumerate(zip(items, batch.questions, batch.answers, strict=True)):
             answer, text = scored.answers[index], text if item.answer is None else item.answer
+            if self.claims and answer.text is not None:  # the text that the claims' offsets refer to
+                text = answer.text
             row: Row = {
                 "id": item.id,
                 "answer": text,
@@ -179,10 +192,13 @@ class Scorer:
                 "correct": is_correct(item, text, self.options.match),
                 "scores": scored.scores[index],
             }
-            if self.calibration and risks:
-                row["risk"] = risks[index]
+            if self.calibration and answer.risk is not None:
+                row["risk"] = answer.risk
                 if self.calibration.threshold is not None:
-                    row["abstain"] = risks[index] > self.calibration.threshold
+                    row["abstain"] = self.calibration.abstains(answer)
+            row |= self._claims_and_fields(item, answer)
+            if "fields" in row:  # a field that is missing has a doubt too
+                row["scores"]["doubt"] = max(entry["doubt"] for entry in row["fields"].values())
             row |= {
                 "question": question.text,
                 "answers": list(item.answers),
@@ -199,9 +215,23 @@ class Scorer:
             rows.append(row | pictures(batch, index, answer, with_heatmap=may_be_wrong))
         return rows
 
+    def _claims_and_fields(self, item: Item, answer: Answer) -> Row:
+        if answer.claims is None:
+            return {}
+        row: Row = {"doubt_weights": answer.doubt_weights}
+        if item.fields:
+            row["fields"] = claim_rows.field_entries(item, answer, self.options.match, self.options.date_order)
+            row["correct"] = claim_rows.all_correct(row["fields"]) if item.correct is None else item.correct
+        if self.claims:
+            row["claims"] = claim_rows.claim_entries(item, answer, row.get("fields", {}), self.options.truth)
+        return row
+
     def _judge(self, item: Item, row: Row) -> None:
         """Labels the row by the judge. If the judge is down, the run stops and no item is marked as failed."""
         if self.options.judge and item.answers and item.correct is None and not item.choices:
             row["correct"] = self.options.judge(item.question, item.answers, row["answer"])
+        for claim in row.get("claims", ()):
+            if claim["kind"] == "answer" and row["correct"] is not None:  # a short answer is its own one claim
+                claim["correct"] = row["correct"]
         if row["correct"] is not False:
             row.pop("heatmap", None)

@@ -1,0 +1,58 @@
+import pytest
+
+from uqkernels.evaluation.datasets.values import same_value
+
+pytestmark = pytest.mark.smoke
+
+
+@pytest.mark.parametrize(
+    ("said", "truth", "same"),
+    [
+        ("RM 9.50", "9.5", True),
+        ("$1,234.50", "1.234,50", True),
+        ("1 234,5 €", "1234.50", True),
+        ("1,23,456.00", "123456", True),
+        ("9,50", "9.50", True),
+        (".5", "0.50", True),
+        ("-$5", "\u22125.00", True),
+        ("0", "0.00", True),
+        ("-5", "5", False),
+        ("95.0", "9.50", False),
+        ("1,234", "1.234", False),
+        ("€5", "$5", False),
+        ("7", "007", False),
+        ("9.50 9.50", "9.50", False),
+        ("A12", "B12", False),
+        ("9" * 10_000, "9", False),
+        ("29 Mar 2018", "2018-03-29", True),
+        ("March 29th, 2018", "29/03/18", None),  # or the 18th of March 2029
+        ("March 29th, 2018", "29/03/2018", True),
+        ("05-AUG-2017", "5 august 2017", True),
+        ("04/22/2018", "22.04.2018", True),
+        ("9/1/19", "09-01-2019", True),
+        ("01/09/2019", "09/01/2019", False),
+        ("09/01/2018", "09/01/2019", False),
+        ("09/01/1919", "09/01/2019", False),
+        ("2019-01-09", "09/01/2019", None),
+        ("2019-02-09", "09/01/2019", False),
+        ("31/02/2019", "03/03/2019", False),
+        ("Mr D.I.Y. (Johor) Sdn. Bhd.", "MR DIY JOHOR SDN BHD", True),
+        ("LOT 1851", "LOT 1851-A", False),
+        ("JALAN 32", "JALAN 3/2", False),
+        ("किताब", "कताब", False),
+        ("", "", True),
+        ("x", "", False),
+    ],
+)
+def test_values(said, truth, same):
+    assert same_value(said, truth) is same
+
+
+def test_a_date_order_settles_only_what_is_ambiguous():
+    assert [same_value("2019-01-09", "09/01/2019", date_order=x) for x in ("dmy", "mdy")] == [True, False]
+    assert same_value("2018-04-22", "22/04/2018", date_order="mdy")
+
+
+def test_a_loose_match_never_forgives_a_digit():
+    assert same_value("Dion Realis", "DION REALTIES", "anls")
+    assert not same_value("19.60", "19.50", "anls") and not same_value("12/01/2018", "12/01/2019", "anls")
