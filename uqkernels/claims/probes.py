@@ -94,14 +94,14 @@ class Probes:
         self._distinct = list(dict.fromkeys(self._source))
         self._own_rows = self._read_own_rows() if prompt.image_end else []
         self._asked: list[tuple[Mention, Exchange]] = []
-        asking = []
+        self.asking: list[Segment] = []  # those of `segments` that put another question
         # A recurrent model would have to compute the whole prompt again for each question.
         if template is not None and prompt.image_end and not prompt.recurrent:
             self._asked = [(own, exchange) for own in self._distinct for exchange in self._questions(own, template)]
-            asking = [_asking(prompt, template, exchange) for _, exchange in self._asked]
+            self.asking = [_asking(prompt, template, exchange) for _, exchange in self._asked]
         fields = [own for own in subject.mentions if own.kind == "field" and subject.tokenizer is not None]
         self._values = JsonValues(subject.tokenizer, prompt, subject.token_ids, subject.aligned, fields)
-        self.segments = [*self._own_rows, *asking, *self._values.segments]
+        self.segments = [*self._own_rows, *self.asking, *self._values.segments]
 
     def _read_own_rows(self) -> list[Segment]:
         """Of a name, the last token's row, which has read all of it. Of text that is read from the image, every row."""
@@ -149,6 +149,12 @@ class Probes:
             )
             for own, source in zip(self._subject.mentions, self._source, strict=True)
         ]  # fmt: skip
+
+    def asked_signals(self, readings: Sequence[Reading]) -> list[dict[str, float]]:
+        """Each distinct claim's `check` or `reask`, for a caller that ran only the segments in `asking`."""
+        found: dict[Mention, dict[str, float]] = {own: {} for own in self._distinct}
+        self._add_asked_signals(found, readings)
+        return list(found.values())
 
     def _add_own_signals(
         self,

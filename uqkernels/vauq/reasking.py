@@ -3,11 +3,11 @@
 from typing import Any
 
 from uqkernels.claims.mentions import find_mentions
-from uqkernels.claims.probes import reask_segments, reask_signal
+from uqkernels.claims.probes import Probes, Subject
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe.trace import Trace
-from uqkernels.passes.segments import Segment
 from uqkernels.text import REASONING, align, opens_reasoning
+from uqkernels.vauq.claiming import gaze_of
 
 
 def reask_scores(trace: Trace, processor: Any) -> list[float | None]:
@@ -15,14 +15,13 @@ def reask_scores(trace: Trace, processor: Any) -> list[float | None]:
 
     All of them take one pass. An answer gets None if it is not short, or if its question cannot be asked again.
     """
-    template, asked = question_template(trace.anatomy, processor), []
+    template, gaze, probes = question_template(trace.anatomy, processor), gaze_of(trace.anatomy), []
     prompts = zip(trace.layouts, trace.prompt.ids.tolist(), trace.token_ids, trace.truncated, strict=True)
     for layout, prompt_ids, token_ids, truncated in prompts:
-        text, own = align(processor, token_ids, keep=REASONING).strip().text, list[Segment]()
-        if template is not None and layout.image_end and not layout.recurrent:
-            for mention in find_mentions(text, opens_reasoning(processor, prompt_ids), truncated is not False):
-                if mention.kind == "answer":
-                    own = reask_segments(layout, prompt_ids, template, text[mention.start : mention.stop])
-        asked.append(own)
-    readings = iter(trace.engine.run([segment for own in asked for segment in own]))
-    return [reask_signal([float(next(readings).logprob.sum()) for _ in own]) if own else None for own in asked]
+        aligned = align(processor, token_ids, keep=REASONING).strip()
+        mentions = find_mentions(aligned.text, opens_reasoning(processor, prompt_ids), truncated is not False)
+        short = [own for own in mentions if own.kind == "answer"]
+        probes.append(Probes(Subject(layout, prompt_ids, token_ids, aligned, short, cached=False), template, gaze))
+    readings = iter(trace.engine.run([segment for own in probes for segment in own.asking]))
+    found = (own.asked_signals([next(readings) for _ in own.asking]) for own in probes)
+    return [signals[0].get("reask") if signals else None for signals in found]
