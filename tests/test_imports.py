@@ -17,7 +17,7 @@ LEVELS = [
     {"ops"},
     {"passes"},
     {"hf"},
-    {"vauq", "tlc", "claims", "fields"},
+    {"vauq", "tlc", "claims", "fields", "view"},
     {"baselines"},
     {"evaluation", "serving"},
     {"cli", "__main__"},

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from uqkernels.vauq.config import VAUQConfig, preset
     from uqkernels.vauq.heatmap import heatmap
     from uqkernels.vauq.parts import Part, Parts
+    from uqkernels.view.api import show
 else:
     __getattr__, __dir__ = _lazy.attach(
         __name__,
@@ -38,6 +39,7 @@ else:
             "vauq.config": ["VAUQConfig", "preset"],
             "vauq.heatmap": ["heatmap"],
             "vauq.parts": ["Part", "Parts"],
+            "view.api": ["show"],
         },
         submodules=["ops", "tlc"],
     )
@@ -64,6 +66,7 @@ __all__ = [
     "prepare",
     "preset",
     "score",
+    "show",
     "token_confidence",
 ]
 

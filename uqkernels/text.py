@@ -95,6 +95,11 @@ class Aligned:
         near = range(bisect_right(self._reach, start), bisect_left(self.offsets, (stop,)))
         return [index for index in near if max(self.offsets[index][0], start) < min(self.offsets[index][1], stop)]
 
+    def drop_end(self, count: int) -> "Aligned":
+        """The same without its last `count` characters."""
+        end = max(len(self.text) - count, 0)
+        return Aligned(self.text[:end], [(min(start, end), min(stop, end)) for start, stop in self.offsets])
+
     def strip(self) -> "Aligned":
         """The same without leading and trailing whitespace."""
         text, lead = self.text.strip(), len(self.text) - len(self.text.lstrip())

@@ -63,6 +63,8 @@ def test_a_missing_file_is_reported_before_anything_slow_is_imported(tmp_path):
         "ask gone.png What?",
         "ask cat.png What? --calibration gone.json",
         "ask cat.png What? --model ./gone",
+        "ask cat.png --schema gone.json",
+        "ask gone.png --fields total --html page.html",
         "run gone.jsonl --out out.jsonl",
         "run gone.parquet --out out.jsonl",
         "run lost.jsonl --out out.jsonl",

@@ -73,7 +73,7 @@ def test_drawing_puts_attention_and_core_on_the_token():
     sheet = np.asarray(draw([Image.new("RGB", (512, 256), "grey")], [boxes], [1, 0, 3, 9], [False, False, True, True]))
     rows, left = sheet[-256:].sum(2), (200, 100)
     assert rows[200, 400] > rows[left] > rows[50, 400]
-    assert rows[200, -100] < 100 < rows[50, -100] == rows[200, -400]
+    assert rows[50, -100] == rows[200, -400] < 100 < rows[200, -100] == 3 * 128  # only the core is lit
 
 
 def test_drawing_refuses_another_token_count():

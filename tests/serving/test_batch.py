@@ -30,13 +30,13 @@ from uqkernels.vauq.scoring import score_trace
 pytestmark = pytest.mark.smoke
 
 
-def run(loaded, lengths, texts=("A?", "Bb?", "Ccc?", "D?"), wanted=None, **settings):
+def run(loaded, lengths, texts=("A?", "Bb?", "Ccc?", "D?"), wanted=None, stop=(), **settings):
     """Every event that a batch sends, with the number of its request."""
     events, jobs, metrics = [], [], Metrics()
     for number, (length, text) in enumerate(zip(lengths, texts, strict=False)):
         turns = [Turn("user", [photo(number), text])]
         mailbox = type("Mailbox", (), {"send": staticmethod(lambda event, n=number: events.append((n, event)))})
-        choice = Choice(0, Sampling(length, temperature=1.0), seed=number)
+        choice = Choice(0, Sampling(length, temperature=1.0, stop=stop), seed=number)
         own = wanted[number] if wanted else Wanted()
         jobs.append(Generation(Conversation(turns, loaded.encode([turns])), [choice], own, mailbox=mailbox))
     batch.Batcher(loaded, Scoring(loaded, Settings({}, **settings), metrics), metrics)(jobs)

@@ -80,6 +80,15 @@ def test_prefill_runs_while_the_upstream_generates(scripted, loaded, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+def test_claims_index_the_upstreams_content(scripted, stream):
+    proxy, script = scripted
+    script["respond"] = lambda request: completion(request, content="\n\nA cat sees 2 owls by a sign.")
+    text, _, found = ask(proxy, "any", stream, extra_body={"uncertainty": {"claims": True}})
+    assert [text[own["start"] : own["stop"]] for own in found["claims"]] == ["cat", "2", "owls", "sign"]
+    assert found["doubt"] == max(own["doubt"] for own in found["claims"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_what_cannot_be_trusted_is_said(scripted, stream):
     proxy, script = scripted
     script["respond"] = lambda request: completion(request, prompt_tokens=999)

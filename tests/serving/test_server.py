@@ -159,13 +159,14 @@ def test_abstaining(chat, stream):
             question(photo(seed)),
             stream=stream,
             logprobs=True,
-            extra_body={"uncertainty": {"abstain": True, "tokens": True}},
+            extra_body={"uncertainty": dict.fromkeys(("abstain", "tokens", "claims", "fields", "view"), True)},
         )
         (choice,) = [chunk.choices[0] for chunk in reply] if stream else reply.choices
         return choice.delta if stream else choice.message, choice.logprobs
 
     (shown, _), (held, logprobs) = ask(0), ask(1)
     assert (len(shown.content), shown.uncertainty["abstained"]) == (6, False)
+    assert {"claims", "doubt", "view"} <= shown.uncertainty.keys()
     assert (held.content, logprobs, set(held.uncertainty)) == (None, None, {*SCORES, "risk", "abstained"})
     assert held.refusal and shown.uncertainty["risk"] < 0.5 < held.uncertainty["risk"]
 
@@ -177,6 +178,24 @@ def test_score_route(server, loaded):
     (answer,) = uq.score(loaded.model, loaded.prompts([[photo()]], ["What?"]), [ids])
     assert_scores(found, answer)
     assert found["fields"]["a"]["entropy"] == pytest.approx(sum(answer.token_entropy[7:9]) / 2, abs=1e-4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_claims(chat, loaded, stream):
+    reply = chat(stream=stream, extra_body={"uncertainty": {"claims": True}})
+    messages = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+    content, found = "".join(message.content or "" for message in messages), messages[-1].uncertainty
+    inputs = loaded.prompts([[photo()]], ["What?"])
+    (answer,) = uq.generate(loaded.model, inputs, processor=loaded.processor, claims=True, max_new_tokens=6)
+    assert [content[own["start"] : own["stop"]] for own in found["claims"]] == [own.text for own in answer.claims] != []
+    assert found["doubt"] == pytest.approx(answer.doubt, abs=1e-4)
+
+
+def test_claims_of_a_given_answer_index_it_as_it_was_sent(server):
+    answer = "\n  A cat sees \N{OWL} and 2 owls by a sign. "  # the tokenizer has no owl
+    body = {"messages": question(photo()), "answer": answer, "uncertainty": {"claims": True}}
+    found = httpx.post(f"{server.url}/v1/score", json=body, headers=KEY, timeout=60).json()["uncertainty"]
+    assert [answer[own["start"] : own["stop"]] for own in found["claims"]] == ["cat", "2", "owls", "sign"]
 
 
 def test_methods(chat, server, expected):

@@ -1,52 +1,66 @@
-"""`uqkernels ask`: answer a question about photos, and score the answer."""
+"""`uqkernels ask`: answer a question about photos, and say which of the answer's claims to doubt."""
 
 from __future__ import annotations
 
 import argparse
-import re
+import os
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
-from rich.table import Table
-from rich.text import Text
 
-from uqkernels.cli import _calibration, _common, _vauq
+from uqkernels.claims.claim import Claim
+from uqkernels.cli import _answer_report, _calibration, _common, _vauq
 from uqkernels.errors import InputError
+from uqkernels.fields.shape import Shape, document_resolution
 from uqkernels.images import read_image
+from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import check_depth
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.loading import LoadedModel
-    from uqkernels.vauq.answer import Answer
-    from uqkernels.vauq.parts import Parts
 
-# A word is doubtful when one of its tokens was as open as a choice among 4.5 equally likely ones.
-_DOUBTFUL_NATS = 1.5
+_PHOTO_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+
+
+class _Default(int):
+    """A default that can be told from the same number given by the user."""
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser("ask", help="answer a question about photos, and score the answer")
+    parser = subparsers.add_parser("ask", help="answer a question about photos, and say which words to doubt")
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="one or more photos")
-    parser.add_argument("question", metavar="QUESTION", help="in quotes, after the photos")
+    meaning = "in quotes, after the photos; optional with --fields or --schema"
+    # With nargs="?", a question that follows an option would be refused.
+    parser.add_argument("question", metavar="QUESTION", help=meaning).required = False
     parser.add_argument("--answer", metavar="TEXT", help="score this answer in place of generating one")
-    parser.add_argument(
-        "--heatmap", type=Path, metavar="FILE", help="draw where the answer looked, and what VAUQ hid, over the photo"
-    )
     parser.add_argument(
         "--max-new-tokens",
         type=_common.positive,
-        default=128,
+        default=_Default(128),
         metavar="N",
-        help="the answer's longest length (default: 128)",
+        help="the answer's longest length (default: 128, or more for --fields and --schema)",
     )
     parser.add_argument(
         "--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)"
     )
     parser.add_argument("--seed", type=int, default=0, help="the seed for sampling (default: 0)")
     _common.add_json_option(parser)
+    shape = parser.add_argument_group("documents").add_mutually_exclusive_group()
+    shape.add_argument("--fields", nargs="+", metavar="NAME", help="answer in JSON with these keys, each with a doubt")
+    shape.add_argument("--schema", type=Path, metavar="FILE", help="the same for the JSON Schema in this file")
+    pictures = parser.add_argument_group("pictures")
+    pictures.add_argument(
+        "--html", type=Path, metavar="FILE", help="write the answer, its claims and their heat maps as one page"
+    )
+    pictures.add_argument(
+        "--heatmap", type=Path, metavar="FILE", help="draw where the answer looked, and what VAUQ hid, over the photo"
+    )
+    pictures.add_argument("--claim", metavar="TEXT", help="aim --heatmap at the claim with these words, or this field")
     _vauq.add_vauq_options(parser)
     _calibration.add_option(parser)
     _common.add_model_options(parser)
@@ -54,91 +68,138 @@ def register(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def _names_an_image(argument: str) -> bool:
+    return Path(argument).suffix.lower() in _PHOTO_SUFFIXES and " " not in argument
+
+
+def _settle_question(args: argparse.Namespace) -> Shape | None:
+    """Makes `args.question` what the model is asked, and returns the JSON that its answer must be, if any."""
+    if args.fields is None and args.schema is None:
+        if args.question is None:
+            raise InputError("a question is required after the photos, unless --fields or --schema is given")
+        if not args.question.strip():
+            raise InputError("the question is empty")
+        if _names_an_image(args.question):
+            raise InputError(f"the question is missing: the last argument, {args.question}, names an image")
+        return None
+    shape = Shape.of(args.fields) if args.schema is None else Shape.load(args.schema)
+    if swallowed := next(filter(_names_an_image, shape.names), None):
+        raise InputError(f"{swallowed} is not a field's name: put the photos before --fields")
+    if args.question is not None and (_names_an_image(args.question) or os.path.isfile(args.question)):
+        args.images, args.question = [*args.images, args.question], None
+    args.question = shape.question(args.question)
+    if isinstance(args.max_new_tokens, _Default):
+        args.max_new_tokens = max(args.max_new_tokens, shape.max_new_tokens)
+    return shape
+
+
+def _check_output(args: argparse.Namespace, path: Path, what: str) -> None:
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent} to write {what} in")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and {what} needs a file's name")
+    for given in filter(None, [*args.images, args.schema, args.calibration]):
+        if path.exists() and path.samefile(given):
+            raise InputError(f"{what} would overwrite {given}")
+
+
 def _check(args: argparse.Namespace) -> None:
     """Refuse whatever can be refused before the model is loaded."""
-    if not args.question.strip():
-        raise InputError("the question is empty")
-    if Path(args.question).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp") and " " not in args.question:
-        raise InputError(f"the question is missing: the last argument, {args.question}, names an image")
     if not 0 <= args.temperature < float("inf"):
         raise InputError(f"--temperature must be 0 or more, not {args.temperature}")
     if args.heatmap is not None:
         if Image.registered_extensions().get(args.heatmap.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
             raise InputError(f"the heat map's name, {args.heatmap}, must end in .png, .jpg or .webp")
-        if not args.heatmap.parent.is_dir():
-            raise InputError(f"there is no folder {args.heatmap.parent} to write the heat map in")
-        if args.heatmap.exists() and any(map(args.heatmap.samefile, args.images)):
-            raise InputError(f"the heat map would overwrite the image {args.heatmap}")
+        _check_output(args, args.heatmap, "the heat map")
+    elif args.claim is not None:
+        raise InputError("--claim says what --heatmap draws, so give --heatmap FILE too")
+    if args.html is not None:
+        _check_output(args, args.html, "the page")
+        if args.html.suffix.lower() in _PHOTO_SUFFIXES:
+            raise InputError(f"the page's name, {args.html}, is that of an image: give it one that ends in .html")
     if args.layers is not None:
         config = _common.load_config(args)
         check_depth(args.layers, config.get_text_config(decoder=True).num_hidden_layers)
 
 
 def _answer(
-    args: argparse.Namespace, loaded: LoadedModel, inputs: Any, calibration: Calibration | None
+    args: argparse.Namespace, loaded: LoadedModel, inputs: Any, shape: Shape | None, calibration: Calibration | None
 ) -> tuple[Answer, dict[str, float]]:
     """The scored answer, and the seconds that each phase took."""
     import torch
 
+    from uqkernels.fields.constraint import generate_options
     from uqkernels.vauq import api
 
     config, start = _vauq.vauq_config(args), time.perf_counter()
+    scoring: dict[str, Any] = {"calibration": calibration, "processor": loaded.processor, "claims": True}
     if args.answer is not None:
-        ids = loaded.answer_ids(args.question, args.answer)
-        (answer,) = api.score(loaded.model, inputs, [ids], config, calibration=calibration)
+        (answer,) = api.score(loaded.model, inputs, [loaded.answer_ids(args.question, args.answer)], config, **scoring)
         return answer, {"scoring": time.perf_counter() - start}
     torch.manual_seed(args.seed % 2**64)
-    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    with api.observe(loaded.model, config, calibration=calibration) as observation:
-        output = loaded.model.generate(**inputs, max_new_tokens=args.max_new_tokens, **sampling).cpu()
+    options = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    options["max_new_tokens"] = int(args.max_new_tokens)
+    if shape is not None:
+        options = generate_options(loaded.model, loaded.processor, shape, options)
+    with api.observe(loaded.model, config, **scoring) as observation:
+        output = loaded.model.generate(**inputs, **options).cpu()
     generated = time.perf_counter()
     (answer,) = observation.answers(output)
     return answer, {"generation": generated - start, "scoring": time.perf_counter() - generated}
 
 
-def _marked(answer: Answer, parts: Parts) -> tuple[Text, int]:
-    """The answer with its doubtful words in brackets, and their count. Unlike colour, brackets survive a pipe."""
-    text, at, count = Text(), len(parts.text) - len(parts.text.lstrip()), 0
-    printable = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", parts.text)
-    for word in parts.words():
-        if max(answer.token_entropy[index] for index in word.tokens) >= _DOUBTFUL_NATS:
-            text.append(printable[at : word.start]).append(f"[{word.text}]", style="bold yellow")
-            at, count = word.stop, count + 1
-    return text.append(printable[at:].rstrip()), count
+def _find_claim(claims: Sequence[Claim], wanted: str) -> Claim:
+    """The first claim with this path or name, or else with this text, or else with these words in its text."""
+    words = f" {wanted.casefold().strip()} "
+    matches = [
+        *(claim for claim in claims if claim.name and claim.name == wanted),
+        *(claim for claim in claims if words in (f" {claim.name.casefold()} ", f" {claim.text.casefold()} ")),
+        *(claim for claim in claims if words in f" {claim.text.casefold()} "),
+    ]
+    if not matches:
+        known = ", ".join(dict.fromkeys(claim.name if claim.kind == "field" else claim.text for claim in claims))
+        raise InputError(f"the answer has no claim {wanted!r}; it has {_answer_report.printable(known) or 'none'}")
+    return matches[0]
 
 
-def _show(answer: Answer, parts: Parts, seconds: dict[str, float]) -> None:
-    console = _common.console()
-    text, doubtful = _marked(answer, parts)
-    console.print(text, soft_wrap=True)
-    if doubtful:
-        console.print(
-            f"Words in [brackets] are doubtful: a token's entropy is {_DOUBTFUL_NATS} nats or more.", style="dim"
+def _print(
+    args: argparse.Namespace, answer: Answer, seconds: dict[str, float], calibration: Calibration | None
+) -> None:
+    verdict = {} if calibration is None or calibration.threshold is None else {"abstain": calibration.abstains(answer)}
+    if args.json:
+        found = {"answer": answer.text, **answer.to_json(), **verdict, "seconds": seconds}
+        if answer.fields or args.fields or args.schema:
+            found["fields"] = {
+                path: {"text": own.text, "doubt": own.doubt, "doubtful": own.doubtful}
+                for path, own in answer.fields.items()
+            }
+        _common.print_json(found)
+        return
+    _answer_report.show(answer, seconds)
+    if calibration is not None and verdict.get("abstain"):
+        _common.console().print(
+            f"\nHold this answer back: its risk is above the threshold, {calibration.threshold:.1%}."
         )
-    if answer.truncated:
-        console.print(f"The answer was cut off after {len(answer.token_ids)} tokens: raise --max-new-tokens.")
-    table = Table.grid(padding=(0, 2))
-    for justify in ("left", "right", "left"):
-        table.add_column(justify=justify)
-    hidden = f"rise in entropy with {len(answer.core)} of {len(answer.image_attention)} image tokens hidden"
-    table.add_row("VAUQ", f"{answer.vauq:.3f}", "higher means more likely wrong", style="bold")
-    table.add_row("  entropy", f"{answer.entropy:.3f}", "nats per token")
-    table.add_row("  image information", f"{answer.image_information:.3f}", hidden)
-    if answer.risk is not None:
-        table.add_row("Risk", f"{answer.risk:.1%}", "the probability that the answer is wrong", style="bold")
-    how = f"{answer.config.replay} replay, alpha {answer.config.alpha:g}"
-    if "generation" in seconds:
-        table.add_row("Generation", f"{seconds['generation']:.2f} s", f"{len(answer.token_ids)} tokens")
-        how = f"{seconds['scoring'] / seconds['generation']:.0%} of generation; {how}"
-    else:
-        how = f"reading the image included; {how}"
-    table.add_row("Scoring", f"{seconds['scoring']:.2f} s", how)
-    console.print()
-    console.print(table)
+
+
+def _draw(args: argparse.Namespace, loaded: LoadedModel, images: list[Image.Image], answer: Answer) -> None:
+    from uqkernels.vauq import heatmap
+    from uqkernels.view.api import view_of
+
+    if args.html is not None:
+        view_of(loaded, images, answer, args.question).save(args.html)
+    if args.claim is not None:
+        heatmap.draw_claim(loaded, images, _find_claim(answer.claims or [], args.claim)).save(args.heatmap)
+    elif args.heatmap is not None:
+        heatmap.draw_answer(loaded, images, answer).save(args.heatmap)
+    written = [f"{name}: {path}" for name, path in (("Page", args.html), ("Heat map", args.heatmap)) if path]
+    if written and not args.json:
+        _common.console().print("", *written, sep="\n", soft_wrap=True)
 
 
 def run(args: argparse.Namespace) -> None:
     _vauq.vauq_config(args)
+    shape = _settle_question(args)
     images = [read_image(path) for path in args.images]
     calibration = _calibration.adopt(args)
     _check(args)
@@ -147,22 +208,9 @@ def run(args: argparse.Namespace) -> None:
             setattr(args, name, calibration.adopt(name, getattr(args, name)))
         args.question += f"\n{args.instruction}" if args.instruction else ""
     loaded = _common.load_model(args)
-    from uqkernels.vauq import heatmap
-    from uqkernels.vauq.parts import Parts
-
+    if shape is not None and args.resolution is None and calibration is None:  # a calibration has its own resolution
+        loaded = replace(loaded, resolution=document_resolution(loaded.processor))
     with _common.status("Answering"):
-        answer, seconds = _answer(args, loaded, loaded.prompts([images], [args.question]), calibration)
-    parts = Parts(answer, loaded.tokenizer)
-    if args.heatmap is not None:
-        heatmap.draw_answer(loaded, images, answer).save(args.heatmap)
-    verdict = {} if calibration is None or calibration.threshold is None else {"abstain": calibration.abstains(answer)}
-    if args.json:
-        _common.print_json({"answer": parts.text.strip(), **answer.to_json(), **verdict, "seconds": seconds})
-        return
-    _show(answer, parts, seconds)
-    if calibration is not None and verdict.get("abstain"):
-        _common.console().print(
-            f"\nHold this answer back: its risk is above the threshold, {calibration.threshold:.1%}."
-        )
-    if args.heatmap is not None:
-        _common.console().print(f"\nHeat map: {args.heatmap}", soft_wrap=True)
+        answer, seconds = _answer(args, loaded, loaded.prompts([images], [args.question]), shape, calibration)
+    _print(args, answer, seconds, calibration)  # first, so that a picture that cannot be drawn does not lose the answer
+    _draw(args, loaded, images, answer)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -18,6 +18,7 @@ from uqkernels.serving.proxy import Proxy
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
+from uqkernels.view.render import asking_page
 
 
 def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
@@ -37,6 +38,12 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
     async def no_such_route(_: Request, error: HTTPException) -> Response:
         return ApiError(error.status_code, error.detail).response()
 
+    @app.get("/")
+    async def page() -> Response:
+        html, policy = asking_page(needs_key=bool(settings.api_key))
+        headers = {"Content-Security-Policy": f"{policy}; frame-ancestors 'none'", "X-Content-Type-Options": "nosniff"}
+        return HTMLResponse(html, headers=headers)
+
     @app.post("/v1/chat/completions")
     async def chat(http: Request) -> Response:
         exchange = http.scope[EXCHANGE]
@@ -54,7 +61,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         scoring.check(wanted := request.uncertainty or Wanted())
         conversation = await service.read(request.messages)
         ids = await service.intake.reply_ids(conversation, request.answer)
-        unscored = Unscored(conversation, wanted, ids, ended=True)
+        unscored = Unscored(conversation, wanted, ids, request.answer, ended=True)
         found = await service.worker.call(lambda: scoring.given(scoring.prefill(conversation, wanted), unscored))
         counts = {"prompt_tokens": conversation.length, "completion_tokens": len(ids)}
         usage = {**counts, "total_tokens": sum(counts.values())}

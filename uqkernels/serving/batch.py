@@ -169,8 +169,11 @@ class _Run:
             elif self._unscorable is not None:
                 self._finish(row, self._scoring.failed(self._unscorable, job.wanted))
             else:
-                limit = choice.sampling.max_tokens
-                unscored[row] = Unscored(job.conversation, job.wanted, choice.ids, choice.ended, choice.seed, limit)
+                unscored[row] = Unscored(
+                    job.conversation, job.wanted, choice.ids, choice.content, choice.ended,
+                    choice.seed, choice.sampling.max_tokens,
+                    unsent=choice.unsent(self._loaded.tokenizer) if job.wanted.needs_claims else 0,
+                )  # fmt: skip
         if recorder is not None and unscored:
             make_trace = functools.partial(trace_steps, recorder, self._steps)
             for row, uncertainty in self._scoring.together(make_trace, unscored, model_is_free):

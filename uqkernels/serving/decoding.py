@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from uqkernels.hf.branches.sampling import draw_tokens, seeded_uniforms
-from uqkernels.text import TextStream
+from uqkernels.text import TextStream, align
 
 _GREEDY_BELOW = 1e-4
 
@@ -28,6 +28,7 @@ class Choice:
     sampling: Sampling
     seed: int
     ids: list[int] = field(default_factory=list)
+    content: str = ""  # all that `add` has returned
     finish_reason: str | None = None
     ended: bool = False  # by the model's end token, as opposed to a stop string or the limit
     delivered: bool = False  # its last event has been sent
@@ -53,11 +54,17 @@ class Choice:
         stops = [at for stop in self.sampling.stop if (at := text.find(stop)) >= 0]
         if stops or is_last:
             self.finish_reason = "stop" if stops or is_end else "length"
-            return text[: min(stops, default=len(text))]
-        begun = (size for stop in self.sampling.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
-        certain = len(text) - max(begun, default=0)
+            certain = min(stops, default=len(text))
+        else:
+            begun = (size for stop in self.sampling.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
+            certain = len(text) - max(begun, default=0)
         self._held = text[certain:]
+        self.content += text[:certain]
         return text[:certain]
+
+    def unsent(self, tokenizer: Any) -> int:
+        """How many characters at the end of the finished answer a stop string kept from the client."""
+        return len(align(tokenizer, self.ids).text) - len(self.content) if self._held else 0
 
     def logprobs(self, logits: Tensor, tokenizer: Any) -> list[dict[str, Any]]:
         """OpenAI's entry for the last token, from the raw `logits` [V] that it was drawn from."""

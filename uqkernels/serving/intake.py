@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
+from PIL import Image
 
 from uqkernels.errors import InputError
 from uqkernels.hf.models.loading import LoadedModel, Turn
@@ -29,6 +30,10 @@ class Conversation:
     @property
     def length(self) -> int:
         return self.inputs["input_ids"].shape[1]
+
+    @property
+    def images(self) -> list[Image.Image]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, Image.Image)]
 
 
 def _on_new_thread(work: Callable[..., Conversation], *args: Any) -> Conversation:

@@ -103,9 +103,15 @@ class Wanted(_Lenient):
     """The request's `uncertainty` object."""
 
     tokens: bool = False
+    claims: bool = False
     fields: bool = False
+    view: bool = False
     abstain: bool = False
     methods: bool | Annotated[list[str], Field(max_length=64, fail_fast=True)] = False  # true for all that are offered
+
+    @property
+    def needs_claims(self) -> bool:
+        return self.claims or self.fields or self.view
 
 
 class _Request(_Lenient):

@@ -75,11 +75,12 @@ class _Scorer:
                 raise UnsupportedError(f"the upstream moved part of its answer into {outside[0]}")
             # "stop" does not tell an end token from a stop string.
             ended = finish_reason == "stop" and not self._request.stop
-            ids = await service.intake.reply_ids(conversation, message.get("content") or "", ended)
+            content = message.get("content") or ""
+            ids = await service.intake.reply_ids(conversation, content, ended)
             if isinstance(recorder := await self._prefill, Exception):
                 raise recorder
             asked = self._request.max_completion_tokens or self._request.max_tokens
-            unscored = Unscored(conversation, self.wanted, ids, ended, self._request.seed or 0, asked)
+            unscored = Unscored(conversation, self.wanted, ids, content, ended, self._request.seed or 0, asked)
             found = await service.worker.call(lambda: service.scoring.given(recorder, unscored))
         except Exception as error:
             found = service.scoring.failed(error, self.wanted)

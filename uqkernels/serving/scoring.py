@@ -1,6 +1,6 @@
 """Makes the `uncertainty` object of each response. All of this runs on the model's thread."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,16 +13,18 @@ from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import Trace
+from uqkernels.serving.claims import field_claim, in_content
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.protocol import ApiError, Wanted, report
 from uqkernels.serving.settings import Settings
-from uqkernels.text import opens_reasoning
 from uqkernels.vauq import api
 from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.claiming import with_claims
 from uqkernels.vauq.parts import Parts
 from uqkernels.vauq.scoring import ScoringPlan
+from uqkernels.view.api import view_of
 
 _SCORES = ("vauq", "entropy", "image_information")
 _PER_TOKEN = ("token_ids", "token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob")
@@ -38,16 +40,23 @@ class Unscored(NamedTuple):
     conversation: Conversation
     wanted: Wanted
     token_ids: list[int]
+    content: str  # the text that the client has, which the claims' offsets index
     ended: bool  # by the model's end token, so that nothing was cut off
     seed: int = 0
     max_tokens: int | None = None
+    unsent: int = 0  # the characters that a stop string took off the end of the tokens' text
 
 
 class Scoring:
     def __init__(self, loaded: LoadedModel, settings: Settings, metrics: Metrics) -> None:
         self._loaded, self._metrics, self.calibration = loaded, metrics, settings.calibration
         self._anatomy, self._max_tokens = examine(loaded.model), settings.limits.max_tokens
-        self._plan = ScoringPlan.make(self._anatomy, settings.config, self.calibration)
+        self._claiming = plan = ScoringPlan.make(
+            self._anatomy, settings.config, self.calibration, loaded.processor, claims=True
+        )
+        # For the requests that want no claims. It records nothing for them, and decodes no text that it does not need.
+        processor = loaded.processor if self.calibration else None
+        self._plan = replace(plan, spec=replace(plan.spec, prompt_layer=None), processor=processor, claims=None)
         self.methods = OfferedMethods(settings, loaded.model.device)
 
     def check(self, wanted: Wanted | None) -> None:
@@ -57,12 +66,13 @@ class Scoring:
         if wanted:
             self.methods.check(wanted)
 
-    def _spec(self, wanted: Iterable[Wanted]) -> CaptureSpec:
-        """What VAUQ needs recorded, and the methods that these requests ask for. The other methods cost nothing."""
+    def _spec(self, wanted: Sequence[Wanted]) -> CaptureSpec:
+        """What must be recorded for VAUQ, and for the claims and methods that these requests ask for."""
         needs = [own for one in wanted for own in self.methods.needs(one)]
-        return capture_spec(self._anatomy, needs, self._plan.spec) if needs else self._plan.spec
+        spec = capture_spec(self._anatomy, needs, self._plan.spec) if needs else self._plan.spec
+        return with_claims(spec, self._anatomy) if any(one.needs_claims for one in wanted) else spec
 
-    def recorder(self, wanted: Iterable[Wanted]) -> Recorder:
+    def recorder(self, wanted: Sequence[Wanted]) -> Recorder:
         return Recorder(self._loaded.model, self._anatomy, self._spec(wanted))
 
     def warm_up(self, inputs: Any) -> None:
@@ -106,6 +116,8 @@ class Scoring:
         """Null scores, with the reason. A request that asked to abstain does, since its answer has no guarantee."""
         self._metrics.unscored.inc()
         found: Uncertainty = {**dict.fromkeys(_SCORES), "error": str(report(error, "scoring failed"))}
+        if wanted.claims:
+            found.update(doubt=None, claims=None)
         if names := self.methods.names(wanted):
             found.update(methods=dict.fromkeys(names), method_errors=dict.fromkeys(names, found["error"]))
         return {**found, "abstained": True} if wanted.abstain else found
@@ -113,8 +125,15 @@ class Scoring:
     def _vauq(self, make_trace: MakeTrace, answers: Mapping[int, Unscored]) -> tuple[Trace, dict[int, Uncertainty]]:
         with self._metrics.seconds.labels("scoring").time():
             trace = make_trace(list(answers))
-            scored = dict(zip(answers, self._plan.score(trace), strict=True))
+            scored = dict(zip(answers, self._score(trace, list(answers.values())), strict=True))
         return trace, {row: self._describe(scored[row], answers[row]) for row in answers}
+
+    def _score(self, trace: Trace, answers: Sequence[Unscored]) -> list[Answer]:
+        if not any(asked := [answer.wanted.needs_claims for answer in answers]):
+            return self._plan.score(trace)
+        # The trace cannot tell an end token from a request's own limit or stop string.
+        trace.truncated = [not answer.ended for answer in answers]
+        return self._claiming.score(trace, asked, [answer.unsent for answer in answers])
 
     def _with_methods(
         self,
@@ -159,19 +178,34 @@ class Scoring:
             self._metrics.scores.labels(name).observe(value)
         if unscored.wanted.abstain and self.calibration is not None:
             found["abstained"] = self.calibration.abstains(answer)
-            if found["abstained"]:  # its tokens and fields would give the answer away
+            if found["abstained"]:  # its tokens, claims, fields and view would give the answer away
                 return found
         if unscored.wanted.tokens:
             found.update({name: getattr(answer, name) for name in _PER_TOKEN})
         if unscored.wanted.fields:
             found.update(self._fields(answer, unscored))
+        if unscored.wanted.claims or unscored.wanted.view:
+            found.update(self._claims(in_content(answer, unscored.content), unscored))
+        return found
+
+    def _claims(self, answer: Answer, unscored: Unscored) -> Uncertainty:
+        found: Uncertainty = {}
+        if unscored.wanted.claims:
+            claims = [claim.to_json() for claim in answer.claims or ()]
+            found.update(doubt=answer.doubt, claims=claims, doubt_weights=answer.doubt_weights)
+        if unscored.wanted.view:
+            found["view"] = view_of(self._loaded, unscored.conversation.images, answer).html()
         return found
 
     def _fields(self, answer: Answer, unscored: Unscored) -> Uncertainty:
-        tokenizer = self._loaded.tokenizer
-        thinking = opens_reasoning(tokenizer, unscored.conversation.inputs["input_ids"][0])
+        assert self._claiming.claims is not None
         try:
-            fields = Parts(replace(answer, truncated=not unscored.ended), tokenizer).fields(thinking=thinking)
+            parts = Parts(answer, self._loaded.tokenizer).fields()
         except InputError as error:
             return {"fields": None, "fields_error": str(error)}
-        return {"fields": {path: {name: getattr(x, name) for name in ("text", *_SCORES)} for path, x in fields.items()}}
+        fields = {}
+        for path, part in parts.items():
+            claim = field_claim(answer, path, part, self._claiming.claims.weights)
+            scores = {name: getattr(part, name) for name in _SCORES}
+            fields[path] = {"text": part.text, **scores, "doubt": claim.doubt, "doubtful": claim.doubtful}
+        return {"fields": fields}

@@ -71,6 +71,12 @@ class Answer:
             shown.append(f"{len(self.claims)} claims, doubtful: {_shortened(', '.join(doubtful)) or 'none'}")
         return f"Answer({', '.join(shown)})"
 
+    def _repr_html_(self) -> str | None:
+        """For a notebook: the text with its claims coloured. `uq.show` adds the photo."""
+        from uqkernels.view.render import View
+
+        return None if self.claims is None else View.of(self)._repr_html_()
+
 
 def _shortened(text: str, width: int = 60) -> str:
     line = " ".join(text.split())

@@ -52,13 +52,19 @@ class ClaimSettings:
 class Texts:
     """The texts of one trace's answers. Run `segments` with `options`, and give their readings to `complete`.
 
-    `claims` has each answer's settings, or None for an answer whose claims are not wanted.
+    `claims` has each answer's settings, or None for an answer whose claims are not wanted. `unsent` has the number of
+    characters to leave off the end of each text: a stop string, and whatever its last token holds after it.
     """
 
-    def __init__(self, trace: Trace, processor: Any, claims: Sequence[ClaimSettings | None]) -> None:
+    def __init__(
+        self, trace: Trace, processor: Any, claims: Sequence[ClaimSettings | None], unsent: Sequence[int] = ()
+    ) -> None:
         self._trace, self._settings = trace, claims
         prompts = trace.prompt.ids.tolist()
-        self._aligned = [align(processor, ids, keep=REASONING).strip() for ids in trace.token_ids]
+        self._aligned = [
+            align(processor, ids, keep=REASONING).drop_end(count).strip()
+            for ids, count in zip(trace.token_ids, unsent or [0] * len(prompts), strict=True)
+        ]
         self._thinking = [opens_reasoning(processor, ids) for ids in prompts]
         self._probes: dict[int, Probes] = {}
         self.options, tokenizer = PassOptions(), getattr(processor, "tokenizer", processor)

@@ -1,18 +1,65 @@
-"""The answer's attention, and the core, drawn over the photo."""
+"""Pictures of where the model looked: for a whole answer with its core, or for one claim with its box."""
 
+import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import ExifTags, Image, ImageDraw, ImageOps
 from torch import Tensor
 
-from uqkernels.errors import UnsupportedError
+from uqkernels.claims.claim import Claim
+from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
+from uqkernels.images import read_image
 from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.parts import Part
+from uqkernels.view.spotlight import spotlights
+
+_Photo = Image.Image | str | os.PathLike[str]
+Photos = _Photo | Sequence[_Photo]
 
 _SIDE, _GAP, _TITLE = 512, 8, 28
+_LARGEST_SIDE = 1280  # for one claim, whose box may be round small print
+_BOX_COLOUR = "#ffc933"
+
+
+def as_the_processor_saw(images: Photos) -> list[Image.Image]:
+    """transformers turns a file upright by its EXIF tag as it loads it, but takes a Pillow image's pixels as they are.
+
+    That holds for the chat template too. A map belongs on the pixels that the model saw, so the same is done here.
+    """
+    photos = []
+    for image in images if isinstance(images, Sequence) and not isinstance(images, str) else [images]:
+        if isinstance(image, str | os.PathLike):
+            photos.append(read_image(image))
+            continue
+        if not isinstance(image, Image.Image):
+            raise InputError(f"an image must be a Pillow image or a path, not {type(image).__name__}")
+        photos.append(image.convert("RGB"))
+        if image.getexif().get(ExifTags.Base.Orientation) in range(2, 9):
+            warnings.warn(
+                "this Pillow image has an EXIF rotation, which a processor ignores, so it is drawn unrotated. "
+                "If the processor was given the file's path, which it does rotate, pass the path here too",
+                stacklevel=3,
+            )
+    return photos
+
+
+def _check_count(boxes: Sequence[Tensor], count: int) -> None:
+    if (expected := sum(map(len, boxes))) != count:
+        raise UnsupportedError(
+            f"the prompt has {count} image tokens where these images should give {expected}: "
+            "a heat map needs still images, prepared with the processor's own settings"
+        )
+
+
+def placed_tokens(loaded: LoadedModel, images: Sequence[Image.Image], count: int) -> list[np.ndarray]:
+    """Each image's token boxes, [tokens, 4], once it is known that they add up to the prompt's `count`."""
+    _check_count(boxes := token_boxes(loaded, images), count)
+    return [own.numpy() for own in boxes]
 
 
 def paint(size: tuple[int, int], boxes: Tensor, values: np.ndarray) -> np.ndarray:
@@ -29,53 +76,84 @@ def _grey(shares: np.ndarray) -> Image.Image:
     return Image.fromarray((shares.clip(0, 1) * 255).astype(np.uint8))
 
 
+def _darkened(photo: Image.Image, shade: Image.Image) -> Image.Image:
+    return Image.composite(Image.new("RGB", photo.size), photo, shade.resize(photo.size, Image.Resampling.BILINEAR))
+
+
 def draw(
     images: Sequence[Image.Image], boxes: Sequence[Tensor], attention: Sequence[float], in_core: Sequence[bool]
 ) -> Image.Image:
-    """A row for each image: its attention on the left, and its core blacked out on the right.
+    """A row for each image: its attention on the left, and on the right its core lit up and the rest dark.
 
     A token's attention is spread over its area, so that a thumbnail's large cells and a tile's small ones add
-    up. Where the model sees a place twice and only one of its tokens is hidden, the place is half dark.
+    up. Where the model sees a place twice and only one of its tokens is in the core, the place is half lit.
     """
-    counts = [len(own) for own in boxes]
-    if sum(counts) != len(attention):
-        raise UnsupportedError(
-            f"the prompt has {len(attention)} image tokens where these images should give {sum(counts)}: "
-            "a heat map needs still images, prepared with the processor's own settings"
-        )
+    _check_count(boxes, len(attention))
     photos = [ImageOps.contain(image, (_SIDE, _SIDE)) for image in images]
-    splits = np.cumsum(counts)[:-1]
-    heats, hidden = [], []
+    splits = np.cumsum([len(own) for own in boxes])[:-1]
+    heats, lit = [], []
     parts = (np.split(np.asarray(x, dtype=float), splits) for x in (attention, in_core))
     for photo, own, mass, core in zip(photos, boxes, *parts, strict=True):
         heats.append(paint(photo.size, own, mass / (own[:, 2:] - own[:, :2]).prod(1).numpy()))
-        hidden.append(paint(photo.size, own, core) / paint(photo.size, own, np.ones(len(own))).clip(min=1))
+        lit.append(paint(photo.size, own, core) / paint(photo.size, own, np.ones(len(own))).clip(min=1))
     # A few tokens often take most of the attention, and would leave the rest of the scale unused.
     top = np.quantile(np.concatenate([heat.ravel() for heat in heats]), 0.98) or 1.0
 
     column = max(240, *(photo.width for photo in photos)) + _GAP
     sheet = Image.new("RGB", (2 * column - _GAP, _TITLE + sum(p.height + _GAP for p in photos) - _GAP), "white")
-    for x, title in ((0, "Attention (yellow is most)"), (column, "Core (dark is hidden)")):
+    for x, title in ((0, "Attention (yellow is most)"), (column, "Core (lit): what VAUQ hides")):
         ImageDraw.Draw(sheet).text((x + 4, 5), title, fill="black", font_size=16)
     y = _TITLE
-    for photo, heat, shade in zip(photos, heats, hidden, strict=True):
+    for photo, heat, light in zip(photos, heats, lit, strict=True):
         colours = ImageOps.colorize(_grey(heat / top), black="#140b4d", mid="#d8345f", white="#fcf75e")
         sheet.paste(Image.blend(photo.convert("L").convert("RGB"), colours, 0.6), (0, y))
-        sheet.paste(Image.composite(Image.new("RGB", photo.size), photo, _grey(0.85 * shade)), (column, y))
+        sheet.paste(_darkened(photo, _grey(0.85 * (1 - light))), (column, y))
         y += photo.height + _GAP
     return sheet
 
 
 def draw_answer(loaded: LoadedModel, images: Sequence[Image.Image], answer: Answer) -> Image.Image:
+    if not answer.image_attention:
+        raise InputError("this answer has no heat map, because its prompt has no image")
     # The core is the tokens with most attention, ties going to the earlier one.
     rank = np.argsort(np.argsort(-np.asarray(answer.image_attention), kind="stable"))
     return draw(images, token_boxes(loaded, images), answer.image_attention, (rank < len(answer.core)).tolist())
 
 
-def heatmap(model: Any, processor: Any, images: Image.Image | Sequence[Image.Image], answer: Answer) -> Image.Image:
-    """Draw `answer`'s attention and core over the images of its prompt.
+def draw_claim(loaded: LoadedModel, images: Sequence[Image.Image], claim: Claim | Part) -> Image.Image:
+    """The photos, one under another, dark except where `claim` looks, with the box that it points to."""
+    if isinstance(claim, Part) and not claim.image_attention:
+        raise InputError(
+            f"the part {claim.text[:60]!r} has no heat map, because it overlaps no claim about an image: "
+            "make the answer with processor= and claims=True, and see its claims"
+        )
+    if not claim.image_attention:
+        raise InputError(f"the claim {claim.text[:60]!r} has no heat map, because its prompt has no image")
+    boxes, photos = placed_tokens(loaded, images, len(claim.image_attention)), []
+    for image, (shade, box) in zip(images, spotlights(boxes, claim.image_attention), strict=True):
+        side = min(max(*image.size, _SIDE), _LARGEST_SIDE)
+        photos.append(photo := _darkened(ImageOps.contain(image, (side, side)), shade))
+        if box is not None:
+            corners = [share * (length - 1) for share, length in zip(box, photo.size * 2, strict=True)]
+            ImageDraw.Draw(photo).rectangle(corners, outline=_BOX_COLOUR, width=side // 170)
+    sheet = Image.new("RGB", (max(p.width for p in photos), sum(p.height + _GAP for p in photos) - _GAP), "white")
+    y = 0
+    for photo in photos:
+        sheet.paste(photo, (0, y))
+        y += photo.height + _GAP
+    return sheet
 
-    The images must have gone through `processor` with the settings that it holds, none given per call.
+
+def heatmap(model: Any, processor: Any, images: Photos, answer: Answer | Claim | Part) -> Image.Image:
+    """Draw where the model looked, over the images of its prompt.
+
+    Args:
+        images: what the processor was given: Pillow images or paths. They must have gone through it with the settings
+            that it holds, none given per call. As in the processor, only a path is turned upright by its EXIF tag.
+        answer: an `Answer`, for its attention and its core side by side. Or one of its claims or fields, or a `Part`
+            that overlaps some, for the photo lit up where those words look, with the box that they point to.
     """
-    photos = [images] if isinstance(images, Image.Image) else images
-    return draw_answer(LoadedModel(model, processor, "native"), [photo.convert("RGB") for photo in photos], answer)
+    if not isinstance(answer, Answer | Claim | Part):
+        raise InputError(f"heatmap() takes one Answer, Claim or Part, not {type(answer).__name__}")
+    loaded, photos = LoadedModel(model, processor, "native"), as_the_processor_saw(images)
+    return draw_answer(loaded, photos, answer) if isinstance(answer, Answer) else draw_claim(loaded, photos, answer)

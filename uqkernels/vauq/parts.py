@@ -1,6 +1,7 @@
 """Scores for a word, a JSON value or any other part of an answer. They need no further pass of the model."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from uqkernels.errors import InputError
@@ -15,7 +16,8 @@ class Part:
     """The characters `Parts.text[start:stop]` of an answer, and their scores.
 
     `tokens` are the indices of the answer's tokens that spell them. The four scores come from the mean entropies of
-    those tokens, as an `Answer`'s come from all of its tokens.
+    those tokens, as an `Answer`'s come from all of its tokens. `image_attention` is the mean of that of the claims that
+    the part overlaps, for `uq.heatmap`. It is empty if there are none.
     """
 
     text: str
@@ -27,6 +29,7 @@ class Part:
     masked_entropy: float
     image_information: float
     logprob: float  # summed over `tokens`
+    image_attention: Sequence[float] = field(default=(), repr=False)
 
 
 class Parts:
@@ -58,7 +61,10 @@ class Parts:
         )
         assert answer.config.alpha is not None
         own = formula.scores(entropy, masked, answer.config.alpha)
-        return Part(self.text[start:stop], start, stop, tokens, **own, logprob=sum(logprob))
+        spelled = set(tokens)
+        maps = [claim.image_attention for claim in answer.claims or () if not spelled.isdisjoint(claim.tokens)]
+        attention = tuple(sum(weights) / len(maps) for weights in zip(*maps, strict=True))
+        return Part(self.text[start:stop], start, stop, tokens, **own, logprob=sum(logprob), image_attention=attention)
 
     def words(self) -> list[Part]:
         """Each word or number by Unicode's rules, without the punctuation around it."""

@@ -155,11 +155,14 @@ class ScoringPlan:
             settings = replace(settings, weights=calibration.doubt_weights(settings.weights))
         return cls(config, with_claims(spec, anatomy), calibration, processor, settings)
 
-    def score(self, trace: Trace, claims: Sequence[bool] | None = None) -> list[Answer]:
-        """`trace` must have recorded what `spec` asks for, or more. `claims` can turn them off for some answers."""
+    def score(self, trace: Trace, claims: Sequence[bool] | None = None, unsent: Sequence[int] = ()) -> list[Answer]:
+        """`trace` must have recorded what `spec` asks for, or more. `claims` can turn them off for some answers.
+
+        `unsent` is as for `Texts`.
+        """
         wanted = [self.claims if on else None for on in claims or [True] * len(trace.token_ids)]
         answers = score_trace(
-            trace, self.config, None if self.processor is None else Texts(trace, self.processor, wanted)
+            trace, self.config, None if self.processor is None else Texts(trace, self.processor, wanted, unsent)
         )
         if self.calibration is None or self.calibration.rules:
             return answers

@@ -1,0 +1,108 @@
+"""Claims in a batch: their values, their cost, and their place in the text that the client got."""
+
+import math
+
+import pytest
+
+import uqkernels as uq
+from tests import tiny
+from tests.serving.servers import photo
+from tests.serving.test_batch import passes, run, scores_of, text_of  # noqa: F401  (a fixture)
+from tests.vauq.checks import CACHED
+from uqkernels.hf.observe.recorder import Recorder
+from uqkernels.serving import claims
+from uqkernels.serving.decoding import Choice
+from uqkernels.serving.protocol import Wanted
+
+pytestmark = pytest.mark.smoke
+TEXT = "\n A cat sees 2 owls by a sign. A dog"
+CLAIMS = Wanted(claims=True)
+
+
+@pytest.fixture
+def say(monkeypatch, loaded):
+    """Makes every row say this text, then its end token. Returns the tokens."""
+
+    def script(text):
+        ids = [*loaded.tokenizer(text, add_special_tokens=False).input_ids, tiny.END]
+        monkeypatch.setattr(Choice, "draw", lambda self, scores: ids[len(self.ids)])
+        return ids
+
+    return script
+
+
+def cut(events, number=0):
+    content, found = text_of(events, number), scores_of(events)[number]["claims"]
+    assert all(content[own["start"] : own["stop"]] == own["text"] for own in found)
+    return [own["text"] for own in found]
+
+
+def test_rows_with_and_without_claims_share_one_pass(loaded, say, passes):  # noqa: F811
+    ids, lengths = say(TEXT), (30, 30, 30, 50)
+    events = run(loaded, lengths, wanted=[CLAIMS, Wanted(), CLAIMS, CLAIMS], config=CACHED)
+    found = scores_of(events)
+    assert len(passes) == 2 and found[1].keys() == {"vauq", "entropy", "image_information"}
+    assert cut(events, 3) == ["cat", "2", "owls", "sign", "dog"]
+    for number, text in ((0, "A?"), (2, "Ccc?"), (3, "D?")):
+        inputs, own = loaded.prompts([[photo(number)]], [text]), ids[: lengths[number]]
+        (alone,) = uq.score(loaded.model, inputs, [own], CACHED, processor=loaded.processor, claims=True)
+        assert cut(events, number) == [claim.text for claim in alone.claims]
+        for served, claim in zip(found[number]["claims"], alone.claims, strict=True):
+            assert served["signals"] == pytest.approx(claim.signals, abs=1e-3)
+        assert found[number]["doubt"] == pytest.approx(alone.doubt, abs=1e-4)
+
+
+def test_a_batch_that_asks_for_no_claims_does_no_work_for_them(loaded, monkeypatch, passes):  # noqa: F811
+    specs, start = [], Recorder.__init__
+    monkeypatch.setattr(Recorder, "__init__", lambda self, *args: specs.append(args[2]) or start(self, *args))
+    monkeypatch.setattr("uqkernels.vauq.scoring.Texts", None)
+    assert None not in [own["vauq"] for own in scores_of(run(loaded, (3, 3), config=CACHED)).values()]
+    assert passes == [2] and [spec.prompt_layer for spec in specs] == [None]
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        (TEXT, " by a sign", ["cat", "2", "owls"]),
+        (TEXT, "s by", ["cat", "2", "owl"]),
+        (TEXT, "\n", []),
+        (" 12\nQuestion: how many more are there", "\nQuestion: how many more", ["12"]),
+    ],
+)
+def test_a_stop_string_holds_no_claim(loaded, say, text, stop, expected):
+    say(text)
+    events = run(loaded, [60], wanted=[CLAIMS], stop=(stop,))
+    assert text_of(events, 0) == text.partition(stop)[0] and cut(events) == expected
+
+
+def test_fields_have_their_claims_doubts_when_one_row_is_cut_off(loaded, say):
+    say(' {"a": "x", "b": 25}')
+    found = scores_of(run(loaded, (18, 40), wanted=[Wanted(claims=True, fields=True)] * 2))
+    for number, names in enumerate((["a"], ["a", "b"])):
+        fields, own = found[number]["fields"], found[number]["claims"]
+        assert list(fields) == [claim["name"] for claim in own] == names
+        assert [(x["doubt"], x["doubtful"]) for x in fields.values()] == [(x["doubt"], x["doubtful"]) for x in own]
+
+
+def test_a_value_that_is_no_claim_still_has_a_doubt(loaded, say):
+    say('["x", 25]')
+    (found,) = scores_of(run(loaded, [20], wanted=[Wanted(fields=True, tokens=True)])).values()
+    assert "claims" not in found and found["fields"]["[1]"].keys() > {"text", "vauq", "entropy", "image_information"}
+    assert found["fields"]["[1]"]["doubt"] == pytest.approx(1 - math.exp(sum(found["token_logprob"][6:8])))
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "word", "expected"),
+    [
+        ("the dog", " \n the dog\n", "dog", (7, 10)),
+        ("<think>the dog</think>the dog", "the dogthe dog", "the dog", (7, 14)),
+        ("a caf\xe9 and a cup", "a cafe\u0301 and a cup", "caf\xe9", (2, 7)),
+        ("a caf\xe9 and a cup", "a cafe\u0301 and a cup", "cup", (14, 17)),
+    ],
+)
+def test_claims_follow_a_text_that_differs_from_the_tokens(text, content, word, expected):
+    start = text.rindex(word)
+    claim = uq.Claim(word, start, start + len(word), 0.5, True, "object", word, {}, [], [])
+    answer = uq.Answer([], 0, 0, 0, 0, [], [], [], [], [], [], None, CACHED, text=text, claims=[claim])
+    (moved,) = claims.in_content(answer, content).claims
+    assert (moved.start, moved.stop, moved.text) == (*expected, content[slice(*expected)])

@@ -1,0 +1,92 @@
+"""What `uqkernels ask` prints: the answer with its doubtful claims marked, those claims' doubts, and the scores."""
+
+import re
+
+from rich.table import Table
+from rich.text import Text
+
+from uqkernels.claims.claim import Claim
+from uqkernels.cli import _common
+from uqkernels.vauq.answer import Answer
+
+_DOUBTFUL = "bold red"
+
+
+def printable(text: str) -> str:
+    """`text` at the same length, without the control characters that a terminal would act on."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def _marked(answer: Answer) -> Text:
+    """The answer with its doubtful claims in brackets. Unlike colour, brackets survive a pipe."""
+    marked, text, at = Text(), printable(answer.text or ""), 0
+    for claim in answer.claims or ():
+        if claim.doubtful:
+            marked.append(text[at : claim.start]).append(f"[{text[claim.start : claim.stop]}]", style=_DOUBTFUL)
+            at = claim.stop
+    return marked.append(text[at:])
+
+
+def _grid(*columns: str) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for justify in columns:
+        table.add_column(justify=justify, overflow="fold")  # type: ignore[arg-type]
+    return table
+
+
+def _field_table(fields: dict[str, Claim]) -> Table:
+    table = _grid("left", "left", "right", "left")
+    table.add_row("Field", "Value", "Doubt", "", style="dim")
+    for path, own in fields.items():
+        cells = printable(path), printable(own.text), f"{own.doubt:.2f}", "doubtful" if own.doubtful else ""
+        table.add_row(*cells, style=_DOUBTFUL if own.doubtful else None)
+    return table
+
+
+def _claim_table(claims: list[Claim]) -> Table:
+    """The most doubtful first. An object that is named several times has one doubt, and so one row."""
+    rows = {(own.kind, own.name or own.text, own.doubt): own for own in reversed(claims)}
+    table = _grid("left", "right")
+    for own in sorted(rows.values(), key=lambda own: (-own.doubt, own.start)):
+        table.add_row(Text(f"  {printable(own.text)}", _DOUBTFUL), f"{own.doubt:.2f}")
+    return table
+
+
+def _score_table(answer: Answer, seconds: dict[str, float]) -> Table:
+    table = _grid("left", "right", "left")
+    table.add_row("Doubt", f"{answer.doubt:.2f}", "from 0 to 1; higher means more likely wrong", style="bold")
+    source = "that of the most doubtful claim" if answer.claims else "from the tokens' probabilities alone"
+    table.add_row("", "", f"{source}; weights: {printable(str(answer.doubt_weights))}")
+    hidden = f"rise in entropy with {len(answer.core)} of {len(answer.image_attention)} image tokens hidden"
+    table.add_row("VAUQ", f"{answer.vauq:.3f}", "higher means more likely wrong", style="bold")
+    table.add_row("  entropy", f"{answer.entropy:.3f}", "nats per token")
+    table.add_row("  image information", f"{answer.image_information:.3f}", hidden)
+    if answer.risk is not None:
+        table.add_row("Risk", f"{answer.risk:.1%}", "the probability that the answer is wrong", style="bold")
+    how = f"{answer.config.replay} replay, alpha {answer.config.alpha:g}"
+    if "generation" in seconds:
+        table.add_row("Generation", f"{seconds['generation']:.2f} s", f"{len(answer.token_ids)} tokens")
+        how = f"{seconds['scoring'] / seconds['generation']:.0%} of generation; {how}"
+    else:
+        how = f"reading the image included; {how}"
+    table.add_row("Scoring", f"{seconds['scoring']:.2f} s", how)
+    return table
+
+
+def show(answer: Answer, seconds: dict[str, float]) -> None:
+    console, claims = _common.console(), answer.claims or []
+    doubtful = [claim for claim in claims if claim.doubtful]
+    # In JSON, brackets would read as arrays, so the table alone says which fields are doubtful.
+    console.print(printable(answer.text or "") if answer.fields else _marked(answer), soft_wrap=True)
+    if answer.truncated:
+        console.print(f"The answer was cut off after {len(answer.token_ids)} tokens: raise --max-new-tokens.")
+    console.print()
+    if answer.fields:
+        console.print(_field_table(answer.fields))
+    elif doubtful:
+        console.print(f"Doubtful claims, in [brackets] above: {len(doubtful)} of {len(claims)}")
+        console.print(_claim_table(doubtful))
+    else:
+        console.print(f"Doubtful claims: none of {len(claims)}" if claims else "There is no claim to check.")
+    console.print()
+    console.print(_score_table(answer, seconds))

@@ -1,0 +1,50 @@
+"""An answer's claims as a client gets them: placed in the very text that it has, and as doubts on JSON fields."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rapidfuzz.distance import Levenshtein
+
+from uqkernels.claims import signals
+from uqkernels.claims.claim import Claim
+from uqkernels.claims.doubt import DoubtWeights
+from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.parts import Part
+
+
+def _places(text: str, content: str) -> tuple[Sequence[int], Sequence[int]]:
+    """Where in `content` a span starts, and where it stops, for each offset into `text`."""
+    lead = len(content) - len(content.lstrip())
+    starts, stops = [lead] * (len(text) + 1), [lead] * (len(text) + 1)
+    for kind, first, last, new_first, new_last in Levenshtein.opcodes(text, content.strip()):
+        if kind == "insert":  # characters that the tokenizer dropped or merged count with the claims on both sides
+            stops[first] = lead + new_last
+        for at in range(first + 1, last + 1):
+            starts[at] = stops[at] = lead + min(new_first + at - first, new_last)
+    return starts, stops
+
+
+def in_content(answer: Answer, content: str) -> Answer:
+    """`answer` with `content` as its text, and its claims moved to match.
+
+    The two are nearly the same. `Answer.text` has no white space around it and keeps a thinking model's markers, which
+    `content` may lack. If `content` was given as text, the tokenizer may also have normalised it.
+    """
+    assert answer.text is not None and answer.claims is not None
+    starts, stops = _places(answer.text, content)
+    spans = ((own, starts[own.start], stops[own.stop]) for own in answer.claims)
+    claims = [replace(own, text=content[start:stop], start=start, stop=stop) for own, start, stop in spans]
+    return replace(answer, text=content, claims=claims)
+
+
+def field_claim(answer: Answer, path: str, part: Part, weights: DoubtWeights) -> Claim:
+    """The claim for a value that `Parts.fields` found.
+
+    A few values are no claim of the answer: the items of a bare array, and a value that a stop string ran into. Their
+    doubt comes from their tokens alone.
+    """
+    if (own := answer.fields.get(path)) is not None and own.text == part.text:
+        return own
+    values = signals.TokenValues(*(getattr(answer, f"token_{name}") for name in signals.TokenValues._fields))
+    found = signals.from_tokens(values, part.tokens)
+    return weights.judge(Claim(part.text, part.start, part.stop, 0.0, False, "field", path, found, [], []))
