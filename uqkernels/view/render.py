@@ -119,7 +119,7 @@ class View:
         at = 0
         for index, claim in enumerate(self.claims):
             yield self.text[at : claim.start], None
-            yield self.text[claim.start : claim.stop], index
+            yield self.text[max(at, claim.start) : claim.stop], index
             at = claim.stop
         yield self.text[at:], None
 

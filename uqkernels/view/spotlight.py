@@ -9,7 +9,7 @@ from PIL import Image
 from uqkernels.claims.heat import Box, heat_map, pointed_box
 
 _SIDE = 96  # the map is smooth, so a small one can be scaled up
-_DARKEST = 0.78
+_DARKEST = 0.72
 
 
 class Spotlight(NamedTuple):
