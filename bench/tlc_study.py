@@ -159,7 +159,7 @@ class Study:
                 return now | changes
 
             references = [self.annotations.references[image] for image in ids[:TEST]]
-            return _bootstrap(TEST, statistic) | {
+            return bootstrap(TEST, statistic) | {
                 "changed": sum(a.token_ids != b.token_ids for a, b in zip(captions, top, strict=True)),
                 "cut_off": sum(len(one.token_ids) == len(one.token_confidence) for one in captions),
                 "cider": chair.cider([one.text or "" for one in captions], references),
@@ -200,7 +200,7 @@ class Study:
                 seen, blank = 100 * np.concatenate([by_image[row] for row in rows]).mean(0)
                 return {"image": seen, "blank": blank, "gain": seen - blank}
 
-            return {"pairs": len(chosen), "images": len(images), **_bootstrap(len(images), statistic)}
+            return {"pairs": len(chosen), "images": len(images), **bootstrap(len(images), statistic)}
 
         return {kind or "all": of_kind(kind) for kind in [*sorted({case.kind or "" for case in cases}), None]}
 
@@ -209,7 +209,7 @@ def _image(case: matching.Case) -> Path:
     return case.measures["accuracy"][0][0].image
 
 
-def _bootstrap(images: int, statistic: Callable[[np.ndarray], dict[str, Any]]) -> dict[str, Any]:
+def bootstrap(images: int, statistic: Callable[[np.ndarray], dict[str, Any]]) -> dict[str, Any]:
     """Each figure with the ends of its 95% percentile interval, resampling images."""
     draws = [statistic(rows) for rows in np.random.default_rng(SEED).integers(images, size=(RESAMPLES, images))]
     return {
@@ -232,7 +232,7 @@ def _areas(mentions: dict[str, list[np.ndarray]]) -> dict[str, Any]:
         chance = 100 * np.average(there, weights=weight)
         return {"chance": chance, **areas, **{f"{name}_over_chance": area - chance for name, area in areas.items()}}
 
-    return {"mentions": len(there), "invented": int((there == 0).sum()), **_bootstrap(TEST, statistic)}
+    return {"mentions": len(there), "invented": int((there == 0).sum()), **bootstrap(TEST, statistic)}
 
 
 def main() -> None:

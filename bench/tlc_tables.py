@@ -1,4 +1,4 @@
-"""Draws the tables of docs/tlc-results.md, between its markers, from bench/results/tlc.json."""
+"""Draws the tables of docs/tlc-results.md, between its markers, from bench/results/tlc*.json."""
 
 import json
 import re
@@ -72,9 +72,57 @@ def tables(figures: dict[str, Any]) -> dict[str, str]:
     }  # fmt: skip
 
 
+_DESCRIBED = {
+    "greedy": "Greedy",
+    "deleted": "Greedy, with doubtful sentences deleted",
+    "softmax": "Re-ranked by TLC-A",
+    "doubt": "Re-ranked by doubt",
+}
+
+
+def description_tables(figures: dict[str, Any]) -> dict[str, str]:
+    published, nouns, matching = figures["published"], figures["nouns_only"], figures["matching"]
+    return {
+        "descriptions": _table(
+            ["Description", "Photos", "CHAIRs %", "CHAIRi %", "Real objects", "Invented objects", "Words"],
+            [
+                [_DESCRIBED[name], row["photos"], _figure(row["chair_s"]), _figure(row["chair_i"]),
+                 _figure(row["real"], ".2f"), _figure(row["invented"], ".2f"), _figure(row["words"], ".0f")]
+                for name, row in published.items()
+            ],
+        ),
+        "shares": _table(
+            ["Percent of greedy's", "CHAIRs", "Real objects", "Words", "CHAIRs, nouns only"],
+            [
+                [_DESCRIBED[name], *(_figure(row[f"{key}_share"], ".0f") for key in ("chair_s", "real", "words")),
+                 _figure(nouns[name]["chair_s_share"], ".0f")]
+                for name, row in published.items() if name != "greedy"
+            ],
+        ),
+        "search": _table(
+            ["Search", "Descriptions changed", "Sentences", "Redrafted", "Drafts in all", "Stopped early",
+             "Core-seconds a photo"],
+            [
+                [_DESCRIBED[name], f"{row['changed']} of {published[name]['photos']}",
+                 *(row[key] for key in ("sentences", "redrafted", "drafts", "stopped_early")),
+                 f"{row['core_seconds']:.1f}"]
+                for name, row in figures["search"].items()
+            ],
+        ),
+        "check": f"On {matching['all']['pairs']} pairs from {matching['all']['images']} photos:\n\n" + _table(
+            ["Kind", "Pairs", "The check %", "TLC-A %", "Difference"],
+            [
+                [kind, row["pairs"], _figure(row["check"]), _figure(row["softmax"]), _figure(row["gain"], "+.1f")]
+                for kind, row in matching.items()
+            ],
+        ),
+    }  # fmt: skip
+
+
 def main() -> None:
     page = PAGE.read_text()
-    for name, table in tables(json.loads((RESULTS / "tlc.json").read_text())).items():
+    short, long = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("tlc", "tlc_descriptions"))
+    for name, table in (tables(short) | description_tables(long)).items():
         page = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{table}\n\g<2>", page, count=1, flags=re.S)
     PAGE.write_text(page)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from uqkernels import tlc as tlc
     from uqkernels.claims.claim import Claim
     from uqkernels.fields.shape import fields_question
-    from uqkernels.tlc import TLCConfig, caption, token_confidence
+    from uqkernels.tlc import TLCConfig, caption, describe, token_confidence
     from uqkernels.vauq.answer import Answer
     from uqkernels.vauq.api import generate, observe, prepare, score
     from uqkernels.vauq.calibration import Calibration
@@ -32,7 +32,7 @@ else:
         {
             "claims.claim": ["Claim"],
             "fields.shape": ["fields_question"],
-            "tlc": ["TLCConfig", "caption", "token_confidence"],
+            "tlc": ["TLCConfig", "caption", "describe", "token_confidence"],
             "vauq.answer": ["Answer"],
             "vauq.api": ["generate", "observe", "prepare", "score"],
             "vauq.calibration": ["Calibration"],
@@ -58,6 +58,7 @@ __all__ = [
     "UnsupportedError",
     "VAUQConfig",
     "caption",
+    "describe",
     "fields_question",
     "generate",
     "heatmap",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 
 import pytest
@@ -12,6 +13,7 @@ from tests import tiny
 from tests.tlc import captioners
 from tests.tlc.test_evaluation import SVO
 from uqkernels.cli import main
+from uqkernels.hf.branches import given_captions
 from uqkernels.hf.models.captioner import Captioner, MatchingHead
 
 SEARCH = "--beams 4 --max-new-tokens 5"
@@ -81,6 +83,49 @@ def test_caption_names_the_word_behind_each_rejection(run):
     assert run(f"{command} --abstain").startswith("No caption")
 
 
+def test_sentences_are_greedy_until_an_object_is_rejected(run, folder):
+    command = "caption images/0.png --model llava --sentences --max-new-tokens 24"
+    captioner = Captioner.load("llava", "Describe this image in detail.", device="cpu")
+    stock = captioner.model.generate(**captioner.inputs([captioners.photo(0)]), max_new_tokens=24)
+    record = run(f"{command} --threshold 0 --json")
+    assert record["token_ids"] == stock[0, -len(record["token_ids"]) :].tolist() and record["accepted"]
+
+    word = re.search(r"[^\W_]+", record["sentences"][0]["caption"])[0]
+    (folder / "first.txt").write_text(word)
+    strict = f"{command} --confidence softmax --concepts first.txt --no-noun-filter --threshold 2"
+    redrafted = run(f"{strict} --json")["sentences"][0]
+    assert redrafted["index"] > 0 and redrafted["rejected"][0]["spans"][0]["text"] == word
+    assert re.search(rf"^1 +{word} ", run(strict), re.MULTILINE)
+    assert "It stops early" in run(f"{strict} --drafts 1")
+    assert run(f"{strict} --drafts 1 --abstain").startswith("No description")
+
+    run(f"{command} --out long.jsonl")
+    assert run(f"{command} --out long.jsonl --json")["added"] == 0
+    assert "another --drafts" in run(f"{command} --out long.jsonl --drafts 2", status=2)
+
+
+def test_doubt_in_caption_and_in_the_threshold_fit(run, folder, monkeypatch):
+    def beams(prompts, *args, **kwargs):
+        texts = ["an owl sits by an old cat and a dog", "it is all so very big"]
+        return given_captions.force(prompts, [[tiny.tokenizer()(text).input_ids for text in texts]])
+
+    monkeypatch.setattr("uqkernels.hf.branches.beams.search", beams)
+    record = run("caption images/0.png --model llava --confidence doubt --threshold 1.1 --json")
+    assert [span["concept"] for span in record["rejected"][0]["spans"]] == ["owl", "cat", "dog"]
+    assert record["caption"] == "it is all so very big"
+    (folder / "cat.json").write_text(json.dumps({"0.png": ["cat"]}))
+    fit = run("tlc threshold images/0.png --truth cat.json --model llava --confidence doubt --json")
+    assert (fit["mentions"], fit["correct"]) == (2, 1)  # the owl is not among COCO's objects
+
+
+def test_chair_keeps_the_published_rule_by_default(run, folder):
+    (folder / "orange.jsonl").write_text(json.dumps({"image_id": 1, "caption": "an orange cat in a remote area"}))
+    (folder / "orange.json").write_text(json.dumps({"1": ["cat"]}))
+    command = "chair orange.jsonl --truth orange.json --json"
+    assert run(command)["chair_i"] == pytest.approx(200 / 3)
+    assert run(f"{command} --nouns-only")["chair_i"] == 0
+
+
 def test_train_fit_caption_and_measure(run, folder):
     trained = run("tlc train captions.json --model blip --out l.safetensors --items 20 --epochs 4 --width 8 --json")
     assert (trained["items"], trained["steps"]) == (20, 1)
@@ -107,7 +152,7 @@ def test_train_fit_caption_and_measure(run, folder):
     assert measured["novel"] == 100
 
 
-@pytest.mark.parametrize("model", ["blip", "florence2", "llava --blank", "blip_itm --itm"])
+@pytest.mark.parametrize("model", ["blip", "florence2", "llava --blank", "llava --check", "blip_itm --itm"])
 def test_match_counts_one_of_two_orders_and_no_tie(run, model):
     kinds = run(f"match pairs.jsonl --model {model} --json")["kinds"]
     assert kinds["there"]["accuracy"] + kinds["[back]"]["accuracy"] == 100
@@ -148,6 +193,13 @@ def test_the_matching_head_is_the_stock_models(run):
         ("caption images/0.png --confidence logit", "no default threshold"),
         ("caption images/0.png --out captions.json", "name another file"),
         ("caption images/0.png --model git --prompt hello", "takes no prompt"),
+        ("caption images/0.png --sentences --beams 3", "use --drafts"),
+        ("caption images/0.png --drafts 3", "needs --sentences"),
+        ("caption images/0.png --sentences --itm blip_itm", "--itm does not apply"),
+        ("caption images/0.png --confidence doubt --concepts words.txt", "--concepts does not apply"),
+        ("caption images/0.png --sentences --model florence2", "cross-attention"),
+        ("match pairs.jsonl --check --confidence logit", "--confidence does not apply"),
+        ("match pairs.jsonl --check --model florence2", "cross-attention"),
         ("match pairs.jsonl --model blip --itm", "no image-text matching head"),
         ("match pairs.jsonl --images elsewhere", "line 1: there is no image"),
         ("tlc train captions.json --out words.txt", "not a whole safetensors"),

@@ -2,9 +2,10 @@ import pytest
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests import tiny
 from tests.tlc import captioners
 from uqkernels import InputError
-from uqkernels.tlc import Concepts, span_ids
+from uqkernels.tlc import Concepts, TLCConfig, span_ids, token_confidence
 from uqkernels.tlc.spans import decode
 
 pytestmark = pytest.mark.smoke
@@ -32,6 +33,35 @@ def named(concepts, text):
 def test_coco_names(text, expected):
     assert len(Concepts.coco().names) == 80
     assert named(Concepts.coco(), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "nouns", "others"),
+    [
+        ("an orange cat in a remote area", ["cat"], ["orange", "remote"]),
+        ("An orange and a remote are on the bed. The bus is orange.", ["orange", "remote", "bed", "bus"], ["orange"]),
+        ("They train a dog near a train.", ["dog", "train"], ["train"]),
+        ("a toilet and sink, a suit and tie, and a hot dog", ["toilet", "sink", "tie", "hot dog"], []),
+        ("Une orange est sur la table de la cuisine.", ["orange"], []),  # the tagger reads only English
+    ],
+)
+def test_the_noun_filter(text, nouns, others):
+    every, kept = Concepts.coco().find(text), Concepts.coco().find(text, nouns_only=True)
+    assert [m.concept for m in kept] == nouns
+    assert [m.concept for m in every if m not in kept] == others
+
+
+def test_the_noun_filter_leaves_listed_adjectives_alone():
+    assert len(Concepts(["red", "hot", "wooden"]).find("a red cup of hot tea on a wooden tray", nouns_only=True)) == 3
+
+
+def test_tlc_filters_nouns_unless_told_not_to():
+    tokenizer, model = tiny.tokenizer(), tiny.build()
+    ids = tokenizer("an orange cat in a remote area", add_special_tokens=False).input_ids
+    for config, expected in ((TLCConfig(), ["cat"]), (TLCConfig(nouns_only=False), ["orange", "cat", "remote"])):
+        (caption,) = token_confidence(model, tiny.batch(), [ids], config, tokenizer=tokenizer)
+        assert [span.concept for span in caption.spans] == expected
+        assert max(span_ids(tokenizer, ids, config.concepts, config.nouns_only)) == len(expected) - 1
 
 
 def test_synonyms_and_compounds():

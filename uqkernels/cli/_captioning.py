@@ -14,7 +14,7 @@ from uqkernels.errors import InputError
 from uqkernels.files import require_file
 from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
 from uqkernels.tlc import Concepts, TLCConfig
-from uqkernels.tlc.config import ALGEBRAIC, MAX_NEW_TOKENS, REDUCTIONS
+from uqkernels.tlc.config import CONFIDENCES, MAX_NEW_TOKENS, REDUCTIONS
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.captioner import Captioner
@@ -37,14 +37,15 @@ def add_confidence_options(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
         "--confidence",
-        choices=ALGEBRAIC,
-        help="how to get a token's confidence from the logits: TLC-A (default: softmax)",
+        choices=CONFIDENCES,
+        help="doubt tests every object against the image; the others come from a token's logits, as in TLC-A "
+        "(default: softmax)",
     )
     choice.add_argument(
         "--estimator",
         type=Path,
         metavar="FILE",
-        help="get it from an estimator that `uqkernels tlc train` wrote: TLC-L",
+        help="get each token's confidence from an estimator that `uqkernels tlc train` wrote: TLC-L",
     )
     parser.add_argument(
         "--reduce", choices=REDUCTIONS, help="how to combine a word's tokens (default: min for TLC-A, mean for TLC-L)"
@@ -61,10 +62,16 @@ def add_concepts_option(parser: Any, *names: str) -> None:
     )
 
 
-def add_search_options(parser: argparse.ArgumentParser) -> None:
+def add_search_options(parser: argparse.ArgumentParser, length_note: str = "") -> None:
     parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="a photo, or a folder of them")
     add_confidence_options(parser)
     add_concepts_option(parser, "--concepts", "--synonyms")
+    parser.add_argument(
+        "--no-noun-filter",
+        action="store_true",
+        default=None,
+        help='count a concept even where it is no noun, as "orange" is in "an orange cat"',
+    )
     parser.add_argument(
         "--beams", type=positive, default=TLCConfig.beams, help="captions to search for (default: %(default)s)"
     )
@@ -77,9 +84,14 @@ def add_search_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens",
         type=positive,
-        default=MAX_NEW_TOKENS,
-        help="a caption's longest length (default: %(default)s)",
+        help=f"a caption's longest length (default: {MAX_NEW_TOKENS}{length_note})",
     )
+
+
+def refuse_options(args: argparse.Namespace, names: Sequence[str], mode: str) -> None:
+    """Refuse the options that would have no effect in `mode`."""
+    if given := next((name for name in names if getattr(args, name)), None):
+        raise InputError(f"--{given.replace('_', '-')} does not apply to {mode}")
 
 
 def read_concepts(args: argparse.Namespace) -> Concepts:
@@ -89,6 +101,9 @@ def read_concepts(args: argparse.Namespace) -> Concepts:
 def read_config(args: argparse.Namespace, **fields: Any) -> TLCConfig:
     if "beams" in args:
         fields |= {"concepts": read_concepts(args), "beams": args.beams, "length_penalty": args.length_penalty}
+        fields["nouns_only"] = not args.no_noun_filter
+    if args.confidence == "doubt":
+        refuse_options(args, ("reduce",), "--confidence doubt, which scores whole objects")
     confidence = args.confidence or "softmax"
     if args.estimator is not None:
         require_file(args.estimator, "estimator")

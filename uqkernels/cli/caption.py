@@ -3,26 +3,26 @@
 import argparse
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rich.table import Table
-
 from uqkernels import tlc
+from uqkernels.cli import _caption_reports as reports
 from uqkernels.cli import _captioning
-from uqkernels.cli._captioning import printable
-from uqkernels.cli._common import console, finite, print_json, progress, status
+from uqkernels.cli._common import finite, positive, print_json, progress, status
 from uqkernels.errors import InputError
 from uqkernels.files import lines
+from uqkernels.hf.models.defaults import DESCRIPTION_INSTRUCTION
 from uqkernels.images import read_image
-from uqkernels.tlc.config import SOFTMAX_THRESHOLD, threshold_of
+from uqkernels.tlc.config import DESCRIPTION_TOKENS, MAX_NEW_TOKENS, SOFTMAX_THRESHOLD, threshold_of
 
 # The options that decide a caption. Each row of `--out` stores those that are not None, and a resumed run must match
 # them. So a new option needs a default of None, or earlier files would stop resuming.
 _SETTINGS = (
     "confidence", "estimator", "reduce", "concepts", "beams", "length_penalty", "max_new_tokens", "threshold",
-    "abstain", "itm", "prompt", "model", "revision", "dtype", "resolution", "system",
+    "abstain", "itm", "prompt", "model", "revision", "dtype", "resolution", "system", "sentences", "drafts",
+    "no_noun_filter",
 )  # fmt: skip
 _FORMAT = lines.LineFormat(
     "caption",
@@ -34,12 +34,25 @@ _FORMAT = lines.LineFormat(
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("caption", help="caption a photo, rejecting beams with doubtful objects")
-    _captioning.add_search_options(parser)
+    _captioning.add_search_options(parser, f", or {DESCRIPTION_TOKENS} with --sentences")
+    parser.add_argument(
+        "--sentences",
+        action="store_true",
+        default=None,
+        help="write a long description, and redraft each sentence that names a doubtful object; "
+        f"the defaults become --confidence doubt and --prompt {DESCRIPTION_INSTRUCTION!r}",
+    )
+    parser.add_argument(
+        "--drafts",
+        type=positive,
+        help=f"with --sentences, the most drafts of one sentence (default: {tlc.TLCConfig.drafts})",
+    )
     parser.add_argument(
         "--threshold",
         type=float,
         help="the confidence that every object in a caption must reach; fit it with `uqkernels tlc threshold` "
-        f"(default: {SOFTMAX_THRESHOLD} for softmax, which is only a starting point)",
+        f"(default: {SOFTMAX_THRESHOLD} for softmax, which is only a starting point; for doubt, the point at which a "
+        "claim becomes doubtful)",
     )
     parser.add_argument("--abstain", action="store_true", help="give no caption when no beam passes")
     parser.add_argument(
@@ -55,20 +68,38 @@ def register(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def _settle_mode(args: argparse.Namespace) -> None:
+    """Fill in the defaults that depend on `--sentences`, and refuse the options that would have no effect."""
+    if args.sentences:
+        _captioning.refuse_options(args, ("estimator", "itm", "length_penalty"), "--sentences")
+        args.confidence, args.prompt = args.confidence or "doubt", args.prompt or DESCRIPTION_INSTRUCTION
+        if args.beams != tlc.TLCConfig.beams:
+            raise InputError("--beams does not apply to --sentences: use --drafts")
+    elif args.drafts:
+        raise InputError("--drafts needs --sentences")
+    args.max_new_tokens = args.max_new_tokens or (DESCRIPTION_TOKENS if args.sentences else MAX_NEW_TOKENS)
+    if args.confidence == "doubt":
+        unused = ("concepts", "no_noun_filter", "itm")
+        _captioning.refuse_options(args, unused, "--confidence doubt, which tests every object")
+
+
 def run(args: argparse.Namespace) -> None:
     images = _captioning.list_images(args.images)
     if len(images) > 1 and args.out is None:
         raise InputError(f"{len(images)} images need --out FILE")
     if args.itm and (args.estimator or args.abstain or args.threshold is not None):
         raise InputError("--itm chooses the beam itself, without --estimator, --threshold or --abstain")
-    config = _captioning.read_config(args, threshold=args.threshold, abstain=args.abstain)
+    _settle_mode(args)
+    config = _captioning.read_config(
+        args, threshold=args.threshold, abstain=args.abstain, drafts=args.drafts or tlc.TLCConfig.drafts
+    )
     threshold_of(config)
     if len(images) == 1:
         read_image(images[0])  # before the weights are loaded
     if args.out is None:
         with _describing(args, config) as describe, status("Searching"):
             record = describe(images[0])
-        (print_json if args.json else _show)(record)
+        (print_json if args.json else reports.show_description if args.sentences else reports.show)(record)
         return
 
     settings = {name: str(value) for name in _SETTINGS if (value := getattr(args, name)) is not None}
@@ -95,16 +126,17 @@ def _describing(args: argparse.Namespace, config: tlc.TLCConfig) -> Iterator[Cal
 
         def describe(path: Path) -> dict[str, Any]:
             image = read_image(path)
-            (result,) = tlc.caption(
-                captioner.model, captioner.inputs([image]), config,
-                tokenizer=captioner.tokenizer, max_new_tokens=args.max_new_tokens,
-            )  # fmt: skip
+            given = (captioner.model, captioner.inputs([image]), config)
+            options = {"tokenizer": captioner.processor, "max_new_tokens": args.max_new_tokens}
+            if args.sentences:
+                return {"image": str(path), **reports.description_record(*tlc.describe(*given, **options))}
+            (result,) = tlc.caption(*given, **options)
             if not head:
-                return _record(path, result, result.rejected)
+                return {"image": str(path), **reports.record(result, result.rejected)}
             scores = head.score(image, [beam.text or "" for beam in result.beams])
             best = scores.index(max(scores))
             chosen = replace(result, caption=result.beams[best], index=best, accepted=True)
-            return _record(path, chosen, []) | {"threshold": None, "itm": scores[best]}
+            return {"image": str(path), **reports.record(chosen, []), "threshold": None, "itm": scores[best]}
 
         yield describe
 
@@ -119,49 +151,3 @@ def _captioned(out: Path, settings: dict[str, str]) -> tuple[set[str], int]:
             raise InputError(f"{out} holds captions made with another --{option}: name another file")
         done.add(row["image"])
     return done, end
-
-
-def _record(path: Path, result: "tlc.Reranking", rejected: "list[list[tlc.Span]]") -> dict[str, Any]:
-    chosen = result.caption
-    return {
-        "image": str(path),
-        "caption": chosen and chosen.text,
-        "confidence": chosen.confidence if chosen and chosen.text else None,
-        "index": result.index,
-        "accepted": result.accepted,
-        "threshold": result.threshold,
-        "token_ids": chosen.token_ids if chosen else [],
-        "token_confidence": chosen.token_confidence if chosen else [],
-        "spans": [asdict(span) for span in chosen.spans] if chosen else [],
-        "rejected": [
-            {"index": index, "caption": result.beams[index].text, "spans": [asdict(span) for span in spans]}
-            for index, spans in enumerate(rejected)
-        ],
-    }
-
-
-def _show(record: dict[str, Any]) -> None:
-    def listed(spans: list[dict[str, Any]]) -> str:
-        return ", ".join(f"{printable(span['text'])} {span['confidence']:.3g}" for span in spans)
-
-    out = console()
-    if record["caption"] is None:
-        out.print(f"No caption: every beam names a concept below the threshold of {record['threshold']:.3g}.")
-    else:
-        out.print(printable(record["caption"]), style="bold", soft_wrap=True)
-        if "itm" in record:
-            verdict = f"preferred by the matching head, at {record['itm']:.3g}"
-        elif record["accepted"]:
-            verdict = f"the first to pass the threshold of {record['threshold']:.3g}"
-        else:
-            verdict = f"kept although no beam passes the threshold of {record['threshold']:.3g}"
-        out.print(f"\nBeam        {record['index'] + 1}, {verdict}")
-        if record["confidence"] is not None:
-            out.print(f"Confidence  {record['confidence']:.3g}")
-        out.print(f"Concepts    {listed(record['spans']) or 'none named'}")
-    if record["rejected"]:
-        table = Table("Beam", "Rejected for", "Caption", box=None, pad_edge=False)
-        for beam in record["rejected"]:
-            table.add_row(str(beam["index"] + 1), listed(beam["spans"]), printable(beam["caption"]))
-        out.print()
-        out.print(table)

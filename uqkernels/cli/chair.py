@@ -38,6 +38,12 @@ def register(subparsers: Any) -> None:
         help="COCO instances or captions, or a JSON map from an image to its objects; may be repeated",
     )  # fmt: skip
     _captioning.add_concepts_option(parser, "--synonyms", "--concepts")
+    parser.add_argument(
+        "--nouns-only",
+        action="store_true",
+        help="count a word only where it is a noun, as the TLC paper does (default: the published CHAIR rule, "
+        'by which "an orange cat" names an orange)',
+    )
     parser.add_argument("--references", type=Path, metavar="FILE", help="COCO captions, for CIDEr")
     parser.add_argument("--training", type=Path, metavar="FILE", help="COCO captions, for the share of novel ones")
     add_json_option(parser)
@@ -61,10 +67,11 @@ def run(args: argparse.Namespace) -> None:
     training = None
     if args.training is not None:
         training = [text for own in _with_captions(args.training).references.values() for text in own]
+    tallies = [chair.tally(*own, concepts, args.nouns_only) for own in zip(captions, truths, strict=True)]
     report: dict[str, Any] = {
         "captions": len(rows),
         "abstained": len(every) - len(rows),
-        **chair.chair([chair.tally(text, truth, concepts) for text, truth in zip(captions, truths, strict=True)]),
+        **chair.chair(tallies),
         **chair.diversity(captions, training),
         "cider": None,
     }

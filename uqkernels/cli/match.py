@@ -8,7 +8,6 @@ from rich.table import Column, Table
 
 from uqkernels.cli import _captioning
 from uqkernels.cli._common import console, print_json, progress, status
-from uqkernels.errors import InputError
 from uqkernels.evaluation.captions import matching
 from uqkernels.evaluation.datasets.matching_data import read_cases
 from uqkernels.tlc.config import REDUCTIONS
@@ -28,7 +27,11 @@ def register(subparsers: Any) -> None:
         default="mean",
         help="how to combine a caption's tokens (default: %(default)s)",
     )
-    parser.add_argument("--itm", action="store_true", help="in place of TLC, use --model's image-text matching head")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--check", action="store_true", help="in place of TLC, ask the model whether the image shows each caption"
+    )
+    instead.add_argument("--itm", action="store_true", help="in place of TLC, use --model's image-text matching head")
     parser.add_argument("--blank", action="store_true", help="show a grey image, to measure the language prior")
     _captioning.add_captioner_options(parser)
     parser.set_defaults(run=run)
@@ -38,13 +41,16 @@ def run(args: argparse.Namespace) -> None:
     data = read_cases(args.pairs, args.images)
     if args.itm:
         unused = ("confidence", "estimator", "reduce", "prompt", "features", "resolution", "system")
-        if given := next((name for name in unused if getattr(args, name)), None):
-            raise InputError(f"--{given} does not apply to --itm")
+        _captioning.refuse_options(args, unused, "--itm")
         with status(f"Loading {args.model}"):
             from uqkernels.hf.models.captioner import MatchingHead
 
             head = MatchingHead.load(args.model, device=args.device, dtype=args.dtype, revision=args.revision)
         scores = matching.score_pairs(data.cases, matching.head_scorer(head), args.blank, progress)
+    elif args.check:
+        _captioning.refuse_options(args, ("confidence", "estimator", "reduce", "prompt"), "--check")
+        with _captioning.open_captioner(args) as captioner:
+            scores = matching.score_pairs(data.cases, matching.check_scorer(captioner), args.blank, progress)
     else:
         config = _captioning.read_config(args, caption_reduce=args.caption_reduce)
         with _captioning.open_captioner(args, config.estimator) as captioner:

@@ -13,6 +13,7 @@ from uqkernels.cli._common import positive, print_json, progress
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.images import read_image
+from uqkernels.tlc.config import MAX_NEW_TOKENS
 from uqkernels.tlc.recipe import Recipe
 
 # The fields of `Recipe` that are options, each with its type and help.
@@ -94,6 +95,13 @@ def run_train(args: argparse.Namespace) -> None:
     print(f"Saved {args.out}; {work} can be removed")
 
 
+def _concepts_of(span: "tlc.Span", config: tlc.TLCConfig) -> list[str]:
+    """With "doubt" a span may name any object, and the truth is known only for the listed ones."""
+    if config.confidence != "doubt":
+        return [span.concept]
+    return [mention.concept for mention in config.concepts.find(span.text)[-1:]]
+
+
 def run_threshold(args: argparse.Namespace) -> None:
     if not 0 < args.precision <= 1:
         raise InputError(f"--precision is a fraction above 0 and at most 1, not {args.precision:g}")
@@ -105,10 +113,12 @@ def run_threshold(args: argparse.Namespace) -> None:
         for path, truth in progress(list(zip(images, truths, strict=True)), "Captioning"):
             (result,) = tlc.caption(
                 captioner.model, captioner.inputs([read_image(path)]), config,
-                tokenizer=captioner.tokenizer, max_new_tokens=args.max_new_tokens,
+                tokenizer=captioner.processor, max_new_tokens=args.max_new_tokens or MAX_NEW_TOKENS,
             )  # fmt: skip
-            confidence += [span.confidence for span in result.beams[0].spans]
-            correct += [span.concept in truth for span in result.beams[0].spans]
+            for span in result.beams[0].spans:
+                for concept in _concepts_of(span, config):
+                    confidence.append(span.confidence)
+                    correct.append(concept in truth)
     fit = tlc.fit_threshold(confidence, correct, args.precision)
 
     if args.json:

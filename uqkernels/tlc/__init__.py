@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from uqkernels.tlc.captioning import caption, token_confidence
     from uqkernels.tlc.concepts import Concepts
     from uqkernels.tlc.config import TLCConfig
+    from uqkernels.tlc.describing import describe
     from uqkernels.tlc.estimator import Estimator
-    from uqkernels.tlc.results import Caption, Reranking, Span
+    from uqkernels.tlc.results import Caption, Description, Reranking, Span
     from uqkernels.tlc.spans import span_ids
     from uqkernels.tlc.threshold import Threshold, fit_threshold
 else:
@@ -19,8 +20,9 @@ else:
             "captioning": ["caption", "token_confidence"],
             "concepts": ["Concepts"],
             "config": ["TLCConfig"],
+            "describing": ["describe"],
             "estimator": ["Estimator"],
-            "results": ["Caption", "Reranking", "Span"],
+            "results": ["Caption", "Description", "Reranking", "Span"],
             "spans": ["span_ids"],
             "threshold": ["Threshold", "fit_threshold"],
         },
@@ -29,12 +31,14 @@ else:
 __all__ = [
     "Caption",
     "Concepts",
+    "Description",
     "Estimator",
     "Reranking",
     "Span",
     "TLCConfig",
     "Threshold",
     "caption",
+    "describe",
     "fit_threshold",
     "span_ids",
     "token_confidence",

@@ -1,5 +1,6 @@
-"""The words and phrases whose confidence decides a beam, and where a caption names them."""
+"""A list of objects to look for, and how to find their mentions in a caption."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -7,7 +8,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from uqkernels.claims import english, lexicon
+from uqkernels.claims.mentions import is_english
 from uqkernels.errors import InputError
+from uqkernels.text import sentences
 
 _COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant,
 stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe, backpack,
@@ -25,6 +29,10 @@ _IRREGULAR = {
     "foot": "feet", "tooth": "teeth", "ife": "ives", "lf": "lves", "af": "aves", "rf": "rves",
     "ief": "ieves", "cactus": "cacti", "o": "oes",
 }  # fmt: skip
+
+# The tagger takes the last word of "a toilet and sink" for a verb. So a verb counts only after a noun, a pronoun,
+# "to", a modal verb or an adverb.
+_BEFORE_A_VERB = ("NN", "NP", "PN", "TO", "VM", "AV")
 
 _Phrase = tuple[str, ...]
 
@@ -123,8 +131,11 @@ class Concepts:
         """The concept that the whole of `term` stands for."""
         return self._concept.get(tuple(_fold(word[0]) for word in words(term)))
 
-    def find(self, text: str) -> list[Mention]:
-        """Every mention in `text`, in order. They do not overlap."""
+    def find(self, text: str, nouns_only: bool = False) -> list[Mention]:
+        """Every mention in `text`, in order. They do not overlap.
+
+        By default this is CHAIR's rule. `nouns_only` leaves out a word that an English text uses as no noun.
+        """
         found = words(text)
         folded = [_fold(word[0]) for word in found]
 
@@ -144,5 +155,32 @@ class Concepts:
                 mentions.append(Mention(concept, found[at].start(), found[at + size - 1].end()))
             at += size or 1
         if any(mention.concept == "toilet" for mention in mentions):  # then "the seat" is the toilet's
-            return [m for m in mentions if m.concept != "chair" or not _fold(text[m.start : m.end]).startswith("seat")]
+            mentions = [
+                m for m in mentions if m.concept != "chair" or not _fold(text[m.start : m.end]).startswith("seat")
+            ]
+        return _as_nouns(text, mentions) if nouns_only and mentions else mentions
+
+
+def _as_nouns(text: str, mentions: list[Mention]) -> list[Mention]:
+    """Leaves out a noun that serves as an adjective or a verb here.
+
+    A phrase such as "hot dog" always stays. So does a word such as "red", which is never a noun: whoever listed it
+    wants it as it is.
+    """
+    if not is_english(text):
         return mentions
+    others = {
+        (word.start, word.stop)
+        for start, stop in sentences(text)
+        if any(start <= mention.start < stop for mention in mentions)
+        for before, word in itertools.pairwise([None, *english.tag(text, (start, stop))])
+        if word.tag.startswith("AJ") or (word.tag.startswith("VV") and before and before.tag.startswith(_BEFORE_A_VERB))
+    }
+    return [m for m in mentions if (m.start, m.end) not in others or not _can_be_a_noun(text[m.start : m.end])]
+
+
+def _can_be_a_noun(word: str) -> bool:
+    if word.lower() in lexicon.COLOURS:  # the tagger would accept "the red is"
+        return word.lower() in lexicon.ADJECTIVE_OR_OBJECT
+    phrase = f"the {word.lower()} is"
+    return english.tag(phrase, (0, len(phrase)))[1].tag.startswith("NN")

@@ -1,4 +1,4 @@
-"""What `token_confidence` and `caption` return: frozen dataclasses of Python numbers and lists."""
+"""What `token_confidence`, `caption` and `describe` return: frozen dataclasses of Python numbers and lists."""
 
 import math
 import re
@@ -29,9 +29,15 @@ class Span:
     confidence: float
 
 
+def spread(spans: Sequence[Span], length: int) -> list[float]:
+    """A value for each of `length` tokens: the confidence of the span that it is in, and otherwise 1."""
+    return [min((s.confidence for s in spans if s.start <= at < s.stop), default=1.0) for at in range(length)]
+
+
 @dataclass(frozen=True)
 class Caption:
-    """
+    """A caption, or one sentence of a description, with its confidences.
+
     Attributes:
         token_ids: as given or generated, with the end token if there is one.
         token_confidence: one value for each token before the end token.
@@ -71,12 +77,13 @@ class Caption:
 
 @dataclass(frozen=True)
 class Reranking:
-    """
+    """The candidates for one caption or sentence, and which was chosen.
+
     Attributes:
         caption: the chosen beam; None if none passed and the config abstains.
         index: its place in `beams`; 0 if none passed.
         accepted: whether any beam passed.
-        beams: all of them, in the search's order.
+        beams: all of them, in the search's order. For a sentence they are its drafts, up to the one that passed.
     """
 
     caption: Caption | None
@@ -95,3 +102,20 @@ class Reranking:
             or [min(beam.spans, key=lambda span: span.confidence)]
             for beam in (self.beams[: self.index] if self.accepted else self.beams)
         ]
+
+
+@dataclass(frozen=True)
+class Description:
+    """A long answer that was re-ranked sentence by sentence.
+
+    Attributes:
+        text: None if no draft of the first sentence passed and the config abstains.
+        token_ids: with the end token if there is one.
+        accepted: False if the description stops early, because no draft of a sentence passed.
+        sentences: the drafts of each sentence. Each draft counts its tokens and characters from its own start.
+    """
+
+    text: str | None
+    token_ids: list[int]
+    accepted: bool
+    sentences: list[Reranking]

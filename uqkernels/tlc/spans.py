@@ -29,7 +29,7 @@ def number(spans: Iterable[range], length: int) -> list[int]:
     return ids
 
 
-def span_ids(tokenizer: Any, ids: Sequence[int], concepts: Concepts) -> list[int]:
+def span_ids(tokenizer: Any, ids: Sequence[int], concepts: Concepts, nouns_only: bool = True) -> list[int]:
     """One beam's row of `ops.beam_rerank`'s `span_ids`: -1 outside a concept, otherwise its mention's number."""
     text, offsets = decode(tokenizer, ids)
-    return number((tokens_over(offsets, m.start, m.end) for m in concepts.find(text)), len(ids))
+    return number((tokens_over(offsets, m.start, m.end) for m in concepts.find(text, nouns_only)), len(ids))

@@ -24,8 +24,8 @@ def _percent(part: int, whole: int) -> float | None:
     return 100 * part / whole if whole else None
 
 
-def tally(caption: str, truth: Collection[str], concepts: Concepts) -> Tally:
-    named = [mention.concept for mention in concepts.find(caption)]
+def tally(caption: str, truth: Collection[str], concepts: Concepts, nouns_only: bool = False) -> Tally:
+    named = [mention.concept for mention in concepts.find(caption, nouns_only)]
     return Tally(len(_words(caption)), named, [concept for concept in named if concept not in truth])
 
 

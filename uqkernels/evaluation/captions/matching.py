@@ -43,7 +43,7 @@ def tlc_scorer(captioner: "Captioner", config: tlc.TLCConfig) -> Scorer:
         ids = [tuple(captioner.caption_ids(pair.caption)) for pair in pairs]
         distinct = sorted(set(ids), key=lambda one: (len(one), one))
         inputs = captioner.inputs([image])
-        (scored,) = tlc.token_confidence(captioner.model, inputs, [distinct], config, tokenizer=captioner.tokenizer)
+        (scored,) = tlc.token_confidence(captioner.model, inputs, [distinct], config, tokenizer=captioner.processor)
         captions = map(dict(zip(distinct, scored, strict=True)).__getitem__, ids)
         return [
             one.confidence if pair.word is None else one.word(pair.word, config.span_reduction, pair.occurrence)
@@ -51,6 +51,16 @@ def tlc_scorer(captioner: "Captioner", config: tlc.TLCConfig) -> Scorer:
         ]
 
     return score
+
+
+def check_scorer(captioner: "Captioner") -> Scorer:
+    """Asks whether the image shows each caption. The whole caption is asked about, even if a pair names a word."""
+    from uqkernels.tlc.checking import check_captions, require_template  # it loads torch
+
+    require_template(captioner.model, captioner.processor)
+    return lambda image, pairs: check_captions(
+        captioner.model, captioner.inputs([image]), [pair.caption for pair in pairs], captioner.processor
+    )
 
 
 def head_scorer(head: "MatchingHead") -> Scorer:

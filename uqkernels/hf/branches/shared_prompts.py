@@ -1,13 +1,13 @@
 """A batch of prompts read once, and branches that continue it.
 
-`generate()` knows how to start every captioner: encoders, start tokens, positions, logits processors. We let
-it, through `custom_generate`, and take over where its decoding loop would begin. With one beam, it has
-copied nothing by then.
+`generate()` knows how to start every captioner: its encoder, start tokens, positions and logits processors. So we
+call it with `custom_generate`, and take over where its decoding loop would begin. We ask it for one beam, so that it
+has not copied the prompt by then.
 """
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,13 +58,21 @@ def _head_input(decoder: Any, last_logits_only: bool) -> Iterator[list[Tensor]]:
         yield seen
 
 
+def require_side_passes(model: Any) -> Anatomy:
+    """Raises where a side pass cannot run, or would have to compute the prompt again for each caption."""
+    anatomy = examine(model)
+    if anatomy.recurrent:
+        raise anatomy.refuse("linear-attention layers, which keep no keys for captions to share")
+    if torch.is_autocast_enabled(model.device.type):
+        raise anatomy.refuse("autocast: load the model in the dtype that it should run in")
+    return anatomy
+
+
 def _if_scorable(model: Any) -> Anatomy | None:
-    """None where a side pass cannot run, or would have to compute the prompt again for each caption."""
     try:
-        anatomy = examine(model)
+        return require_side_passes(model)
     except UQKernelsError:
         return None
-    return None if anatomy.recurrent or torch.is_autocast_enabled(model.device.type) else anatomy
 
 
 def _cache_tensors(cache: Any) -> list[Tensor]:
@@ -80,6 +88,7 @@ class SharedPrompts:
         logits: [B, V], for each caption's first token.
         features, feature_mask: [B, S, D] and bool [B, S], with `features=True`: the encoder's output or,
             with no encoder, the decoder's last states over the image and the instruction.
+        states: [B, P, D], with `state_layer`: the decoder's states after that many layers.
         engine: runs side passes after these prompts; None for a captioner that it cannot run.
         ends: the end-of-sequence ids.
         opener: the token that every caption is forced to start with, if any.
@@ -87,16 +96,24 @@ class SharedPrompts:
 
     @torch.no_grad()
     def __init__(
-        self, model: Any, inputs: Mapping[str, Any], max_new_tokens: int = 1, features: bool = False, **options: Any
+        self,
+        model: Any,
+        inputs: Mapping[str, Any],
+        max_new_tokens: int = 1,
+        features: bool = False,
+        state_layer: int | None = None,
+        **options: Any,
     ) -> None:
         """`options` are `generate()`'s, such as `repetition_penalty`."""
+        if max_new_tokens < 1:
+            raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         if options.pop("do_sample", False):
-            raise UnsupportedError("beam search for TLC does not sample")
+            raise UnsupportedError("TLC's search does not sample")
         fixed = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": "dynamic"}
         if taken := sorted(options.keys() & {*fixed, "length_penalty", "max_length"}):
             raise InputError(f"{taken[0]} cannot be set here: use TLCConfig and max_new_tokens")
         if refused := sorted(options.keys() & _UNSUPPORTED):
-            raise UnsupportedError(f"beam search for TLC does not support {refused[0]}")
+            raise UnsupportedError(f"TLC's search does not support {refused[0]}")
         # transformers would warn that this means nothing with one beam.
         defaults = options.get("generation_config") or model.generation_config
         self.early_stopping = options.pop("early_stopping", defaults.early_stopping) or False
@@ -105,7 +122,7 @@ class SharedPrompts:
             **_generation_inputs(model, inputs), **options, **fixed, do_sample=False, early_stopping=False,
             length_penalty=1.0, max_new_tokens=max_new_tokens, custom_generate=self._take_over,
         )  # fmt: skip
-        self._prefill(features)
+        self._prefill(features, state_layer)
 
     def _take_over(
         self,
@@ -122,20 +139,25 @@ class SharedPrompts:
         self.opener: int | None = generation_config.forced_bos_token_id
         return input_ids
 
-    def _prefill(self, features: bool) -> None:
+    def _prefill(self, features: bool, state_layer: int | None) -> None:
         kwargs, self._probe = self._kwargs, Probe()
+        if state_layer is not None:
+            kwargs = {**kwargs, "output_hidden_states": True}
         anatomy = _if_scorable(self.decoder)
         with contextlib.nullcontext() if anatomy is None else hooks.decoder_inputs_shown(anatomy.decoder):
             self._output, states = self._forward(
                 self.ids, kwargs, self._probe, states=features, all_logits=False, is_first_iteration=True
             )
         self.logits = self._output.logits[:, -1]
+        self.states: Tensor | None = None
+        if state_layer is not None:
+            self.states, self._output.hidden_states = self._output.hidden_states[state_layer], None
         if CACHE not in self._output:
             raise UnsupportedError(f"{type(self.decoder).__name__} returns no cache to continue from")
         self._cache = self._output[CACHE]
         self.engine = None if anatomy is None else self._engine(anatomy, kwargs.get("attention_mask"))
         self._probe.forget_prefill()
-        self._kwargs = {name: value for name, value in kwargs.items() if not name.startswith(_PREFILL_ONLY)}
+        self._kwargs = {name: value for name, value in self._kwargs.items() if not name.startswith(_PREFILL_ONLY)}
         if states is not None:
             mask = kwargs.get("attention_mask")
             if "encoder_outputs" in kwargs:
@@ -154,6 +176,12 @@ class SharedPrompts:
         except UnsupportedError:
             return None
 
+    def require_engine(self) -> TransformersEngine:
+        if self.engine is None:
+            require_side_passes(self.decoder)
+            raise UnsupportedError(f"{type(self.decoder).__name__} has attention that a side pass cannot run")
+        return self.engine
+
     def _forward(
         self, ids: Tensor, kwargs: dict[str, Any], tap: Any, states: bool, all_logits: bool, **step: Any
     ) -> tuple[Any, Tensor | None]:
@@ -169,14 +197,21 @@ class SharedPrompts:
         with _head_input(self.decoder, last_logits_only=not all_logits) as seen:
             return self.decoder(**inputs, return_dict=True), seen[0]
 
-    def processors(self, count: int) -> Any:
-        """The logits processors, for `count` rows a prompt."""
+    def processors(self, count: int, rows: slice = slice(None)) -> Any:
+        """The logits processors, for `count` branches of each of the prompts `rows`."""
         processors = type(self._processors)(map(copy.copy, self._processors))
         for processor in processors:
             # The repetition penalty skips each row's padding.
             if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):
-                processor.prompt_ignore_length = repeat(padding, count)
+                processor.prompt_ignore_length = repeat(padding[rows], count)
         return processors
+
+    def processed(self, row: int, tokens: Sequence[int], logits: Tensor) -> Tensor:
+        """The `logits` [V] that follow one prompt and `tokens`, after the logits processors."""
+        if not self._processors:
+            return logits
+        ids = torch.cat([self.ids[row], self.ids.new_tensor(tokens)])
+        return self.processors(1, slice(row, row + 1))(ids[None], logits[None])[0]
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from uqkernels import ops
 from uqkernels.hf import patching
 from uqkernels.hf.backend import TAP
+from uqkernels.hf.engine.linear import Products
 from uqkernels.hf.engine.tap import PassTap
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe import hooks
@@ -115,6 +116,15 @@ def _from_states(hidden: Tensor, head: nn.Linear, packed: PackedSegments) -> Pre
     logits = (hidden[rows].float() * head.weight[tokens].float()).sum(-1)
     logits = logits if head.bias is None else logits + head.bias[tokens]
     return Predictions(entropy, logprob, logsumexp, packed.targets[:0], logits - logsumexp[rows])
+
+
+def all_logits(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, products: Products) -> Tensor:
+    """Run the pass. Returns the logits [predicting, V] themselves, for a caller that chooses tokens."""
+    head = plain_head(anatomy)
+    if head is None:
+        return _through_the_model(anatomy, packed, tap)[0]
+    hidden = anatomy.decoder(**tap.inputs, **{TAP: tap}).last_hidden_state[0, packed.predicting]
+    return products.multiply(hidden.to(head.weight.dtype), head.weight, head.bias)
 
 
 def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: bool) -> tuple[Predictions, Any]:

@@ -45,6 +45,10 @@ class Captioner:
         return self.loaded.tokenizer
 
     @property
+    def processor(self) -> Any:
+        return self.loaded.processor
+
+    @property
     def _chats(self) -> bool:
         return bool(getattr(self.loaded.processor, "chat_template", None))
 

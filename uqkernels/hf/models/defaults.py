@@ -3,6 +3,7 @@
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DTYPE_NAMES = ("float32", "bfloat16", "float16")
 CAPTION_INSTRUCTION = "Caption the image in a few words."
+DESCRIPTION_INSTRUCTION = "Describe this image in detail."
 # The helper models of the sampling baselines.
 ENTAILMENT_MODEL = "facebook/bart-large-mnli"
 REPHRASING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
