@@ -173,8 +173,8 @@ def _as_nouns(text: str, mentions: list[Mention]) -> list[Mention]:
         (word.start, word.stop)
         for start, stop in sentences(text)
         if any(start <= mention.start < stop for mention in mentions)
-        for before, word in itertools.pairwise([None, *english.tag(text, (start, stop))])
-        if word.tag.startswith("AJ") or (word.tag.startswith("VV") and before and before.tag.startswith(_BEFORE_A_VERB))
+        for before, word in itertools.pairwise([english.Word("", 0, 0, "PUN"), *english.tag(text, (start, stop))])
+        if word.tag.startswith("AJ") or (word.tag.startswith("VV") and before.tag.startswith(_BEFORE_A_VERB))
     }
     return [m for m in mentions if (m.start, m.end) not in others or not _can_be_a_noun(text[m.start : m.end])]
 

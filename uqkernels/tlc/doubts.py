@@ -14,7 +14,7 @@ import torch
 
 from uqkernels import ops
 from uqkernels.claims.claim import Claim
-from uqkernels.claims.mentions import find_mentions
+from uqkernels.claims.mentions import Mention, find_mentions
 from uqkernels.claims.probes import Probes, Subject
 from uqkernels.claims.signals import TokenValues
 from uqkernels.hf.branches.drafts import DraftCache, Prefix
@@ -106,7 +106,7 @@ class SentenceJudge:
         self._masked = DraftCache(engine, self.prompts.max_new_tokens)
 
     def objects(self, sentences: Sequence[Sentence]) -> list[list[Span]]:
-        """For sentences of different prompts. The spans count tokens from the description's start."""
+        """The objects of sentences from different prompts. The spans count tokens from the description's start."""
         mentions = [
             [mention for mention in find_mentions(own.aligned.text, short=False) if mention.kind in _KINDS]
             for own in sentences
@@ -118,16 +118,12 @@ class SentenceJudge:
                 subjects.append((own, Subject(layout, ids, own.token_ids, own.aligned, new, cached=True)))
         if subjects:
             self._test(*zip(*subjects, strict=True))
-        return [
-            [
-                Span(one.name, own.aligned.text[one.start : one.stop], tokens[0], tokens[-1] + 1, confidence)
-                for one in named
-                for tokens, confidence in [
-                    (own.aligned.tokens(one.start, one.stop), self._known[own.sequence, one.name])
-                ]
-            ]
-            for own, named in zip(sentences, mentions, strict=True)
-        ]
+        return [[self._span(own, one) for one in named] for own, named in zip(sentences, mentions, strict=True)]
+
+    def _span(self, sentence: Sentence, mention: Mention) -> Span:
+        tokens, text = sentence.aligned.tokens(mention.start, mention.stop), sentence.aligned.text
+        confidence = self._known[sentence.sequence, mention.name]
+        return Span(mention.name, text[mention.start : mention.stop], tokens[0], tokens[-1] + 1, confidence)
 
     def _test(self, sentences: Collection[Sentence], subjects: Sequence[Subject]) -> None:
         engine, states, settings = self.cache.engine, self.prompts.states, self._plan.claims
@@ -156,9 +152,9 @@ class SentenceJudge:
             self._with_core.add(row)
 
     def _replay(self, subjects: Sequence[Subject]) -> list[tuple[list[float], list[float]]]:
-        """Each token's entropy and log-probability with the core hidden, as far as the last mention. Before the
-        first mention they are NaN."""
-        prefixes, targets = [], []
+        """Entropies and log-probabilities with the core hidden, up to the last mention; NaN before the first."""
+        prefixes: list[Prefix] = []
+        targets: list[int] = []
         for subject in subjects:
             tokens = subject.aligned.tokens(subject.mentions[0].start, subject.mentions[-1].stop)
             targets += subject.token_ids[tokens[0] : tokens[-1] + 1]
@@ -167,11 +163,10 @@ class SentenceJudge:
         logits = self._masked.logits(prefixes)
         stats = ops.token_stats(logits, torch.tensor(targets, device=logits.device))
         assert stats.logprob is not None
-        sizes = [prefix.rows for prefix in prefixes]
-        return [
-            (unknown + entropy.tolist(), unknown + logprob.tolist())
-            for prefix, entropy, logprob in zip(
-                prefixes, stats.entropy.split(sizes), stats.logprob.split(sizes), strict=True
-            )
-            for unknown in [[math.nan] * (len(prefix.tokens) + 1 - prefix.rows)]
-        ]
+        sizes, values = [prefix.rows for prefix in prefixes], []
+        for prefix, entropy, logprob in zip(
+            prefixes, stats.entropy.split(sizes), stats.logprob.split(sizes), strict=True
+        ):
+            earlier = [math.nan] * (len(prefix.tokens) + 1 - prefix.rows)
+            values.append((earlier + entropy.tolist(), earlier + logprob.tolist()))
+        return values

@@ -67,7 +67,7 @@ class Estimator(nn.Module):
         """Logits [B, T] from `image` [B, S, image_size] and `tokens` [B, T, token_size].
 
         A token's feature is the decoder's last state after the token is fed in; the end token is left out.
-        The masks are True on real entries. Nothing marks the token in question, so one pass serves them all.
+        The masks are True on real entries. One pass scores all of a caption's tokens.
         """
         wanted = self.shape["image_size"], self.shape["token_size"]
         if image.dim() != 3 or tokens.dim() != 3 or (image.shape[2], tokens.shape[2]) != wanted:

@@ -1,8 +1,8 @@
 """TLC-L's training items, on disk.
 
-An item is a reference caption and a step k. The captioner predicts token k from the reference's prefix, and
-then reads the prefix, its own token and the reference's postfix. The label says whether any reference with
-the same prefix has that token. A file holds one image's features, once, and all of its items.
+An item is one position (a "step") in a reference caption. The captioner predicts the token there from the tokens
+before it, and then reads the reference with its own token put in that place. The item is labelled correct if any
+reference that starts in the same way has that token. Each image has one file, with its features and all its items.
 """
 
 import json
@@ -55,7 +55,7 @@ def is_correct(references: Sequence[Sequence[int]], reference: int, step: int, t
 def sample_steps(
     references: Sequence[Sequence[Sequence[int]]], count: int | None, seed: int, first: int = 0
 ) -> list[list[tuple[int, int]]]:
-    """For each image, its share of `count` (reference, step) pairs drawn from all. End tokens are no steps."""
+    """Draws `count` (reference, step) pairs from all the images, and groups them by image. Skips the end tokens."""
     every = [
         [(index, step) for index, ids in enumerate(own) for step in range(first, len(ids) - 1)] for own in references
     ]
@@ -99,7 +99,7 @@ class TrainingItems:
                 self.by_image.append([TrainingItem(*row) for row in file.get_tensor("items").tolist()])
 
     def features(self, image: int, item: TrainingItem) -> tuple[Tensor, Tensor]:
-        """The image's [S, D] and the item's [T, D]."""
+        """The features of the image, [S, D], and of the item's tokens, [T, D]."""
         with safe_open(self._files[image], "pt") as file:
             return file.get_tensor("image"), file.get_slice("states")[item.sequence, : item.length]
 

@@ -8,7 +8,7 @@ from uqkernels.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The paper's, from its Appendix E. An epoch draws one reference and one step for each image."""
+    """The defaults are from the paper's Appendix E. An epoch draws one training item for each image."""
 
     epochs: int = 200
     batch_size: int = 256

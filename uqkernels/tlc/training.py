@@ -1,4 +1,4 @@
-"""Training TLC-L. A step depends only on the seed and its number, so a resumed run ends as a whole one does."""
+"""Training TLC-L. A step depends only on the seed and its number, so a resumed run gives the same weights."""
 
 import functools
 import math
@@ -47,7 +47,7 @@ def _loss(estimator: Estimator, items: TrainingItems, batch: list[tuple[int, Tra
 def train(
     items: TrainingItems, recipe: Recipe, device: torch.device | str = "cpu", progress: Progress = silent
 ) -> tuple[Estimator, list[float]]:
-    """The estimator, and every step's loss. Each recipe keeps a checkpoint beside the items."""
+    """Returns the trained estimator and each step's loss. It resumes from a checkpoint beside the items."""
     device = torch.device(device)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         return _train(items, recipe, device, progress)
