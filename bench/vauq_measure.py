@@ -30,7 +30,10 @@ _ONE = Options([range(10, 25)], [0.6], **_COMMON)
 _GRID = Options([range(10, 25), range(21, 27)], [0.6, 0.2, 0.4, 0.8, 1.0], **_COMMON)
 _SINGLE_PASS = [kind.name for kind in GROUPS["single_pass"]]
 # The settings, the methods and the batch size.
-STAGES = {"all": (_GRID, _SINGLE_PASS, 16), "subset": (_ONE, [kind.name for group in GROUPS.values() for kind in group], 10)}
+STAGES = {
+    "all": (_GRID, _SINGLE_PASS, 16),
+    "subset": (_ONE, [kind.name for group in GROUPS.values() for kind in group], 10),
+}
 
 
 def subset(items: list[Item]) -> list[Item]:

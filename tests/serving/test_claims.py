@@ -9,10 +9,14 @@ from tests import tiny
 from tests.serving.servers import photo
 from tests.serving.test_batch import passes, run, scores_of, text_of  # noqa: F401  (a fixture)
 from tests.vauq.checks import CACHED
+from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.serving import claims
 from uqkernels.serving.decoding import Choice
 from uqkernels.serving.protocol import Wanted
+from uqkernels.vauq.calibration import SETTINGS, FittedRule
+from uqkernels.vauq.config import resolve
 
 pytestmark = pytest.mark.smoke
 TEXT = "\n A cat sees 2 owls by a sign. A dog"
@@ -82,6 +86,31 @@ def test_fields_have_their_claims_doubts_when_one_row_is_cut_off(loaded, say):
         fields, own = found[number]["fields"], found[number]["claims"]
         assert list(fields) == [claim["name"] for claim in own] == names
         assert [(x["doubt"], x["doubtful"]) for x in fields.values()] == [(x["doubt"], x["doubtful"]) for x in own]
+
+
+def calibration_for(loaded, **fitted):
+    settings = {**dict.fromkeys(SETTINGS), "model": "tiny", **describe_model(loaded.model)}
+    return uq.Calibration(resolve(examine(loaded.model), CACHED)[0], settings, **fitted)
+
+
+def test_a_calibration_for_fields_sets_their_doubts(loaded, say):
+    say('{"a": "x"}')
+    rules = {"field": FittedRule({}, math.log(3), threshold=0.8)}
+    calibration = calibration_for(loaded, weights=(), bias=0.0, unit="field", rules=rules)
+    found = scores_of(run(loaded, (20, 20), wanted=[Wanted(fields=True), Wanted()], calibration=calibration))
+    assert (found[0]["fields"]["a"]["doubt"], found[0]["fields"]["a"]["doubtful"]) == (pytest.approx(0.75), False)
+    assert found[1].keys() == {"vauq", "entropy", "image_information"}
+
+
+def test_a_risk_that_needs_reask_is_the_same_with_and_without_claims(loaded, say):
+    say(" 2")
+    calibration = calibration_for(loaded, weights=(0.0, 0.1, 0.0), bias=0.0, reask=True)
+    plain, claimed = (
+        scores_of(run(loaded, [9], ["How many are there?"], [wanted], calibration=calibration))[0]
+        for wanted in (Wanted(), CLAIMS)
+    )
+    expected = 1 / (1 + math.exp(-0.1 * claimed["claims"][0]["signals"]["reask"]))
+    assert [plain["risk"], claimed["risk"]] == pytest.approx([expected] * 2, abs=1e-4)
 
 
 def test_a_value_that_is_no_claim_still_has_a_doubt(loaded, say):

@@ -137,8 +137,8 @@ def _answer(
         (answer,) = api.score(loaded.model, inputs, [loaded.answer_ids(args.question, args.answer)], config, **scoring)
         return answer, {"scoring": time.perf_counter() - start}
     torch.manual_seed(args.seed % 2**64)
-    options = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    options["max_new_tokens"] = int(args.max_new_tokens)
+    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    options: dict[str, Any] = {**sampling, "max_new_tokens": int(args.max_new_tokens)}
     if shape is not None:
         options = generate_options(loaded.model, loaded.processor, shape, options)
     with api.observe(loaded.model, config, **scoring) as observation:

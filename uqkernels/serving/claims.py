@@ -16,7 +16,7 @@ def _places(text: str, content: str) -> tuple[Sequence[int], Sequence[int]]:
     """Where in `content` a span starts, and where it stops, for each offset into `text`."""
     lead = len(content) - len(content.lstrip())
     starts, stops = [lead] * (len(text) + 1), [lead] * (len(text) + 1)
-    for kind, first, last, new_first, new_last in Levenshtein.opcodes(text, content.strip()):
+    for kind, first, last, new_first, new_last in Levenshtein.opcodes(text, content.strip()).as_list():
         if kind == "insert":  # characters that the tokenizer dropped or merged count with the claims on both sides
             stops[first] = lead + new_last
         for at in range(first + 1, last + 1):

@@ -55,7 +55,7 @@ class Scoring:
             self._anatomy, settings.config, self.calibration, loaded.processor, claims=True
         )
         # For the requests that want no claims. It records nothing for them, and decodes no text that it does not need.
-        processor = loaded.processor if self.calibration else None
+        processor = loaded.processor if self.calibration and self.calibration.reask else None
         self._plan = replace(plan, spec=replace(plan.spec, prompt_layer=None), processor=processor, claims=None)
         self.methods = OfferedMethods(settings, loaded.model.device)
 
