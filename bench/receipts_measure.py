@@ -1,7 +1,7 @@
 """Reads receipts with the real SmolVLM-256M, and stores every field's signals. `receipts_tables.py` does the rest.
 
     python -m bench.receipts_measure DATA WORK --resolution 512 1024 1536 --receipts 12
-    python -m bench.receipts_measure DATA WORK --resolution 1024 --receipts 188
+    python -m bench.receipts_measure DATA WORK --resolution 1536 --receipts 48
 
 DATA holds receipt_fields.jsonl, whose rows have an `id`, an `image` and the true `fields`. WORK keeps the vision
 features and one line for each receipt at each resolution, and a later call resumes from them.
@@ -38,8 +38,7 @@ from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.config import VAUQConfig
 from uqkernels.vauq.scoring import ScoringPlan
 
-# All fixed before any result was seen. A receipt's fold is its place in the shuffled order, modulo FOLDS.
-SEED, FOLDS = 0, 5
+SEED = 0  # fixed before any result was seen
 SHAPE = Shape.of(["company", "date", "address", "total"])
 TOKENS, BATCH, TILE = 160, 12, 64
 ALONE = "What is the {} on this receipt? Copy it exactly as it is written."

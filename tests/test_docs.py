@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from bench import report
+from bench import receipts_tables, report
 
 ROOT = Path(__file__).parents[1]
 
@@ -9,6 +9,10 @@ ROOT = Path(__file__).parents[1]
 def test_tables_show_the_committed_results():
     for path, content in report.redrawn().items():
         assert path.read_text() == content, "run `make docs`"
+
+
+def test_the_receipt_tables_show_the_committed_results():
+    assert receipts_tables.PAGE.read_text() == receipts_tables.redrawn(), "run `python -m bench.receipts_tables`"
 
 
 def test_links_lead_somewhere():

@@ -170,6 +170,9 @@ def test_a_fit_by_field_finds_what_was_planted_and_run_and_the_api_apply_it(
     for claim, entry in zip(answer.claims, row["fields"].values(), strict=False):
         odds = rule.bias + rule.offsets.get(claim.name, 0) + sum(w * claim.signals[x] for x, w in rule.weights.items())
         assert claim.doubt == pytest.approx(special.expit(odds), abs=1e-9) == pytest.approx(entry["doubt"], abs=1e-4)
+    ask = ("ask", tmp_path / "0.png", "--fields", *TRUE, "--answer", SAID, "--calibration", out, "--json")
+    asked = json.loads(command(*ask))
+    assert asked["fields"]["shop"]["doubt"] == pytest.approx(answer.fields["shop"].doubt, abs=1e-4)
     judge = calibration.doubt_weights(DEFAULT).judge
     for step, doubtful in ((-0.01, False), (0.01, True)):
         needed = (special.logit(measured["cut_off"]) + step - rule.bias) / rule.weights["value_surprise"]

@@ -35,6 +35,8 @@ pytestmark = pytest.mark.smoke
         ("09/01/1919", "09/01/2019", False),
         ("2019-01-09", "09/01/2019", None),
         ("2019-02-09", "09/01/2019", False),
+        ("2018-03-17", "18-03-2017", False),
+        ("29 Mar 18", "29 MAR 2018", True),
         ("31/02/2019", "03/03/2019", False),
         ("Mr D.I.Y. (Johor) Sdn. Bhd.", "MR DIY JOHOR SDN BHD", True),
         ("LOT 1851", "LOT 1851-A", False),

@@ -76,18 +76,13 @@ def _same_day(a: _Date, b: _Date) -> bool:
 
 def _same_date(said: dict[str, _Date], truth: dict[str, _Date], date_order: str | None) -> bool | None:
     """Both are read in one order, unless one of them can be read in only one way. None if the order would decide."""
+    if date_order is None and any(_same_day(said[order], truth[order]) for order in said.keys() & truth.keys()):
+        return True  # the same parts in the same places, as in 9/1/19 and 09-01-2019
     verdicts, possible = set(), said.keys() | truth.keys()
     for order in {date_order or ""} & possible or possible:
         ours, theirs = ({own[order]} if order in own else set(own.values()) for own in (said, truth))
         verdicts |= {_same_day(a, b) for a in ours for b in theirs}
     return verdicts.pop() if len(verdicts) == 1 else None
-
-
-def _written_alike(said: str, truth: str) -> bool:
-    """Whether two dates in digits have the same parts in the same places, as 9/1/19 and 09-01-2019 have."""
-    a, b = (re.findall(r"\d+", text) for text in (said, truth))
-    same = [int(x) == int(y) or ({len(x), len(y)} == {2, 4} and x[-2:] == y[-2:]) for x, y in zip(a, b, strict=False)]
-    return same == [True] * 3
 
 
 def _letters_and_digits(text: str) -> str:
@@ -110,7 +105,7 @@ def same_value(said: str, truth: str, match: str | None = None, date_order: str 
     if len(truth) <= _LONGEST_VALUE and (dates := _readings(truth)):
         if not short or not (own := _readings(said)):
             return False
-        return _written_alike(said, truth) or _same_date(own, dates, date_order)
+        return _same_date(own, dates, date_order)
     if len(truth) <= _LONGEST_VALUE and (amount := _amount(truth)):
         return short and (given := _amount(said)) is not None and _same_amount(given, amount)
     loosely = match in ("anls", "contains") and bool(truth) and matches(said, truth, match or "")

@@ -23,6 +23,7 @@ _PLAIN_HEAD = {
     "idefics3", "internvl", "llava", "llava_next", "llava_onevision",
     "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "smolvlm",
 }  # fmt: skip
+_CANDIDATES_AT_ONCE = 2048  # each takes a row of the weights, and a JSON field has hundreds
 
 
 class Predictions(NamedTuple):
@@ -113,7 +114,8 @@ def _from_states(hidden: Tensor, head: nn.Linear, packed: PackedSegments) -> Pre
     entropy, logprob, logsumexp = ops.linear_token_stats(hidden, head.weight, packed.targets, bias=head.bias)
     assert logprob is not None
     rows, tokens = packed.candidates()
-    logits = (hidden[rows].float() * head.weight[tokens].float()).sum(-1)
+    pieces = zip(rows.split(_CANDIDATES_AT_ONCE), tokens.split(_CANDIDATES_AT_ONCE), strict=True)
+    logits = torch.cat([(hidden[own].float() * head.weight[ids].float()).sum(-1) for own, ids in pieces])
     logits = logits if head.bias is None else logits + head.bias[tokens]
     return Predictions(entropy, logprob, logsumexp, packed.targets[:0], logits - logsumexp[rows])
 
