@@ -55,8 +55,7 @@ def _claim_table(claims: list[Claim]) -> Table:
 def _score_table(answer: Answer, seconds: dict[str, float]) -> Table:
     table = _grid("left", "right", "left")
     table.add_row("Doubt", f"{answer.doubt:.2f}", "from 0 to 1; higher means more likely wrong", style="bold")
-    source = "that of the most doubtful claim" if answer.claims else "from the tokens' probabilities alone"
-    table.add_row("", "", f"{source}; weights: {printable(str(answer.doubt_weights))}")
+    table.add_row("  weights", "", printable(str(answer.doubt_weights)))
     hidden = f"rise in entropy with {len(answer.core)} of {len(answer.image_attention)} image tokens hidden"
     table.add_row("VAUQ", f"{answer.vauq:.3f}", "higher means more likely wrong", style="bold")
     table.add_row("  entropy", f"{answer.entropy:.3f}", "nats per token")
