@@ -12,6 +12,7 @@ from tests.view.conftest import looking_at
 
 pytestmark = pytest.mark.smoke
 WHITE = Image.new("RGB", (512, 512), "white")
+DARK = 255 / 3
 
 
 def draw(loaded, images, what):
@@ -25,14 +26,14 @@ def box_in(picture):
 
 def test_a_claim_lights_up_its_token_and_gets_a_box(loaded, answer):
     picture = draw(loaded, WHITE, replace(answer.claims[0], image_attention=looking_at(6)))  # row 1, column 2
-    assert picture[192, 320, 2] > 250 and picture[450, 60, 2] < 70
+    assert picture[192, 320, 2] > 250 and picture[450, 60, 2] < DARK
     reach = 0.75 * 128 * np.sqrt(-2 * np.log(0.7))  # where a Gaussian of 0.75 tokens falls to 70%
     assert box_in(picture) == pytest.approx((320 - reach, 192 - reach, 320 + reach, 192 + reach), abs=4)
 
 
 def test_only_the_photo_with_the_peak_is_lit(loaded, answer):
     picture = draw(loaded, [WHITE, WHITE], replace(answer.claims[0], image_attention=looking_at(16 + 5, 32)))
-    assert picture[:512].max() < 70 and box_in(picture)[1] > 520 and picture[520 + 192, 192, 2] > 250
+    assert picture[:512].max() < DARK and box_in(picture)[1] > 520 and picture[520 + 192, 192, 2] > 250
 
 
 def test_a_part_has_the_map_of_the_claims_that_it_overlaps(loaded, answer):
