@@ -1,13 +1,15 @@
-"""Redraws the tables of `docs/benchmarks.md` and the README's chart from `bench/results/`: `make docs`."""
+"""Redraws the tables of the docs, and the README's chart, from `bench/results/`: `make docs`."""
 
 import collections
 import json
 import math
 import re
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from bench import claims_tables
 from bench.markdown import table
 from bench.timing import RESULTS
 from uqkernels.evaluation.speed.latency import METHODS
@@ -216,16 +218,33 @@ def chart() -> str:
     return "\n".join([*lines, "</svg>\n"])
 
 
-_TABLES: dict[str, Callable[[], str]] = {
-    f.__name__: f for f in (latency, targets, memory, growth, kernels, sweep, serving)
-}
+def against_release() -> str:
+    titles = {
+        "exact": "Scoring one answer, exact", "cached": "Scoring one answer, cached",
+        "eight_cached": "Scoring eight answers of 2 to 128 tokens, cached", "generation": "Generating 32 tokens, observed",
+        "given_answer": "`uq.score`, prefill included", "given_captions": "Eight given captions, prefill included",
+        "beams": "25 beams of 10 tokens, prefill included",
+    }  # fmt: skip
+    rows = []
+    for work, times in _read("against_release")["seconds"].items():
+        ratios = [other / ours for ours, other in zip(times["ours"], times["other"], strict=True)]
+        speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([titles[work], *(f"{statistics.median(times[side]):.3f}" for side in ("other", "ours")), speed])
+    return _table("Work | Release 0.1.0, seconds | Now, seconds | Speed-up (lowest to highest)", rows)
+
+
+_OWN = (latency, targets, against_release, memory, growth, kernels, sweep, serving)
+_TABLES: dict[str, Callable[[], str]] = {f.__name__: f for f in (*_OWN, *claims_tables.TABLES)}
 
 
 def redrawn() -> dict[Path, str]:
-    page = DOCS / "benchmarks.md"
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    text = marked.sub(lambda found: f"<!-- {found[1]} -->\n{_TABLES[found[1]]()}\n<!-- end -->", page.read_text())
-    return {page: text, DOCS / "latency.svg": chart()}
+
+    def filled(page: Path) -> str:
+        return marked.sub(lambda found: f"<!-- {found[1]} -->\n{_TABLES[found[1]]()}\n<!-- end -->", page.read_text())
+
+    pages = (DOCS / "benchmarks.md", DOCS / "claims-results.md")
+    return {**{page: filled(page) for page in pages}, DOCS / "latency.svg": chart()}
 
 
 if __name__ == "__main__":
