@@ -46,13 +46,19 @@ def every_mention() -> str:
 
 def signals() -> str:
     runs = {name: x for name, x in _read()["objects"].items() if name in ("256M, test photos", "500M, default weights")}
-    rows = ([title, *(_interval(x["signals"][name]["auroc"]) for x in runs.values())] for name, title in _SIGNALS.items())
+    rows = (
+        [title, *(_interval(x["signals"][name]["auroc"]) for x in runs.values())] for name, title in _SIGNALS.items()
+    )
     return table(["AUROC of", *runs], rows)
 
 
 def heat() -> str:
     rows = (
-        [name, x["objects"], *(f"{_interval(x[at], '%')}; chance is {x[f'{at}_chance'][0]:.0f}%" for at in ("cell", "pixel"))]
+        [
+            name,
+            x["objects"],
+            *(f"{_interval(x[at], '%')}; chance is {x[f'{at}_chance'][0]:.0f}%" for at in ("cell", "pixel")),
+        ]
         for name, x in _read()["heat"].items()
     )
     return table(["Model", "Objects", "The peak's token touches the object", "The peak's pixel is in its box"], rows)

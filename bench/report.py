@@ -221,7 +221,7 @@ def chart() -> str:
 def against_release() -> str:
     titles = {
         "exact": "Scoring one answer, exact", "cached": "Scoring one answer, cached",
-        "eight_cached": "Scoring eight answers of 2 to 128 tokens, cached", "generation": "Generating 32 tokens, observed",
+        "eight_cached": "Eight answers of 2 to 128 tokens, cached", "generation": "Generating 32 tokens, observed",
         "given_answer": "`uq.score`, prefill included", "given_captions": "Eight given captions, prefill included",
         "beams": "25 beams of 10 tokens, prefill included",
     }  # fmt: skip

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -210,3 +211,20 @@ def test_weights_fitted_to_a_checkpoint_serve_it_alone(processor, monkeypatch):
     (other,) = answer_with("generated", model, inputs, [ids], processor)
     assert other.doubt_weights == "default"
     assert other.claims[0].signals["attention"] == pytest.approx(cat.signals["attention"], abs=1e-4)
+
+
+@pytest.mark.parametrize("way", ["generated", "given"])
+def test_a_count_is_weighed_against_other_counts_alone(way):
+    words = ["<pad>", "<s>", "</s>", "Two", "Six", "two", "six", "ten", "cats", "and", "dogs", "sit", "here"]
+    vocabulary = {f"\u2581{word}" if word.isalpha() else word: index for index, word in enumerate(words)}
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(vocabulary | {f"t{i}": i for i in range(13, tiny.VOCAB)}, "<pad>")
+    )
+    core.decoder = tokenizers.decoders.Metaspace()
+    ids, inputs = [words.index(word) for word in ("Two", "cats", "and", "six", "dogs", "sit", "here")], tiny.batch()
+    (answer,) = answer_with(way, tiny.build(), inputs, [ids], hf.PreTrainedTokenizerFast(tokenizer_object=core))
+    stock = tiny.build(attention="eager")
+    logits = stock(**with_answer(stock, inputs, ids)).logits[0, -len(ids) - 1 :].detach()
+    expected = [logits[0, 4] - logits[0, 3], logits[3, [5, 7]].logsumexp(0) - logits[3, 6]]
+    counts = [claim.signals["count_surprise"] for claim in answer.claims if claim.kind == "number"]
+    assert counts == pytest.approx([odds.item() for odds in expected], abs=1e-4)

@@ -53,7 +53,7 @@ DEFAULT = DoubtWeights(
         "object": (_CHECKED, _UNCHECKED, _FROM_TOKENS),
         "word": (_UNCHECKED, _FROM_TOKENS),
         "answer": (Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
-        "number": (_FROM_TOKENS,),
+        "number": (Rule({"count_surprise": 1.0}, 0.0), _FROM_TOKENS),
         "quote": (_FROM_TOKENS,),
         "field": (Rule({"value_surprise": 1.0}, 0.0), _FROM_TOKENS),
     },

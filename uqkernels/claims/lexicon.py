@@ -9,8 +9,8 @@ COLOURS = _words("beige black blue brown gold gray green grey orange pink purple
 # Where in the picture something is.
 PLACES = _words("""
     back backdrop background backside base bottom center centre corner distance edge end exterior forefront
-    foreground front horizon inside interior left middle midground outside rear right side surrounding surroundings
-    top vicinity
+    foreground front horizon inside interior left middle midground midst outside rear right side surrounding
+    surroundings top vicinity
 """)
 _THE_PICTURE = _words("""
     analysis angle answer close-up closeup context depth description detail focus frame glimpse image lighting
@@ -37,11 +37,11 @@ _QUALITIES = _words("""
 """)
 _EVENTS_AND_IDEAS = _words("""
     access act advantage afternoon approach autumn break care challenge chance change choice climate control culture
-    day daylight daytime effect effort era evening event fact fun future game goal history hour idea impact interest
-    journey leisure life match meaning method mid-action mid-air midday minute morning need night nighttime past
-    period practice problem process progress purpose reason research result risk role routine safety season second
-    service skill source sport story success summer support task taste technique tennis time topic traffic travel
-    trick trip way week winter work world year
+    day daylight daytime ease effect effort era evening event fact fun future game goal history hour idea impact
+    interest journey leisure life match meaning method mid-action mid-air midday minute morning need night nighttime
+    past period practice problem process progress purpose reason research result risk role routine safety season
+    second service skill source sport story success summer support task taste technique tennis time topic traffic
+    travel trick trip way week winter work world year
 """)
 _ABSTRACT = COLOURS - {"orange"} | PLACES | _THE_PICTURE | _TOO_GENERAL | _AMOUNTS | _QUALITIES | _EVENTS_AND_IDEAS
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uqkernels.claims import questions, signals
 from uqkernels.claims.claim import Claim
+from uqkernels.claims.counts import Counts
 from uqkernels.claims.gaze import SIGNALS, Gaze
 from uqkernels.claims.json_values import JsonValues
 from uqkernels.claims.mentions import Mention, is_english
@@ -101,7 +102,9 @@ class Probes:
             self.asking = [_asking(prompt, template, exchange) for _, exchange in self._asked]
         fields = [own for own in subject.mentions if own.kind == "field" and subject.tokenizer is not None]
         self._values = JsonValues(subject.tokenizer, prompt, subject.token_ids, subject.aligned, fields)
-        self.segments = [*self._own_rows, *self.asking, *self._values.segments]
+        numbers = [own for own in subject.mentions if own.kind == "number" and subject.tokenizer is not None]
+        self._counts = Counts(subject.tokenizer, prompt, subject.token_ids, subject.aligned, numbers, subject.cached)
+        self.segments = [*self._own_rows, *self.asking, *self._values.segments, *self._counts.segments]
 
     def _read_own_rows(self) -> list[Segment]:
         """Of a name, the last token's row, which has read all of it. Of text that is read from the image, every row."""
@@ -137,7 +140,9 @@ class Probes:
         heat = self._add_own_signals(found, readings[: len(self._own_rows)], is_image, prompt_states)
         asked_end = len(self._own_rows) + len(self._asked)
         self._add_asked_signals(found, readings[len(self._own_rows) : asked_end])
-        for own, more in self._values.signals(readings[asked_end:], values.logprob).items():
+        values_end = asked_end + len(self._values.segments)
+        of_values = self._values.signals(readings[asked_end:values_end], values.logprob)
+        for own, more in (of_values | self._counts.signals(readings[values_end:])).items():
             found[own].update(more)
         if not all(math.isfinite(value) for own in found.values() for value in own.values()):
             raise UnsupportedError("the model gave NaN or infinity for a claim; float16 may have overflowed")
