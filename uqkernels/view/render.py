@@ -32,6 +32,7 @@ _MEANINGS = {
     "surprise": "The log-odds of the model saying something else",
     "entropy": "The entropy of the least certain token, in nats",
     "reask": "The log-odds of another answer when the question is put in other words",
+    "count_surprise": "The log-odds of another count in place of this one",
     "value_surprise": "The log-odds of another value, leaving out JSON's punctuation",
     "weakest_token": "The log-odds against the value's least likely token",
     "ending": "The log-odds against the value ending as it does",
