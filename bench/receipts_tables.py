@@ -31,6 +31,7 @@ FIELDS, FIGURES = (ROOT / "bench" / "results" / name for name in ("receipt_field
 PAGE = ROOT / "docs" / "field-results.md"
 NAMES = ("company", "date", "address", "total")
 FOLDS, MAX_ERROR = 5, 0.05  # fixed before any result was seen; a receipt's fold is its place modulo FOLDS
+SEEN = 24  # the default rule was chosen after looking at this many receipts, and before the others were read
 
 # Every signal that was tried: its title, and the sign that should make it higher for a wrong value.
 TRIED = {
@@ -134,8 +135,11 @@ def figures(rows: list[dict[str, Any]]) -> dict[str, Any]:
     splits = [((places % FOLDS != n).nonzero()[0], (places % FOLDS == n).nonzero()[0]) for n in range(FOLDS)]
     baseline, rule = -data.column("logprob"), DEFAULT.rules["field"][0]
 
-    def ranking(scores: np.ndarray) -> dict[str, Any]:
-        return compare.ranking(wrong, scores, baseline, places, "logprob") | {"within": _within_names(data, scores)}
+    later = places >= SEEN
+
+    def ranking(scores: np.ndarray, own: np.ndarray = places >= 0) -> dict[str, Any]:
+        found = compare.ranking(wrong[own], scores[own], baseline[own], places[own], "logprob")
+        return found | {"within": _within_names(data[own], scores[own])}
 
     def with_baseline(signal: np.ndarray) -> np.ndarray:
         features, odds = np.column_stack([data.column("surprise"), signal]), np.empty(len(wrong))
@@ -164,6 +168,8 @@ def figures(rows: list[dict[str, Any]]) -> dict[str, Any]:
         "fields": len(wrong),
         "wrong": int(wrong.sum()),
         "rules": {title: ranking(own) | _kept(wrong, own, splits) for title, own in rules.items()},
+        "later": {"receipts": len(set(places[later])), "fields": int(later.sum()), "wrong": int(wrong[later].sum())},
+        "later_rules": {title: ranking(own, later) for title, own in rules.items() if later.any()},
         "cut_offs": [cut_offs.at(x, wrong, default, places) for x in (0.25, 0.5, 0.75, 0.9, 1) if default.min() <= x],
         "tried": {x: {"alone": ranking(own), "added": ranking(with_baseline(own))} for x, own in tried.items()},
     }
@@ -182,13 +188,18 @@ def _tables(found: dict[str, Any]) -> dict[str, str]:
         return [hindsight, f"{others}, with {x['kept_wrong']} wrong"]
 
     ranks = ("AUROC (95%)", "Gain over summed log-probability (95%)", "Within one field")
+
+    def rules(scores: dict[str, Any], receipts: int, fields: int, wrong: int) -> str:
+        rows = ([title, *ranking(x)] for title, x in scores.items())
+        return f"{receipts} receipts, {fields} fields, {wrong} of them wrong.\n\n{table(('Score', *ranks), rows)}"
+
     return {
         "accuracy": table(
             ("Resolution", "Receipts", "Tiles", *map(str.title, NAMES), "Cut off", "Fields right (95%)"),
             [accuracy(*own) for own in (*found["by_resolution"].items(), (str(DOCUMENT_RESOLUTION), found["all"]))],
         ),
-        "rules": f"{found['all']['receipts']} receipts, {found['fields']} fields, {found['wrong']} of them wrong.\n\n"
-        + table(("Score", *ranks), ([title, *ranking(x)] for title, x in found["rules"].items())),
+        "rules": rules(found["rules"], found["all"]["receipts"], found["fields"], found["wrong"]),
+        "later": rules(found["later_rules"], **found["later"]),
         "kept": table(
             ("Score", "Kept, with hindsight", "Kept, with the cut-off chosen on other receipts"),
             ([title, *kept(x)] for title, x in found["rules"].items()),

@@ -102,15 +102,15 @@ def test_claims_are_labelled_from_the_truth(run, tmp_path, command):
 
 
 def made_up_fields(count, settings=None):
-    """A field is wrong by `value_surprise` and `lens`, and more often if it is "shop". The other signals are noise."""
+    """A field is wrong by `surprise` and `lens`, and more often if it is "shop". The other signals are noise."""
     random, rows = np.random.default_rng(0), []
     settings = dict.fromkeys(SETTINGS) | {"grid": [["exact", 1, 3, 0.5]], "alpha": 1.0} | (settings or {})
     for number in range(count):
         fields = {}
         for name, offset in (("shop", 1), ("sum.all", -3)):
-            signals = dict(zip(("value_surprise", "lens", "logprob", "entropy"), random.normal(size=4), strict=True))
-            risk = special.expit(3 * signals["value_surprise"] - 2 * signals["lens"] + offset)
-            doubt = special.expit(signals["value_surprise"])
+            signals = dict(zip(("surprise", "lens", "logprob", "entropy"), random.normal(size=4), strict=True))
+            risk = special.expit(3 * signals["surprise"] - 2 * signals["lens"] + offset)
+            doubt = special.expit(signals["surprise"])
             fields[name] = {"text": "<i>", "correct": bool(random.random() > risk), "doubt": doubt, "signals": signals}
         rows.append({"id": number, "scores": {}, "images": [str(number)], "settings": settings, "fields": fields})
     return rows
@@ -155,7 +155,7 @@ def test_a_fit_by_field_finds_what_was_planted_and_run_and_the_api_apply_it(
     assert "Threshold: show the fields" in command("fit", path, "--unit", "field", "--out", out)
     calibration = uq.Calibration.load(out)
     rule, measured = calibration.rules["field"], calibration.measured
-    planted = {"value_surprise": 3, "lens": -2, "logprob": 0, "entropy": 0}
+    planted = {"surprise": 3, "lens": -2, "logprob": 0, "entropy": 0}
     assert rule.weights == pytest.approx(planted, abs=0.6)
     assert {name: rule.bias + x for name, x in rule.offsets.items()} == pytest.approx(
         {"shop": 1, '["sum.all"]': -3}, abs=0.6
@@ -175,8 +175,8 @@ def test_a_fit_by_field_finds_what_was_planted_and_run_and_the_api_apply_it(
     assert asked["fields"]["shop"]["doubt"] == pytest.approx(answer.fields["shop"].doubt, abs=1e-4)
     judge = calibration.doubt_weights(DEFAULT).judge
     for step, doubtful in ((-0.01, False), (0.01, True)):
-        needed = (special.logit(measured["cut_off"]) + step - rule.bias) / rule.weights["value_surprise"]
-        signals = dict.fromkeys(planted, 0.0) | {"value_surprise": needed}
+        needed = (special.logit(measured["cut_off"]) + step - rule.bias) / rule.weights["surprise"]
+        signals = dict.fromkeys(planted, 0.0) | {"surprise": needed}
         assert judge(uq.Claim("x", 0, 1, math.nan, False, "field", "new", signals, [], [])).doubtful is doubtful
     with pytest.raises(uq.InputError, match="needs processor="):
         uq.generate(load(model_folder).model, {}, calibration=out)

@@ -9,6 +9,7 @@ import uqkernels as uq
 from tests import tiny
 from tests.fields.test_constraint import byte_level_tokenizer
 from tests.vauq.checks import CONFIG
+from uqkernels.claims.doubt import DEFAULT
 
 pytestmark = pytest.mark.smoke
 QUOTES, OPENINGS, DIGITS = ['"', '",', '"}', '":'], ['Ġ"', 'Ġ"$'], [*"0123456789.", '.",']
@@ -45,3 +46,13 @@ def test_a_value_is_weighed_without_the_punctuation_that_shares_its_tokens(famil
         for signal, probability in expected.items():
             odds = math.log((1 - probability) / probability)
             assert answer.fields[name].signals[signal] == pytest.approx(odds, abs=1e-3), (name, signal)
+
+
+def test_one_bad_digit_is_not_averaged_away():
+    def judged(*probabilities):
+        odds = [math.log((1 - p) / p) for p in (math.prod(probabilities), min(probabilities))]
+        signals = {"value_surprise": odds[0], "weakest_token": odds[1], "lens_contrast": 0.3}
+        return DEFAULT.judge(uq.Claim("x", 0, 1, math.nan, False, "field", "total", signals, [], []))
+
+    assert not judged(*[0.999] * 40).doubtful
+    assert judged(*[0.999] * 40, 0.3).doubt >= judged(0.999, 0.3).doubt > 0.65

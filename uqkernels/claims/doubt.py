@@ -47,6 +47,8 @@ _FROM_TOKENS = Rule({"surprise": 1.0}, 0.0)
 _GROUNDING = {"image_information": -0.8, "lens_contrast": -12.0, "logprob": -0.5}
 _CHECKED = Rule({**_GROUNDING, "attention": -0.3, "check": -0.2}, -0.55)
 _UNCHECKED = Rule({**_GROUNDING, "attention": -0.6}, -1.1)
+_VALUE = {"value_surprise": 0.5, "weakest_token": 0.5}
+_FIELD = Rule({**_VALUE, "lens_contrast": -10.0}, 3.0)  # a usual contrast, 0.3, leaves the odds as they are
 DEFAULT = DoubtWeights(
     "default",
     {
@@ -55,6 +57,6 @@ DEFAULT = DoubtWeights(
         "answer": (Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
         "number": (Rule({"count_surprise": 1.0}, 0.0), _FROM_TOKENS),
         "quote": (_FROM_TOKENS,),
-        "field": (Rule({"value_surprise": 1.0}, 0.0), _FROM_TOKENS),
+        "field": (_FIELD, Rule(_VALUE, 0.0), _FROM_TOKENS),
     },
 )
