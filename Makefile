@@ -25,7 +25,7 @@ setup: .venv/installed
 	touch $@ .venv/installed-core
 
 demo: .venv/installed-core
-	$(BIN)/uqkernels ask examples/photos/chelsea.png "What animal is this, and what colour are its eyes?"
+	$(BIN)/uqkernels ask examples/photos/astronaut.png "Describe this image in detail." --max-new-tokens 96
 
 test: setup
 	$(call PYTEST,$(BIN)/python)

@@ -83,6 +83,98 @@ def test_hook_that_edits_only_the_row_that_generation_reads():
     assert_same(*(uq.generate(one, tiny.batch(), CONFIG, max_new_tokens=4)[0] for one in (model, everywhere)))
 
 
+def test_hook_that_reads_input_ids_and_wrapper_that_reads_states():
+    def contrasted(input_ids, **kwargs):
+        output = forward(input_ids, **{**kwargs, "output_hidden_states": True})
+        output.logits = output.logits - model.lm_head(output.hidden_states[2][:, -output.logits.shape[1] :])
+        return output
+
+    model = tiny.build()
+    forward = model.forward
+    model.forward = functools.wraps(forward)(contrasted)
+    model.register_forward_hook(
+        lambda _, args, kwargs, output: None if kwargs.get("input_ids") is None else doubled(output), with_kwargs=True
+    )
+    answer = assert_both_calls_defined(model)
+    (caption,) = uq.token_confidence(model, tiny.batch(), [answer.token_ids])
+    assert caption.score == pytest.approx(sum(answer.token_logprob), abs=1e-4)
+
+
+def steer_last_row(_, args, output):
+    output[:, -1] += torch.linspace(-1, 1, output.shape[-1])
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [steer_last_row, lambda _, args, output: output * 2 if output.shape[1] == 1 else None],
+    ids=["last row", "decode steps"],
+)
+@pytest.mark.parametrize("part", ["layers.1", "norm"])
+@torch.inference_mode()
+def test_hook_that_depends_on_shapes_is_refused(part, hook):
+    model = tiny.build()
+    model.get_decoder().get_submodule(part).register_forward_hook(hook)
+    with pytest.raises(uq.UnsupportedError, match="every token alike"):
+        uq.generate(model, tiny.batch(), CONFIG, max_new_tokens=4)
+
+
+def test_hook_removed_before_scoring_is_refused():
+    model = tiny.build()
+    with model.lm_head.register_forward_hook(lambda _, args, output: output * 2), uq.observe(model, CONFIG) as run:
+        output = model.generate(**tiny.batch(), max_new_tokens=4)
+    with pytest.raises(uq.UnsupportedError, match="removed"):
+        run.answers(output)
+
+
+def test_hook_that_only_looks_costs_no_rows():
+    model, rows, replayed = tiny.build(), [], []
+    for _ in range(2):  # the second time, the hook is there during generation too
+        with uq.observe(model, CONFIG) as run:
+            output = model.generate(**tiny.batch(), max_new_tokens=4)
+        model.get_decoder().norm.register_forward_hook(lambda _, args, states: rows.append(states.shape[1]))
+        run.answers(output)
+        replayed.append(rows[-1])
+    assert replayed[0] == replayed[1]
+
+
+def test_hook_that_changes_the_mask_is_refused():
+    def hide(_, args, kwargs):
+        return args, {**kwargs, "attention_mask": torch.arange(kwargs["inputs_embeds"].shape[1])[None] != 4}
+
+    model = tiny.build()
+    model.get_decoder().register_forward_pre_hook(hide, with_kwargs=True)
+    with pytest.raises(uq.UnsupportedError, match="attention mask"):
+        uq.score(model, tiny.batch(), [[5, 6]], CONFIG)
+
+
+def test_hook_put_in_front_of_a_prepared_models_own():
+    model = tiny.build()
+    uq.prepare(model)
+    model.get_decoder().register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {**kwargs, "inputs_embeds": kwargs["inputs_embeds"] + 0.3}),
+        with_kwargs=True,
+        prepend=True,
+    )
+    assert_both_calls_defined(model)
+
+
+def test_backend_changed_before_scoring():
+    model = tiny.build()
+    with uq.observe(model, CONFIG) as run:
+        output = model.generate(**tiny.batch(), max_new_tokens=2)
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(uq.InputError, match="backend was changed"):
+        run.answers(output)
+
+
+def test_positions_from_the_caches_length_are_refused():
+    config = hf.Llama4TextConfig(num_hidden_layers=4, layer_types=["full_attention"] * 4)
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="uqkernels")
+    with pytest.raises(uq.UnsupportedError, match="attn_temperature_tuning"):
+        uq.generate(model, tiny.batch(counts=(0,)))
+
+
 def test_a_stock_model_stores_no_logits_even_when_compiled(monkeypatch):
     model = tiny.build()
     uq.prepare(model)

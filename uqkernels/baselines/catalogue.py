@@ -73,6 +73,6 @@ def select(
             raise InputError(f"there is no method {name!r}: choose from {', '.join([*reserved, *known])}")
         else:
             for kind in kinds:
-                fields = {field.name for field in dataclasses.fields(kind)}
+                fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
                 methods.append(kind(**{option: x for option, x in (options or {}).items() if option in fields}))
     return list({method.name: method for method in methods}.values())

@@ -15,7 +15,7 @@ PLACES = _words("""
 _THE_PICTURE = _words("""
     analysis angle answer close-up closeup context depth description detail focus frame glimpse image lighting
     observer overview perspective photo photograph photographer picture point question scene scenery shot sight
-    snapshot subject summary view viewer viewpoint
+    snapshot subject summary view viewer viewpoint word
 """)
 _TOO_GENERAL = _words("""
     accessory area article aspect body component content element entity example facility factor feature figure form

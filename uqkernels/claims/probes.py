@@ -15,7 +15,7 @@ from uqkernels.claims.counts import Counts
 from uqkernels.claims.gaze import SIGNALS, Gaze
 from uqkernels.claims.json_values import JsonValues
 from uqkernels.claims.mentions import Mention, is_english
-from uqkernels.claims.questions import Exchange
+from uqkernels.claims.questions import QuestionAndAnswer
 from uqkernels.errors import UnsupportedError
 from uqkernels.passes import planning
 from uqkernels.passes.planning import PromptLayout
@@ -63,16 +63,16 @@ def check_odds(template: Template, reading: Reading) -> Tensor:
     return reading.candidate_logprob[:count].logsumexp(0) - reading.candidate_logprob[count:].logsumexp(0)
 
 
-def _asking(prompt: PromptLayout, template: Template, exchange: Exchange) -> Segment:
-    if isinstance(exchange.answer, bool):
-        return check_segment(prompt, template, exchange.question)
-    return planning.branch(prompt, prompt.image_end, template.ask(exchange.question), template.reply(exchange.answer))
+def _asking(prompt: PromptLayout, template: Template, asked: QuestionAndAnswer) -> Segment:
+    if isinstance(asked.answer, bool):
+        return check_segment(prompt, template, asked.question)
+    return planning.branch(prompt, prompt.image_end, template.ask(asked.question), template.reply(asked.answer))
 
 
-def _odds_of(template: Template, exchange: Exchange, reading: Reading) -> Tensor:
+def _odds_of(template: Template, asked: QuestionAndAnswer, reading: Reading) -> Tensor:
     """The log-odds of the expected answer: against the opposite for a yes or a no, and otherwise against all else."""
-    if isinstance(exchange.answer, bool):
-        return check_odds(template, reading) * (1 if exchange.answer else -1)
+    if isinstance(asked.answer, bool):
+        return check_odds(template, reading) * (1 if asked.answer else -1)
     logprob = reading.logprob.sum()
     return logprob - (-logprob.expm1()).clamp(min=1e-6).log()
 
@@ -94,12 +94,12 @@ class Probes:
         self._tokens = {own: subject.aligned.tokens(own.start, own.stop) for own in subject.mentions}
         self._distinct = list(dict.fromkeys(self._source))
         self._own_rows = self._read_own_rows() if prompt.image_end else []
-        self._asked: list[tuple[Mention, Exchange]] = []
+        self._asked: list[tuple[Mention, QuestionAndAnswer]] = []
         self.asking: list[Segment] = []  # those of `segments` that put another question
         # A recurrent model would have to compute the whole prompt again for each question.
         if template is not None and prompt.image_end and not prompt.recurrent:
-            self._asked = [(own, exchange) for own in self._distinct for exchange in self._questions(own, template)]
-            self.asking = [_asking(prompt, template, exchange) for _, exchange in self._asked]
+            self._asked = [(own, asked) for own in self._distinct for asked in self._questions(own, template)]
+            self.asking = [_asking(prompt, template, asked) for _, asked in self._asked]
         fields = [own for own in subject.mentions if own.kind == "field" and subject.tokenizer is not None]
         self._values = JsonValues(subject.tokenizer, prompt, subject.token_ids, subject.aligned, fields)
         numbers = [own for own in subject.mentions if own.kind == "number" and subject.tokenizer is not None]
@@ -122,10 +122,10 @@ class Probes:
         rows = [range(len(whole.recomputed) + span.start, len(whole.recomputed) + span.stop) for span in spans]
         return [replace(whole, predicting=range(0), targets=(), mass_rows=rows, state_rows=[own[-1] for own in rows])]
 
-    def _questions(self, mention: Mention, template: Template) -> list[Exchange]:
+    def _questions(self, mention: Mention, template: Template) -> list[QuestionAndAnswer]:
         subject = self._subject
         if mention.kind == "object":
-            return [Exchange(questions.check(mention.name), True)]
+            return [QuestionAndAnswer(questions.check(mention.name), True)]
         after_image = subject.prompt_ids[subject.prompt.image_end :]
         question = template.question_in(after_image) if mention.kind == "answer" else None
         if question is None or not is_english(question):

@@ -145,6 +145,6 @@ def list_images(paths: Sequence[Path]) -> list[Path]:
     return images
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
     """`text` as one line with no control characters, for a terminal."""
     return "".join(letter if letter.isprintable() else "\ufffd" for letter in " ".join(text.split()))

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     headers = ["Cases", *(f"{name.capitalize()} %" for name in measures)]
     table = Table("Kind", *(Column(header, justify="right") for header in headers), box=None, pad_edge=False)
     for kind, row in [*report["kinds"].items(), ("all", report)]:
-        table.add_row(_captioning.printable(kind), str(row["cases"]), *(f"{row[name]:.1f}" for name in measures))
+        table.add_row(_captioning.one_line(kind), str(row["cases"]), *(f"{row[name]:.1f}" for name in measures))
     console().print(table)
     for reason, count in data.skipped.items():
         print(f"Skipped, {reason}: {count}")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# Layers name these for the sake of flash attention, the cache or their outputs. The mask holds all that they say.
+# Layers name these for flash attention, the cache or their outputs. None changes attention beyond what the mask says.
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "output_attentions", "deterministic", "uqkernels_tap"}
 # The bounds of packed sequences, which a mask repeats if there is one.
 _PACKING = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}

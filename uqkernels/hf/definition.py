@@ -36,9 +36,10 @@ def with_answer(model: Any, inputs: Mapping[str, Any], answer_ids: Sequence[int]
     """The inputs of one pass over an unpadded prompt and its answer."""
     ids = torch.cat([inputs["input_ids"], inputs["input_ids"].new_tensor([answer_ids])], dim=1)
     whole = {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    whole.update(
-        {name: F.pad(x, (0, len(answer_ids))) for name, x in inputs.items() if name.endswith("token_type_ids")}
-    )
+    # Type 0 is text, except that PaliGemma's is the prefix, whose tokens see each other both ways.
+    text = int(model.config.model_type == "paligemma")
+    types = {name: x for name, x in inputs.items() if name.endswith("token_type_ids")}
+    whole.update({name: F.pad(x, (0, len(answer_ids)), value=text) for name, x in types.items()})
     # Left to itself, Qwen would derive a masked pass's positions from its mask.
     return {**whole, "position_ids": model._prepare_position_ids_for_generation(ids, dict(whole))}
 

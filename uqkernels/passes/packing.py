@@ -18,6 +18,7 @@ class PackedSegments:
         keys: N, the longest prefix.
         row_starts, sequence, prefix_len, key_mask, row_mask, mass_rows: as `ops.packed_attention` takes them.
         row_sequence, row_column: int64 [T], where in the cache each row belongs.
+        token_ids: int64 [T], with 0 for a recomputed row, which has its embedding from the prefill.
         predicting, targets, state_rows: int64, those of all the segments.
     """
 
@@ -31,6 +32,8 @@ class PackedSegments:
         self.prefix_len = self.tensor((segment.prefix for segment in segments), torch.int32)
         self.row_sequence = self.tensor(segment.sequence for segment in segments for _ in range(len(segment)))
         self.row_column = self.tensor(column for segment in segments for column in segment.columns)
+
+        self.token_ids = self.tensor(token for own in segments for token in (*[0] * len(own.recomputed), *own.tokens))
 
         placed = list(zip(self.starts, segments, strict=False))
         self.predicting = self.tensor(start + row for start, segment in placed for row in segment.predicting)

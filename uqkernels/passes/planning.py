@@ -54,6 +54,11 @@ def replay(prompt: PromptLayout, answer: Sequence[int], core: Collection[int], e
     return _predicting_last(segment, answer)
 
 
+def control(prompt: PromptLayout, answer: Sequence[int]) -> Segment:
+    """Predict each token of `answer` again with nothing hidden, which must give what generation gave."""
+    return _predicting_last(prompt.segment(prompt.length - 1, prompt.length, answer[:-1]), answer)
+
+
 def read(prompt: PromptLayout, answer: Sequence[int], last_row: bool = True) -> Segment:
     """Feed a given answer after its prompt, and predict each of its tokens but the first.
 

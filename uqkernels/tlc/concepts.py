@@ -67,7 +67,7 @@ _FIRST_IS_MUTE = (
 _SECOND_IS_MUTE = _pairs("hot", "dog") | _pairs("teddy", "bear") | _pairs("toilet", "seat")
 
 
-class Mention(NamedTuple):
+class ConceptMention(NamedTuple):
     """`text[start:end]` names `concept`."""
 
     concept: str
@@ -131,7 +131,7 @@ class Concepts:
         """The concept that the whole of `term` stands for."""
         return self._concept.get(tuple(_fold(word[0]) for word in words(term)))
 
-    def find(self, text: str, nouns_only: bool = False) -> list[Mention]:
+    def find(self, text: str, nouns_only: bool = False) -> list[ConceptMention]:
         """Every mention in `text`, in order. They do not overlap.
 
         By default this is CHAIR's rule. `nouns_only` leaves out a word that an English text uses as no noun.
@@ -152,7 +152,7 @@ class Concepts:
             mute = size == 1 and (phrase(at, at + 2) in _FIRST_IS_MUTE or phrase(at - 1, at + 1) in _SECOND_IS_MUTE)
             if size and not mute:
                 concept = self._concept[phrase(at, at + size)]
-                mentions.append(Mention(concept, found[at].start(), found[at + size - 1].end()))
+                mentions.append(ConceptMention(concept, found[at].start(), found[at + size - 1].end()))
             at += size or 1
         if any(mention.concept == "toilet" for mention in mentions):  # then "the seat" is the toilet's
             mentions = [
@@ -161,7 +161,7 @@ class Concepts:
         return _as_nouns(text, mentions) if nouns_only and mentions else mentions
 
 
-def _as_nouns(text: str, mentions: list[Mention]) -> list[Mention]:
+def _as_nouns(text: str, mentions: list[ConceptMention]) -> list[ConceptMention]:
     """Leaves out a noun that serves as an adjective or a verb here.
 
     A phrase such as "hot dog" always stays. So does a word such as "red", which is never a noun: whoever listed it

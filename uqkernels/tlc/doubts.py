@@ -63,7 +63,7 @@ def objects_in_captions(
     plan = scoring_plan(engine.anatomy, processor)
     recorded: Any = SimpleNamespace(
         anatomy=engine.anatomy, prompt=engine.prompt, spec=plan.spec,
-        first_logits=prompts.logits, prompt_states=prompts.states,
+        first_logits=prompts.logits, prompt_states=prompts.states, altered=prompts.altered,
     )  # fmt: skip
     rows = [row for row, own in enumerate(captions) for _ in own]
     trace = tracing.read_answers(recorded, [ids for own in captions for ids in own], rows)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
 
 from uqkernels.claims.claim import Claim
 from uqkernels.errors import InputError, UnsupportedError
@@ -26,15 +27,21 @@ _LARGEST_SIDE = 1280  # for one claim, whose box may be round small print
 _BOX_COLOUR = "#ffc933"
 
 
-def as_the_processor_saw(images: Photos) -> list[Image.Image]:
-    """transformers turns a file upright by its EXIF tag as it loads it, but takes a Pillow image's pixels as they are.
+def _fetched(processor: Any, path: str | os.PathLike[str]) -> Image.Image:
+    read_image(path)  # for its errors and its limits
+    image = processor.image_processor.fetch_images(os.fspath(path))
+    return (to_pil_image(image) if isinstance(image, Tensor) else image).convert("RGB")
 
-    That holds for the chat template too. A map belongs on the pixels that the model saw, so the same is done here.
+
+def as_the_processor_saw(processor: Any, images: Photos) -> list[Image.Image]:
+    """A map belongs on the pixels that the model saw, so the processor itself loads a path.
+
+    transformers 5.27 then turns the photo upright by its EXIF tag, and 5.17 does not. Neither turns a Pillow image.
     """
     photos = []
     for image in images if isinstance(images, Sequence) and not isinstance(images, str) else [images]:
         if isinstance(image, str | os.PathLike):
-            photos.append(read_image(image))
+            photos.append(_fetched(processor, image))
             continue
         if not isinstance(image, Image.Image):
             raise InputError(f"an image must be a Pillow image or a path, not {type(image).__name__}")
@@ -42,7 +49,7 @@ def as_the_processor_saw(images: Photos) -> list[Image.Image]:
         if image.getexif().get(ExifTags.Base.Orientation) in range(2, 9):
             warnings.warn(
                 "this Pillow image has an EXIF rotation, which a processor ignores, so it is drawn unrotated. "
-                "If the processor was given the file's path, which it does rotate, pass the path here too",
+                "If the processor was given the file's path, which it may rotate, pass the path here too",
                 stacklevel=3,
             )
     return photos
@@ -155,5 +162,5 @@ def heatmap(model: Any, processor: Any, images: Photos, answer: Answer | Claim |
     """
     if not isinstance(answer, Answer | Claim | Part):
         raise InputError(f"heatmap() takes one Answer, Claim or Part, not {type(answer).__name__}")
-    loaded, photos = LoadedModel(model, processor, "native"), as_the_processor_saw(images)
+    loaded, photos = LoadedModel(model, processor, "native"), as_the_processor_saw(processor, images)
     return draw_answer(loaded, photos, answer) if isinstance(answer, Answer) else draw_claim(loaded, photos, answer)

@@ -40,7 +40,7 @@ def probe_features(trace: Trace, state_layer: int, exact: bool) -> tuple[Tensor,
 
 
 def _reasked(trace: Trace, answers: list[Answer], processor: Any) -> list[float | None]:
-    """Claims have the signal already. Without them it takes a pass of its own."""
+    """Each answer's `reask` signal: from its claims if it has them, and otherwise from a pass of its own."""
     if any(answer.claims is None for answer in answers):
         return reask_scores(trace, processor)
     return [next((claim.signals.get("reask") for claim in answer.claims or ()), None) for answer in answers]

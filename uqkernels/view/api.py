@@ -33,4 +33,4 @@ def show(model: Any, processor: Any, images: Photos, answer: Answer, *, question
     """
     if not isinstance(answer, Answer):
         raise InputError(f"show() takes one Answer, not {type(answer).__name__}")
-    return view_of(LoadedModel(model, processor, "native"), as_the_processor_saw(images), answer, question)
+    return view_of(LoadedModel(model, processor, "native"), as_the_processor_saw(processor, images), answer, question)

@@ -1,7 +1,8 @@
 """Each token's statistics for given captions, after prompts that were read once.
 
 A caption is a segment of a side pass. A captioner that the engine cannot run, such as an encoder-decoder or a model
-under another attention backend, gets padded branches in its place.
+under another attention backend, gets padded branches in its place. So does one that the user's hooks alter, since
+those then see the shapes that they were written for.
 """
 
 from collections.abc import Sequence
@@ -97,7 +98,7 @@ def _force_as_segments(
 @torch.no_grad()
 def force(prompts: SharedPrompts, captions: _Captions, states: bool = False) -> Continuations:
     """The statistics of given captions. With `states`, also their hidden states and the model's own choices."""
-    if prompts.engine is not None:
+    if prompts.engine is not None and not prompts.altered:
         return _force_as_segments(prompts.engine, prompts, captions, states)
     tokens, lengths = _padded(prompts, captions)
     columns: list[list[Tensor]] = []
@@ -123,7 +124,7 @@ def force(prompts: SharedPrompts, captions: _Captions, states: bool = False) -> 
 def read_states(prompts: SharedPrompts, captions: _Captions) -> Tensor:
     """`force(...).states` [B, n, T, D], without the cost of the logits."""
     tokens, lengths = _padded(prompts, captions)
-    if prompts.engine is not None:
+    if prompts.engine is not None and not prompts.altered:
         return _states(_read(prompts.engine, captions, predict=False, states=True))
     parts = []
     for group in _passes(tokens, lengths):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf import patching
+from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import NAME, TAP
 from uqkernels.hf.branches.shared_cache import Probe, SharedCache, halves, holds_only_keys
 from uqkernels.hf.engine.engine import TransformersEngine
@@ -90,6 +91,7 @@ class SharedPrompts:
             with no encoder, the decoder's last states over the image and the instruction.
         states: [B, P, D], with `state_layer`: the decoder's states after that many layers.
         engine: runs side passes after these prompts; None for a captioner that it cannot run.
+        altered: whether the user's hooks or wrappers changed what the prefill computed.
         ends: the end-of-sequence ids.
         opener: the token that every caption is forced to start with, if any.
     """
@@ -144,10 +146,15 @@ class SharedPrompts:
         if state_layer is not None:
             kwargs = {**kwargs, "output_hidden_states": True}
         anatomy = _if_scorable(self.decoder)
-        with contextlib.nullcontext() if anatomy is None else hooks.decoder_inputs_shown(anatomy.decoder):
+        alterations = None if anatomy is None else Alterations(anatomy)
+        with contextlib.ExitStack() as stack:
+            if anatomy is not None and alterations is not None:
+                stack.enter_context(hooks.decoder_inputs_shown(anatomy.decoder))
+                stack.enter_context(alterations.watching())
             self._output, states = self._forward(
                 self.ids, kwargs, self._probe, states=features, all_logits=False, is_first_iteration=True
             )
+        self.altered = alterations is not None and alterations.found
         self.logits = self._output.logits[:, -1]
         self.states: Tensor | None = None
         if state_layer is not None:

@@ -1,15 +1,16 @@
 """From a pass's last hidden states to token statistics, exactly as the model would get its logits."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from uqkernels import ops
 from uqkernels.hf import patching
+from uqkernels.hf.alterations import is_stock, uncompiled
 from uqkernels.hf.backend import TAP
 from uqkernels.hf.engine.linear import Products
 from uqkernels.hf.engine.tap import PassTap
@@ -41,35 +42,13 @@ class Predictions(NamedTuple):
         return cls(empty, empty, empty, empty.long(), empty)
 
 
-def _uncompiled(function: Any) -> Any:
-    while hasattr(function, "_torchdynamo_orig_callable"):
-        function = function._torchdynamo_orig_callable
-    return function
-
-
-def _is_stock(module: nn.Module) -> bool:
-    """Whether calling `module` runs its library's own code and nothing else: no hook, wrapper or patched class."""
-    own = _uncompiled(patching.instance_method(module, "forward"))
-    function = type(module).forward
-    if module._forward_hooks or module._forward_pre_hooks or (own and getattr(own, "__func__", None) is not function):
-        return False
-
-    def foreign(wrapper: Any) -> bool:  # by its globals, which `functools.wraps` does not copy
-        return not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith(("transformers.", "torch."))
-
-    return not foreign(inspect.unwrap(function, stop=foreign))
-
-
 def plain_head(anatomy: Anatomy) -> nn.Linear | None:
     """The output projection, if the model's logits are known to be its product with the decoder's last states."""
     model, head = anatomy.model, anatomy.model.get_output_embeddings()
     if model.config.model_type not in _PLAIN_HEAD or type(head) is not nn.Linear:
         return None
-    global_hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     around_decoder = {model, model.base_model, head} - {anatomy.decoder}
-    return (
-        head if type(head.weight) is nn.Parameter and not global_hooks and all(map(_is_stock, around_decoder)) else None
-    )
+    return head if type(head.weight) is nn.Parameter and is_stock(*around_decoder) else None
 
 
 def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -> tuple[Tensor, Any]:
@@ -79,10 +58,11 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
     def keep_output(decoder: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs.append(output := decoder(*args, **kwargs))
         # As in a decode step, each is the last row of a sequence, where code that edits only that row will find it.
-        return type(output)(**{**output, "last_hidden_state": output.last_hidden_state[0, packed.predicting, None]})
+        states = {name: output[name] for name in ("last_hidden_state", "hidden_states") if name in output}
+        return type(output)(**{**output, **tree_map_only(Tensor, lambda x: x[0, packed.predicting, None], states)})
 
     def run_eagerly(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _uncompiled(forward)(*args, **kwargs)  # it was compiled for decoding, with other shapes
+        return uncompiled(forward)(*args, **kwargs)  # it was compiled for decoding, with other shapes
 
     decoder_call = "_call_impl" if anatomy.decoder._compiled_call_impl is None else "_compiled_call_impl"
     with contextlib.ExitStack() as stack:
@@ -91,7 +71,7 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
         stack.enter_context(patching.override(model, "forward", run_eagerly))
         # These arguments only have to bring the model to its decoder, where the tap swaps in the real ones.
         logits = model._call_impl(
-            inputs_embeds=tap.inputs["inputs_embeds"],
+            input_ids=packed.token_ids[None],
             position_ids=tap.inputs["position_ids"],
             attention_mask=torch.ones_like(packed.row_column)[None],
             use_cache=False,

@@ -17,7 +17,7 @@ def decoder_inputs(anatomy: Anatomy, prompt: RecordedPrompt, packed: PackedSegme
     placed = list(zip(packed.starts, segments, strict=False))
     old = packed.tensor(start + row for start, own in placed for row in range(len(own.recomputed)))
     source = (packed.row_sequence[old], packed.row_column[old])
-    ids = packed.tensor(token for own in segments for token in (*[0] * len(own.recomputed), *own.tokens))
+    ids = packed.token_ids
     embeds = anatomy.model.get_input_embeddings()(ids[None]).to(prompt.embeds.dtype)
     embeds[0, old] = prompt.embeds[source]
 

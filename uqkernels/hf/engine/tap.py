@@ -51,7 +51,8 @@ class PassTap:
 
     def enter_decoder(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """When the pass goes through the outer model, what that hands to its decoder is replaced."""
-        return (), {**self.inputs, TAP: self}
+        states = kwargs.get("output_hidden_states") or self.inputs.get("output_hidden_states", False)
+        return (), {**self.inputs, "output_hidden_states": states, TAP: self}
 
     def attend(self, call: Call) -> Tensor:
         layer, packed, layers = call.layer, self._packed, self._options.mass_layers

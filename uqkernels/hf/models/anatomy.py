@@ -101,6 +101,8 @@ def examine(model: Any) -> Anatomy:
         raise anatomy.refuse("cross-attention to its input: VAUQ needs image tokens in the decoder's sequence")
     if unknown := set(kinds) - {*_ATTENTION_LAYERS, "linear_attention"}:
         raise anatomy.refuse(f"layers of type {', '.join(sorted(unknown))}")
+    if getattr(text, "attn_temperature_tuning", False) and not all(getattr(text, "no_rope_layers", ())):
+        raise anatomy.refuse("layers that count positions from the cache's length (attn_temperature_tuning)")
     if text._attn_implementation != NAME:
         raise InputError(
             f'{anatomy.name} runs under "{text._attn_implementation}" attention: load it with '

@@ -14,7 +14,7 @@ _READABLE = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "Static
 
 
 def check_usable(anatomy: Anatomy, cache: Any) -> None:
-    """Before the prefill."""
+    """Refuse a cache that a side pass cannot read. Call it before the prefill."""
     if cache is None:
         raise anatomy.refuse("no cache (use_cache=False)")
     kinds = {type(cache.layers[index]).__name__ for index in anatomy.attention_layers if index < len(cache.layers)}

@@ -35,7 +35,7 @@ class CaptureSpec:
         return own[..., first : first + count]
 
     def pass_options(self, anatomy: Anatomy) -> PassOptions:
-        """What makes a side pass record the same."""
+        """The options under which a side pass records what this spec asks for."""
         return PassOptions(self.layers, self.detail, tuple(range(anatomy.depth + 1)) if self.detail else ())
 
 
@@ -47,7 +47,7 @@ class AnswerTotals(NamedTuple):
 
     @classmethod
     def of(cls, readings: list[Reading], line: int, rows: slice, prompt_length: int) -> "AnswerTotals":
-        """From each reading's mass number `line`, and its states in `rows`."""
+        """Stack entry `line` of each reading's mass, and sum its states over `rows`."""
         mass = torch.stack([reading.mass[line, ..., :prompt_length] for reading in readings])
         if readings[0].states.numel() == 0:
             return cls(mass)

@@ -39,7 +39,7 @@ def _call_decoder(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def hook_decoder(decoder: nn.Module) -> None:
-    """`decoder_inputs_shown` for good, in a form that `torch.compile` traces."""
+    """Install a permanent pre-hook that shows the decoder's inputs to the tap. `torch.compile` can trace it."""
     decoder.register_forward_pre_hook(_enter_decoder, with_kwargs=True, prepend=True)
 
 
@@ -48,8 +48,12 @@ def decoder_inputs_shown(decoder: nn.Module) -> contextlib.AbstractContextManage
 
     The tap sees them before the user's own hooks do, since a side pass goes through those hooks again.
     """
-    if _enter_decoder in list(decoder._forward_pre_hooks.values()):
-        return contextlib.nullcontext()
+    hooks: Any = decoder._forward_pre_hooks
+    for place, (key, hook) in enumerate(list(hooks.items())):
+        if hook is _enter_decoder:
+            if place:  # the user has since put a hook in front of it
+                hooks.move_to_end(key, last=False)
+            return contextlib.nullcontext()
     return patching.override(decoder, "_call_impl", _call_decoder)
 
 

@@ -145,6 +145,11 @@ def read_prompt(
     """After the prefill. With `copy`, copy what a CUDA graph would overwrite at its next run."""
     given = _decoder_arguments(anatomy, tap)
     masks, evicted = _layers(anatomy, tap, cache, ids.shape[1])
+    for mask in {id(mask): mask for mask in masks.values()}.values():
+        if not present.equal(
+            torch.ones_like(present) if mask.key_mask is None else mask.key_mask[:, : ids.shape[1]].bool()
+        ):
+            raise anatomy.refuse("an attention mask that a hook or a wrapper changed on its way to the decoder")
     embed = anatomy.model.get_input_embeddings()
     embeds = given["inputs_embeds"] if "inputs_embeds" in given else embed(given["input_ids"])
     if embeds.shape[:2] != ids.shape:

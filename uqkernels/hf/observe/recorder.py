@@ -10,6 +10,7 @@ from transformers import MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaLis
 
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches, compiled, hooks
@@ -75,15 +76,21 @@ class Recorder:
         # Beam search only: (prompt index, answer) of every candidate that stopped, and whether it ended.
         self.finished: dict[tuple[int, tuple[int, ...]], bool] = {}
         self._buffers = compiled.buffers(model, anatomy)
+        self._alterations = Alterations(anatomy)
         self._mass: Tensor | None = None
         self._prefill: tuple[PrefillTap, Tensor, Tensor] | None = None
         self._logits: Tensor | None = None
         self._running: Tensor | None = None
 
+    @property
+    def altered(self) -> bool:
+        """Whether the user's hooks or wrappers changed what the model computed."""
+        return self._alterations.found
+
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         try:
-            with hooks.observing(self.anatomy, self):
+            with hooks.observing(self.anatomy, self), self._alterations.watching():
                 yield
             if hasattr(self, "guard"):
                 self.guard.close()

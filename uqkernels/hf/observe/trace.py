@@ -16,6 +16,8 @@ from uqkernels.passes.planning import PromptLayout
 from uqkernels.passes.segments import PassOptions, Reading, Segment
 
 _NOTHING_MORE = PassOptions()
+# In nats a token. In 16 bits, two correct passes differ by their rounding.
+_CONTROL_TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
 
 
 class PromptTokens(NamedTuple):
@@ -48,7 +50,8 @@ class Trace:
     logprob: Tensor  # [B, T]
     truncated: list[bool | None]  # None for an answer that was given
     prompt_states: Tensor | None  # [B, P, hidden], after `spec.prompt_layer` layers
-    generated: bool  # whether the cache holds each answer's tokens too, but perhaps for its last
+    generated: bool  # whether the cache holds each answer's tokens too, except perhaps the last
+    altered: bool  # whether the user's hooks or wrappers changed what the model computed
     _body: AnswerTotals  # over each answer's rows but its last
     _last: AnswerTotals
     _unfed: Sequence[int] = ()  # the answers whose last row is still missing from `_last`
@@ -67,7 +70,7 @@ class Trace:
 
     @torch.no_grad()
     def sums(self, exact: bool) -> AnswerTotals:
-        """Over each answer's rows. Unless `exact`, without the last row of an answer that has another."""
+        """Summed over each answer's tokens. Unless `exact`, the last is left out, if it is not the only one."""
         self._close([index for index in self._unfed if exact or len(self.token_ids[index]) == 1])
         return self._body.plus(self._last, self.lengths >= 1 if exact else self.lengths == 1)
 
@@ -96,11 +99,29 @@ class Trace:
         """Each token's statistics with the prompt's columns `core` [B, P] hidden. `extra` segments share the pass."""
         hidden = {index: columns for index, own in enumerate(core.cpu()) if (columns := own.nonzero()[:, 0].tolist())}
         replays = [planning.replay(self.layouts[i], self.token_ids[i], columns, exact) for i, columns in hidden.items()]
-        readings = self.engine.run([*replays, *extra], options)
+        controls = []
+        if self.altered and (replays or extra):
+            controls = [planning.control(*answer) for answer in zip(self.layouts, self.token_ids, strict=True)]
+        readings = self.engine.run([*controls, *replays, *extra], options)
+        self._check_controls(readings[: len(controls)])
+        readings = readings[len(controls) :]
         entropy, logprob = list(self.entropy), list(self.logprob)  # an answer with nothing hidden keeps these
         for index, reading in zip(hidden, readings, strict=False):
             entropy[index], logprob[index] = reading.entropy, reading.logprob
         return Replayed(pad_sequence(entropy, True), pad_sequence(logprob, True), readings[len(replays) :])
+
+    def _check_controls(self, controls: Sequence[Reading]) -> None:
+        """With nothing hidden, a side pass must give what was recorded. Hooks that depend on shapes make it differ."""
+        tolerance = _CONTROL_TOLERANCE[self.engine.prompt.embeds.dtype]
+        for control, entropy, logprob in zip(controls, self.entropy, self.logprob, strict=False):
+            errors = torch.cat(
+                [control.entropy - entropy[: len(control.entropy)], control.logprob - logprob[: len(control.entropy)]]
+            )
+            if errors.abs().mean() > tolerance:
+                raise self.anatomy.refuse(
+                    "a hook or a wrapper that does not treat every token alike, or that has since been removed: "
+                    "the answer's tokens get other logits when they are computed again"
+                )
 
     def masked(self, core: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
         """`entropy` and `logprob` with the prompt's columns `core` [B, P] hidden. May be called again."""

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels import ops
 from uqkernels.errors import InputError
+from uqkernels.hf.backend import NAME
 from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.inputs import pad_left
@@ -52,7 +53,7 @@ def read_answers(
         engine, spec, layouts, list(map(list, answers)), entropy, logprob,
         truncated=list(truncated or [None] * len(answers)),
         prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[rows],
-        generated=False,
+        generated=False, altered=recorder.altered,
         _body=AnswerTotals.of(readings, 0, slice(-1), prompt.length),
         _last=AnswerTotals.of(readings, 1, slice(-1, None), prompt.length),
     )  # fmt: skip
@@ -117,6 +118,8 @@ def trace_generation(recorder: Recorder, output: Any) -> Trace:
     # transformers may run one step too many and undo it, in the cache or only in the tokens.
     fed = recorder.forwards - 1
     recorder.guard.check({prompt.length + fed, prompt.length + count - 1})
+    if recorder.anatomy.text_config._attn_implementation != NAME:
+        raise InputError("the model's attention backend was changed after generate(): call answers() first")
     if recorder.adapters != recorder.anatomy.adapters():
         raise recorder.anatomy.refuse("adapters that changed after generate(), as they do with adapter_names")
     if recorder.beams > 1:
@@ -147,7 +150,7 @@ def trace_steps(recorder: Recorder, count: int, rows: Sequence[int] | None = Non
         token_ids, stats[0][:, :longest], stats[1][:, :longest],
         truncated=[not any(endings) for *_, endings in steps],
         prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[index],
-        generated=True,
+        generated=True, altered=recorder.altered,
         _body=recorder.body.select(index),
         _last=recorder.last.select(index),
         _unfed=[number for number, ids in enumerate(token_ids) if len(ids) >= recorder.forwards],
