@@ -22,6 +22,9 @@ def found(text, **options):
         ("It isn't a dog, and the picture does not show any birds.", []),
         ("This is a kitchen scene with a sink in the left corner.", ["kitchen", "sink"]),
         ("The main things are:\n1. **Laptop**: it is open.\n2. **Lamp**: it is on.", ["Laptop", "Lamp"]),
+        ("A cat in a hat.", ["cat", "hat"]),  # German's and Turkish's function words
+        ("A man has a pizza on a pan.", ["man", "pizza", "pan"]),
+        ("There is not only a dog here, but also a cat.", ["dog", "cat"]),
         ("giraffe, zebra, frisbee, pizza, surfboard", ["giraffe", "zebra", "frisbee", "pizza", "surfboard"]),
     ],
 )
@@ -32,6 +35,49 @@ def test_objects(text, objects):
 def test_mentions_of_one_object_share_its_name():
     names = [one.name for one in find_mentions("Some women hold knives, and one woman has a knife and skis.")]
     assert names == ["woman", "knife", "woman", "knife", "ski"]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "giraffes:giraffe",
+        "buses:bus",
+        "bus:bus",
+        "cactus:cactus",
+        "benches:bench",
+        "frisbees:frisbee",
+        "vases:vase",
+        "toothbrushes:toothbrush",
+        "canoes:canoe",
+        "tomatoes:tomato",
+        "puppies:puppy",
+        "kites:kite",
+        "canvas:canvas",
+        "policemen:policeman",
+        "ties:tie",
+    ],
+)
+def test_the_check_asks_about_a_real_word(pair):
+    said, name = pair.split(":")
+    assert [one.name for one in find_mentions(f"The picture shows some of the {said}.")] == [name]
+
+
+def test_inches_and_single_quotes():
+    assert found("A 55\" TV is by a dog and a 27\" monitor, and the dog's tag says 'REX'.") == [
+        ("55", "number"), ("TV", "object"), ("dog", "object"), ("27", "number"), ("monitor", "object"),
+        ("dog", "object"), ("tag", "object"), ("REX", "quote"),
+    ]  # fmt: skip
+
+
+def test_the_verdict_that_opens_a_longer_answer_is_a_claim():
+    assert found("No, there is no cat, only a dog.") == [("No", "answer"), ("dog", "object")]
+    assert found("B. a big red fire truck") == [("B", "answer"), ("fire truck", "object")]
+    assert found("No cats are on the sofa today.") == [("sofa", "object")]
+
+
+@pytest.mark.parametrize("text", ['{"animal":', '{"company": "ABC TRADING SDN BHD OF THE CITY', '```json\n{"a" 1}'])
+def test_broken_json_claims_nothing(text):
+    assert found(text, cut_off=True) == []
 
 
 def test_numbers_and_quotes():
@@ -46,6 +92,8 @@ def test_numbers_and_quotes():
     [
         ("一只橘色的猫坐在沙发上。旁边有2个杯子。", ["猫", "沙发", "2"], ["的", "有"]),
         ("Un chat est assis sur le canapé près de la fenêtre.", ["chat", "canapé", "fenêtre"], ["le", "sur", "est"]),
+        ("Eine Katze sitzt auf dem Sofa und schläft.", ["Katze", "Sofa"], ["auf", "dem"]),
+        ("El gato duerme en la cama con un perro.", ["gato", "cama"], ["en", "la"]),
         ("एक बिल्ली सोफ़े पर बैठी है और सो रही है।", ["बिल्ली"], ["पर", "है"]),
     ],
 )

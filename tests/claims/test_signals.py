@@ -88,6 +88,7 @@ def test_signals_of_a_description(processor, way, config):
     assert answer.text == TEXT.strip()
     assert [claim.text for claim in answer.claims] == ["cat", "2", "owls", "sign", "GO", "cat"]
     assert all(answer.text[claim.start : claim.stop] == claim.text and 0 < claim.doubt < 1 for claim in answer.claims)
+    assert uq.Parts(answer, processor).span(answer.claims[0].start, answer.claims[0].stop).text == "cat"
     assert answer.doubt == max(claim.doubt for claim in answer.claims)
     assert answer.claims[-1].signals == answer.claims[0].signals
 

@@ -44,6 +44,9 @@ pytestmark = pytest.mark.smoke
         ("किताब", "कताब", False),
         ("", "", True),
         ("x", "", False),
+        ("-5 kg", "5 kg", False),
+        ("04MAR2018", "04 MAR 2018", True),
+        ("US$5", "5", True),
     ],
 )
 def test_values(said, truth, same):

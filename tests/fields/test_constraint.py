@@ -79,7 +79,7 @@ def test_fields_before_a_cut_off_are_kept():
     options = {"fields": ["a", "total"], "logits_processor": [closes_strings], "counts": (1,)}
     assert json.loads(generate(**options)[0].text) == {"a": "", "total": ""}
     (cut,) = generate(**options, max_new_tokens=14)
-    assert cut.truncated and list(cut.fields) == ["a"]
+    assert cut.truncated and list(cut.fields) == ["a"] and cut.doubt == 1 > cut.fields["a"].doubt
 
 
 def test_a_string_that_loops_is_closed_and_the_next_field_follows():
@@ -120,6 +120,21 @@ def test_the_json_starts_after_the_reasoning():
         allowed.append(set(tokenizer.convert_ids_to_tokens(scores.isfinite().nonzero()[:, 0].tolist())))
     assert allowed[0] == allowed[1] == set(tokenizer.get_vocab()) - {"</s>"}
     assert allowed[2] == {"Ġ", "{"}
+
+
+def test_a_model_that_wants_a_number_must_open_the_string_with_the_space():
+    tokenizer = byte_level_tokenizer()
+    constraint, ids = JsonConstraint(tiny.build(), tokenizer, Shape.of(["a"])), [1]
+    wanted = torch.tensor([[-len(tokenizer.decode([token])) for token in range(len(tokenizer))]], dtype=torch.float)
+    while not tokenizer.decode(ids).endswith((': "', ": ")):  # the model prefers short tokens, such as a lone space
+        ids.append(int(constraint(torch.tensor([ids]), wanted).argmax()))
+    assert tokenizer.decode(ids[-1:]) == ' "'
+
+
+@pytest.mark.parametrize("name", ["company,date", "What is the total?"])
+def test_a_list_or_a_question_is_no_fields_name(name):
+    with pytest.raises(uq.InputError, match="one field's name"):
+        Shape.of(["total", name])
 
 
 def test_a_name_that_the_tokenizer_cannot_spell_is_refused():

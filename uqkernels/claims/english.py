@@ -12,6 +12,7 @@ from uqkernels.text import Range, words
 
 _CLITIC = re.compile(r"(?:n['\u2019]t|['\u2019](?:s|re|ve|ll|d|m))$", re.IGNORECASE)
 _LONGEST_WORD, _LONGEST_SENTENCE = 30, 100  # the tagger's time grows quickly with a word's length
+_HISSING = ("ss", "sh", "ch", "x", "o")  # endings whose plural takes "es"
 _NOUNS = ("NN0", "NN1", "NN2", "NP0")
 _DETERMINERS = ("AT0", "DPS", "CRD")
 # What may stand between "no" and a noun that it denies, as in "no other visible cars or people".
@@ -46,8 +47,13 @@ def _tagger() -> Any:
 
 
 def _is_known(word: str) -> bool:
-    """Whether this is a common English word."""
+    """Whether the tagger met this word in training."""
     return word.casefold() in _tagger().cache
+
+
+def is_common(word: str) -> bool:
+    """Whether English texts often have this word. The tagger also knows "le" and "der", from names and quotations."""
+    return _is_known(word) and word.casefold() not in lexicon.BORROWED
 
 
 def _pieces(text: str, sentence: Range) -> Iterator[Range]:
@@ -98,7 +104,17 @@ def _corrected(sentence: Sequence[Word], index: int) -> str:
 def _singular(word: str) -> str:
     if word in lexicon.SINGULARS or not word.endswith(("s", "men", "ren", "eet", "eeth", "eese")):
         return lexicon.SINGULARS.get(word, word)
-    return _tagger().analyze(word, "NN2")[0].casefold()
+    if word.endswith(("us", "ss", "is")) or word in ("canvas", "gas", "lens"):
+        return word
+    # The tagger guesses at a word that it has not met, and makes "giraff" of "giraffes".
+    lemma = _tagger().analyze(word, "NN2")[0].casefold()
+    if _is_known(lemma) and not (word == lemma + "es" and _is_known(lemma + "e") and not lemma.endswith(_HISSING)):
+        return lemma
+    if word.endswith("ies") and not _is_known(word[:-1]) and word[:-1] not in lexicon.ENDING_IN_IE:
+        return word[:-3] + "y"
+    if word.endswith(tuple(ending + "es" for ending in _HISSING)):
+        return word[:-2]
+    return word[:-3] + "man" if word.endswith("men") else word.removesuffix("s")
 
 
 def _name_of(word: Word) -> str:
@@ -117,6 +133,8 @@ def _noun_runs(sentence: Sequence[Word]) -> Iterator[range]:
 
 def _is_denied(sentence: Sequence[Word], index: int) -> bool:
     for word in reversed(sentence[:index]):
+        if word.folded in ("only", "just"):  # "not only a dog"
+            break
         if word.folded in lexicon.DENIALS:
             return True
         if word.tag not in _WITHIN_DENIAL and word.folded not in ("or", "nor"):
@@ -152,5 +170,5 @@ def things(sentence: Sequence[Word]) -> Iterator[Thing]:
 def number_words(sentence: Sequence[Word]) -> Iterator[Range]:
     """Numbers that are spelled out. "One" is left out, since it is more often a pronoun than a count."""
     for word in sentence:
-        if word.tag == "CRD" and word.text.isalpha() and word.folded != "one":
+        if word.tag == "CRD" and word.text[0].isalpha() and word.folded != "one":
             yield word.start, word.stop

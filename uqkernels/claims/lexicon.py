@@ -39,7 +39,7 @@ _EVENTS_AND_IDEAS = _words("""
     access act advantage afternoon approach autumn break care challenge chance change choice climate control culture
     day daylight daytime ease effect effort era evening event fact fun future game goal history hour idea impact
     interest journey leisure life match meaning method mid-action mid-air midday minute morning need night nighttime
-    past period practice problem process progress purpose reason research result risk role routine safety season
+    past period practice price problem process progress purpose reason research result risk role routine safety season
     second service skill source sport story success summer support task taste technique tennis time topic traffic
     travel trick trip way week winter work world year
 """)
@@ -64,6 +64,11 @@ PART_OF_A_NAME = _words("""
     baking cellular cutting dining french frying hot living mobile parking polar potted remote rocking serving
     shopping smart solar steering stuffed swimming teddy vending washing
 """)
+# Function words of other languages that turn up in English text.
+BORROWED = _words(
+    "al da das de del dem den der des di die du el en es est et il la las le les los na sur un und une van von y"
+)
+ENDING_IN_IE = _words("beanie brownie collie cookie hoodie necktie onesie selfie smoothie veggie")
 DENIALS = _words("no not n't without neither nor devoid absence lack lacks")
 # Where the tagger's lemma would not do after "a".
 SINGULARS = {"people": "person", "mice": "mouse", "leaves": "leaf", "skis": "ski"} | {

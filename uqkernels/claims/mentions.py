@@ -12,7 +12,14 @@ from uqkernels.json_leaves import find_leaves
 from uqkernels.text import REASONING, Range, sentences, words
 
 SHORT_ANSWER_WORDS = 4
-_QUOTED = re.compile(r'"([^"\n]{1,200})"|“([^”\n]{1,200})”|«([^»\n]{1,200})»|「([^」\n]{1,200})」|„([^“\n]{1,200})“')
+# A quotation mark after a digit means inches, and an apostrophe inside a word opens nothing.
+_QUOTED = re.compile(
+    r"""(?<!\d)"([^"\n]{1,200})"|(?<!\w)'(\w[^'\n]{0,60})'(?!\w)"""
+    r"|“([^”\n]{1,200})”|«([^»\n]{1,200})»|「([^」\n]{1,200})」|„([^“\n]{1,200})“"
+)
+# What a longer answer may open with, and which answers the question by itself: "No, there is..." or "B. a truck".
+_VERDICT = re.compile(r"[\s*]*(?:((?i:yes|no))(?=\**[,.!:;])|(?:Answer: )?\(?([A-F])[.)](?= ))")
+_JSON_OPENING = re.compile(r'\s*(?:```\w*\s*)?\[?\s*\{\s*"')
 _NUMBER = re.compile(r"(?:(?<![\w-])-)?[A-Za-z]*\d+(?:[.,:/-]?[A-Za-z]*\d+)*[A-Za-z]*")  # 3.50, 10:30, 12/01/19, A380
 _LIST_MARKER = re.compile(r"^[ \t#*]*\d+[.)](?=\s|$)", re.MULTILINE)
 _SENTENCE_PUNCTUATION = " \t\r\n.,;:!。\uff0c\uff01\u0964*`"
@@ -51,13 +58,19 @@ def _function_words() -> dict[str, set[str]]:
 
 
 def _language(own: list[str]) -> str:
-    """The language whose function words the text has most of. A bare list of words in ASCII is taken for English."""
+    """The language whose function words the text has most of, or "" if there is none."""
     spelled = [word for word in own if word.isalpha()]
+    # "Hat" and "man" are function words in German, so those that English has too count for English alone.
+    foreign = [word for word in spelled if not english.is_common(word)]
+    if all(map(str.isascii, foreign)) and not _has_foreign_function_words(foreign, len(spelled)):
+        return "en"
     counts = {language: sum(word in known for word in spelled) for language, known in _function_words().items()}
     best = max(counts, key=lambda language: (counts[language], language == "en"))
-    if 4 * counts[best] <= len(spelled) and all(map(str.isascii, spelled)):
-        return "en"
     return best if counts[best] else ""
+
+
+def _has_foreign_function_words(foreign: list[str], words: int) -> bool:
+    return any(8 * sum(word in known for word in foreign) >= max(words, 1) for known in _function_words().values())
 
 
 def is_english(text: str) -> bool:
@@ -99,15 +112,18 @@ def find_mentions(text: str, thinking: bool = False, cut_off: bool = False, shor
     Args:
         thinking: the prompt opened the reasoning, so the text starts inside it.
         cut_off: the text may end in the middle of a JSON value.
-        short: take an answer of a few words as one claim.
+        short: take an answer of a few words as one claim, and so a yes, a no or a letter that opens a longer one.
     """
     first = final_start(text, thinking)
-    if fields := _fields(text, first, cut_off):
+    if (fields := _fields(text, first, cut_off)) or _JSON_OPENING.match(text, first):  # broken JSON claims nothing
         return fields
     start, stop = _trimmed(text, first, len(text))
     if short and len(words(text[start:stop])) <= SHORT_ANSWER_WORDS:
         return [Mention(start, stop, "answer")] if start < stop else []
     taken, found = bytearray(len(text)), []
+    if short and (verdict := _VERDICT.match(text, first)):
+        found.append(Mention(*verdict.span(verdict.lastindex or 0), "answer"))
+        first = verdict.end() + 1
     for mention in _in_prose(text, first):
         if mention.start < mention.stop and not any(taken[mention.start : mention.stop]):
             taken[mention.start : mention.stop] = b"\1" * (mention.stop - mention.start)

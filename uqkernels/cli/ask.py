@@ -135,7 +135,7 @@ def _answer(
     scoring: dict[str, Any] = {"calibration": calibration, "processor": loaded.processor, "claims": True}
     if args.answer is not None:
         (answer,) = api.score(loaded.model, inputs, [loaded.answer_ids(args.question, args.answer)], config, **scoring)
-        return answer, {"scoring": time.perf_counter() - start}
+        return api.doubting_missing_fields(answer, shape), {"scoring": time.perf_counter() - start}
     torch.manual_seed(args.seed % 2**64)
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     options: dict[str, Any] = {**sampling, "max_new_tokens": int(args.max_new_tokens)}
@@ -145,6 +145,7 @@ def _answer(
         output = loaded.model.generate(**inputs, **options).cpu()
     generated = time.perf_counter()
     (answer,) = observation.answers(output)
+    answer = api.doubting_missing_fields(answer, shape)
     return answer, {"generation": generated - start, "scoring": time.perf_counter() - generated}
 
 
@@ -163,7 +164,11 @@ def _find_claim(claims: Sequence[Claim], wanted: str) -> Claim:
 
 
 def _print(
-    args: argparse.Namespace, answer: Answer, seconds: dict[str, float], calibration: Calibration | None
+    args: argparse.Namespace,
+    answer: Answer,
+    seconds: dict[str, float],
+    calibration: Calibration | None,
+    missing: list[str],
 ) -> None:
     verdict = {} if calibration is None or calibration.threshold is None else {"abstain": calibration.abstains(answer)}
     if args.json:
@@ -173,9 +178,12 @@ def _print(
                 path: {"text": own.text, "doubt": own.doubt, "doubtful": own.doubtful}
                 for path, own in answer.fields.items()
             }
+            found["missing_fields"] = missing
         _common.print_json(found)
         return
     _answer_report.show(answer, seconds)
+    if missing:
+        _common.console().print(f"\nMissing from the answer: {_answer_report.printable(', '.join(missing))}")
     if calibration is not None and verdict.get("abstain"):
         _common.console().print(
             f"\nHold this answer back: its risk is above the threshold, {calibration.threshold:.1%}."
@@ -212,5 +220,6 @@ def run(args: argparse.Namespace) -> None:
         loaded = replace(loaded, resolution=document_resolution(loaded.processor))
     with _common.status("Answering"):
         answer, seconds = _answer(args, loaded, loaded.prompts([images], [args.question]), shape, calibration)
-    _print(args, answer, seconds, calibration)  # first, so that a picture that cannot be drawn does not lose the answer
+    # First, so that a picture that cannot be drawn does not lose the answer.
+    _print(args, answer, seconds, calibration, [] if shape is None else shape.missing(answer.fields))
     _draw(args, loaded, images, answer)

@@ -84,6 +84,7 @@ class JsonConstraint(LogitsProcessor):
             raise UnsupportedError("an answer in JSON needs an end token (eos_token_id) that the tokenizer knows")
         self._shapes = [shapes] if isinstance(shapes, Shape) else list(shapes)
         vocabulary = _vocabulary(self._tokenizer, self._ends)
+        self._space = vocabulary.tokenize_bytes(b" ")[-1:]
         self._fresh = {own: LLMatcher(vocabulary, own.grammar, log_level=0) for own in set(self._shapes) if own}
         for matcher in self._fresh.values():
             _check(matcher)
@@ -163,6 +164,10 @@ class JsonConstraint(LogitsProcessor):
             bias = torch.frombuffer(bytearray(state.compute_logit_bias()), dtype=torch.uint8)[:size]
             _check(state)
             allowed[: len(bias)] = bias != 0
+            # A lone space is how a model starts a number. Where a quote must follow, that leads it to a token such
+            # as `");`, which ruins the value. So it has to take the space together with the quote, if it can.
+            if state.compute_ff_bytes().startswith(b' "') and allowed.sum() > allowed[self._space].sum():
+                allowed[self._space] = False
         else:
             allowed[self._ends] = state == _ENDED
         return allowed

@@ -7,7 +7,7 @@ shape.schema        # {"type": "object", "properties": {"company": {"type": "str
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,11 @@ class Shape:
             raise InputError(f"the schema {path} is not valid JSON: {error}") from None
         return cls.of(schema=[] if schema is None else schema)  # type: ignore[arg-type]
 
+    def missing(self, found: Collection[str]) -> list[str]:
+        """The required fields at the top of the JSON that are not among the paths `found`."""
+        starts = {name: (f"{field_path(name)}.", f"{field_path(name)}[") for name in self.schema.get("required", ())}
+        return [name for name, start in starts.items() if not any(f"{path}.".startswith(start) for path in found)]
+
     def question(self, asked: str | None = None) -> str:
         """What to ask the model: the user's own words if there are any, and then which JSON is wanted."""
         lead = (asked or "").strip()
@@ -121,6 +126,8 @@ def _checked_names(fields: Sequence[str]) -> tuple[str, ...]:
         raise InputError('fields must be a list of names, such as ["company", "total"]')
     if not 1 <= len(fields) <= MAX_FIELDS:
         raise InputError(f"there must be from 1 to {MAX_FIELDS} fields, not {len(fields):,}")
+    if sentence := next((name for name in fields if "," in name or name.endswith("?")), None):
+        raise InputError(f"{sentence!r} does not look like one field's name: give each name apart, and no question")
     if twice := next((name for name in fields if fields.count(name) > 1), None):
         raise InputError(f"the field {twice!r} is named twice")
     return tuple(fields)

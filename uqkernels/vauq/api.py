@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from uqkernels.errors import InputError
@@ -95,13 +96,20 @@ def generate(
             This needs `processor`, and implies `claims`. `uq.fields_question` words the question for the prompt.
         schema: the same for any JSON Schema, in place of `fields`.
     """
+    shape = None
     if fields is not None or schema is not None:
         if not hasattr(getattr(processor, "tokenizer", processor), "decode"):
             raise InputError("fields= and schema= need processor=, the model's processor")
-        claims, generate_kwargs = True, generate_options(model, processor, Shape.of(fields, schema), generate_kwargs)
+        shape = Shape.of(fields, schema)
+        claims, generate_kwargs = True, generate_options(model, processor, shape, generate_kwargs)
     with observe(model, config, calibration=calibration, processor=processor, claims=claims) as run:
         output = model.generate(**{**pad_left(inputs), **generate_kwargs})
-    return run.answers(output)
+    return [doubting_missing_fields(answer, shape) for answer in run.answers(output)]
+
+
+def doubting_missing_fields(answer: Answer, shape: Shape | None) -> Answer:
+    """An answer that lacks a required field, as a cut-off one may, has a doubt of 1."""
+    return replace(answer, doubt=1.0) if shape is not None and shape.missing(answer.fields) else answer
 
 
 def score(

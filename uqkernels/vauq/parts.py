@@ -46,7 +46,9 @@ class Parts:
 
     def __init__(self, answer: Answer, tokenizer: Any, *, reasoning: tuple[str, str] = REASONING) -> None:
         self._answer, self._reasoning = answer, reasoning
-        self._aligned = align(tokenizer, answer.token_ids, keep=reasoning)
+        aligned = align(tokenizer, answer.token_ids, keep=reasoning)
+        # An answer that has its text has it stripped, and its claims' offsets must serve here too.
+        self._aligned = aligned if answer.text is None else aligned.strip()
         self.text: str = self._aligned.text
 
     def span(self, start: int, stop: int) -> Part:

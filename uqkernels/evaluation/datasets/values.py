@@ -19,9 +19,9 @@ DATE_ORDERS = ("dmy", "mdy", "ymd")
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {x: n for n, name in enumerate(_MONTH_NAMES.split(), 1) for x in (name, name[:3])} | {"sept": 9}
 _PART = r"(\d{1,4}(?:st|nd|rd|th)?|[a-z]{3,9})"
-_DATE = re.compile(r"(?:\s*[-/.,]\s*|\s+)".join([_PART] * 3) + r"\.?")
+_DATE = re.compile(r"(?:\s*[-/.,]\s*|\s+|(?<=\d)(?=[a-z]{3})|(?<=[a-z]{3})(?=\d))".join([_PART] * 3) + r"\.?")
 _CODES = "rm|rs|kr|usd|eur|gbp|myr|sgd|jpy|cny|inr|cad|aud|chf"
-_CURRENCY = rf"(?:[$€£¥₹₩]|(?:{_CODES})\.?)"
+_CURRENCY = rf"(?:(?:us|[acs])?\$|[€£¥₹₩]|(?:{_CODES})\.?)"
 _AMOUNT = re.compile(rf"([-+]?)\s*({_CURRENCY})?\s*(-?)([\d.,' ]*\d)\s*({_CURRENCY})?\.?")
 # Each is digits with perhaps marks between the thousands, and then a fraction. "1,234" is a thousand and more.
 _NOTATIONS = (
@@ -87,7 +87,8 @@ def _same_date(said: dict[str, _Date], truth: dict[str, _Date], date_order: str 
 
 def _letters_and_digits(text: str) -> str:
     """Without spaces and punctuation, but for one mark wherever they stood between two digits: 3/2 is not 32."""
-    spaced = "".join(character if unicodedata.category(character)[0] in "LMNS" else " " for character in text)
+    signed = re.sub(r"^-(?=\d)", "\u2212", text)  # a symbol, so that it stays
+    spaced = "".join(character if unicodedata.category(character)[0] in "LMNS" else " " for character in signed)
     return re.sub(r"(?<=\d) +(?=\d)", "/", spaced).replace(" ", "")
 
 
