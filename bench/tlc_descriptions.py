@@ -20,6 +20,7 @@ import torch
 from bench import timing, tlc_tables
 from bench.tlc_study import bootstrap
 from uqkernels import text, tlc
+from uqkernels.claims.mentions import find_mentions
 from uqkernels.evaluation.captions import chair, matching
 from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.evaluation.datasets.matching_data import read_cases
@@ -96,18 +97,24 @@ class Study:
         methods = {
             "greedy": greedy,
             "deleted": {photo: {"text": _without_doubtful_sentences(row)} for photo, row in greedy.items()},
+            "deleted_listed": {
+                photo: {"text": _without_doubtful_sentences(row, concepts)} for photo, row in greedy.items()
+            },
             **{name: self._rows(f"described-{name}.jsonl") for name in ("softmax", "doubt")},
         }
         figures: dict[str, Any] = {"model": DEFAULT_MODEL, "prompt": DESCRIPTION_INSTRUCTION}
-        for rule, nouns_only in (("published", False), ("nouns_only", True)):
+        for rule in ("published", "nouns_only", "claims_only"):
             figures[rule] = {}
             for name, rows in methods.items():
                 photos = [photo for photo in self.test if photo in rows]
                 ours, theirs = (
-                    np.array([_counts(own[photo]["text"], truth[photo], concepts, nouns_only) for photo in photos])
+                    np.array([_counts(own[photo]["text"], truth[photo], concepts, rule) for photo in photos])
                     for own in (rows, greedy)
                 )
                 figures[rule][name] = {"photos": len(photos), **_against_greedy(ours, theirs)}
+        untouched = [photo for photo, row in methods["doubt"].items() if not row["rejected"]]
+        same = sum(methods["doubt"][photo]["token_ids"] == greedy[photo]["token_ids"] for photo in untouched)
+        figures["with_nothing_rejected"] = {"photos": len(untouched), "equal_to_greedy": same}
         figures["search"] = {name: _effort(list(methods[name].values())) for name in ("softmax", "doubt")}
         timing.save("tlc_descriptions", figures | {"matching": _matching(list(self._rows("matched.jsonl").values()))})
         tlc_tables.main()
@@ -124,16 +131,22 @@ def _description_row(description: tlc.Description) -> lines.Row:
     }
 
 
-def _without_doubtful_sentences(row: lines.Row) -> str:
-    """The cheap rival: a greedy description, less each sentence that has a doubtful object."""
-    starts = [claim["start"] for claim in row["claims"] if claim["doubtful"] and claim["kind"] in ("object", "word")]
+def _without_doubtful_sentences(row: lines.Row, listed: tlc.Concepts | None = None) -> str:
+    """A greedy description, less each sentence that has a doubtful object, or one that is also `listed`."""
+    doubtful = [claim for claim in row["claims"] if claim["doubtful"] and claim["kind"] in ("object", "word")]
+    starts = [claim["start"] for claim in doubtful if listed is None or listed.find(claim["text"])]
     kept = [(a, b) for a, b in text.sentences(row["text"]) if not any(a <= start < b for start in starts)]
     return "\n".join(row["text"][a:b] for a, b in kept)
 
 
-def _counts(description: str, truth: set[str], concepts: tlc.Concepts, nouns_only: bool) -> list[int]:
+def _counts(description: str, truth: set[str], concepts: tlc.Concepts, rule: str) -> list[int]:
     """Whether any object is invented; invented mentions; all mentions; real and invented categories; words."""
-    words, named, invented = chair.tally(description, truth, concepts, nouns_only)
+    words, named, invented = chair.tally(description, truth, concepts, nouns_only=rule == "nouns_only")
+    if rule == "claims_only":  # this also leaves out what a sentence denies, as in "there are no people"
+        claims = find_mentions(description, short=False)
+        found = concepts.find(description)
+        named = [one.concept for one in found if any(c.start < one.end and one.start < c.stop for c in claims)]
+        invented = [concept for concept in named if concept not in truth]
     return [bool(invented), len(invented), len(named), len(truth.intersection(named)), len(set(invented)), words]
 
 

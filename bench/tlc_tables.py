@@ -75,13 +75,14 @@ def tables(figures: dict[str, Any]) -> dict[str, str]:
 _DESCRIBED = {
     "greedy": "Greedy",
     "deleted": "Greedy, with doubtful sentences deleted",
+    "deleted_listed": "The same, for COCO's objects only †",
     "softmax": "Re-ranked by TLC-A",
     "doubt": "Re-ranked by doubt",
 }
 
 
 def description_tables(figures: dict[str, Any]) -> dict[str, str]:
-    published, nouns, matching = figures["published"], figures["nouns_only"], figures["matching"]
+    published, matching = figures["published"], figures["matching"]
     return {
         "descriptions": _table(
             ["Description", "Photos", "CHAIRs %", "CHAIRi %", "Real objects", "Invented objects", "Words"],
@@ -92,10 +93,10 @@ def description_tables(figures: dict[str, Any]) -> dict[str, str]:
             ],
         ),
         "shares": _table(
-            ["Percent of greedy's", "CHAIRs", "Real objects", "Words", "CHAIRs, nouns only"],
+            ["Percent of greedy's", "CHAIRs", "Real objects", "Words", "CHAIRs, nouns only", "CHAIRs, claims only †"],
             [
                 [_DESCRIBED[name], *(_figure(row[f"{key}_share"], ".0f") for key in ("chair_s", "real", "words")),
-                 _figure(nouns[name]["chair_s_share"], ".0f")]
+                 *(_figure(figures[rule][name]["chair_s_share"], ".0f") for rule in ("nouns_only", "claims_only"))]
                 for name, row in published.items() if name != "greedy"
             ],
         ),
