@@ -1,4 +1,4 @@
-"""The figures of docs/tlc-results.md: TLC on the real SmolVLM-256M.
+"""The figures of docs/tlc-results.md for short captions: TLC on the real SmolVLM-256M.
 
     python -m bench.tlc_study DATA WORK
 
@@ -169,7 +169,7 @@ class Study:
         captions: dict[str, Any] = {}
         found: dict[str, dict[str, list[np.ndarray]]] = {"top beam": {}, "all beams": {}}
         for name, confidence in {**{name: name for name in ALGEBRAIC}, "learned": estimator}.items():
-            config = tlc.TLCConfig(confidence=confidence, concepts=self.concepts, threshold=-math.inf)
+            config = tlc.TLCConfig(confidence=confidence, concepts=self.concepts, nouns_only=False, threshold=-math.inf)
             results = ranked(config, len(self.held_out))
             found["top beam"][name], found["all beams"][name] = (mentions(results, n)[:TEST] for n in (1, BEAMS))
             top = [one.beams[0] for one in results[:TEST]]
