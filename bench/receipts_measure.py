@@ -1,7 +1,7 @@
 """Reads receipts with the real SmolVLM-256M, and stores every field's signals. `receipts_tables.py` does the rest.
 
     python -m bench.receipts_measure DATA WORK --resolution 512 1024 1536 --receipts 12
-    python -m bench.receipts_measure DATA WORK --resolution 1536 --receipts 48
+    python -m bench.receipts_measure DATA WORK --resolution 1536 --receipts 42
 
 DATA holds receipt_fields.jsonl, whose rows have an `id`, an `image` and the true `fields`. WORK keeps the vision
 features and one line for each receipt at each resolution, and a later call resumes from them.

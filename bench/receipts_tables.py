@@ -94,7 +94,8 @@ def labelled_fields(data: Path, work: Path) -> Iterator[dict[str, Any]]:
 
 
 def _accuracy(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    right = np.bincount([row["place"] for row in rows], [row["correct"] for row in rows]) / len(NAMES)
+    receipt = np.unique([row["place"] for row in rows], return_inverse=True)[1]
+    right = np.bincount(receipt, [row["correct"] for row in rows]) / len(NAMES)
     resampled = np.concatenate([times @ right / len(right) for times in metrics.resamples(len(right))])
     return {
         "receipts": len(right),
