@@ -16,7 +16,7 @@ import numpy as np
 from bench import claims_measure as measured
 from bench.claims_truth import GRID, PIXELS, Named, Truth, cells
 from bench.timing import RESULTS
-from uqkernels.claims import doubt, fitted, heat
+from uqkernels.claims import doubt, heat
 from uqkernels.claims.claim import Claim
 from uqkernels.evaluation.analysis import metrics
 from uqkernels.text import words
@@ -27,8 +27,8 @@ SIGNALS = {"entropy": 1, "logprob": -1, "image_information": -1, "attention": -1
 RESAMPLES = 2000
 
 
-def _judged(rows: Sequence[Row], weights: doubt.DoubtWeights) -> list[Row]:
-    return [{**row, "claims": [vars(weights.judge(Claim(**claim))) for claim in row["claims"]]} for row in rows]
+def _judged(rows: Sequence[Row]) -> list[Row]:
+    return [{**row, "claims": [vars(doubt.DEFAULT.judge(Claim(**claim))) for claim in row["claims"]]} for row in rows]
 
 
 def _auroc(wrong: np.ndarray, scores: np.ndarray, images: np.ndarray, baseline: np.ndarray) -> Row:
@@ -110,21 +110,21 @@ def short_answers(rows: Sequence[Row]) -> Row:
 
 def figures(data: Path, work: Path) -> Row:
     truth, test = Truth(data), set(measured.split(data)[1])
-    known = json.loads(Path(fitted.__file__).with_name("smolvlm-256m.json").read_bytes())
-    own = fitted.weights_for(len(known["heads"]), len(known["heads"][0]), lambda: known["fingerprint"]).doubt
     small, larger = (list(measured.ROWS.read(work / f"{name}.jsonl")) for name in (measured.SMALL, measured.LARGER))
     held_out = [row for row in small if row["image"] in test]
-    short = _judged(list(measured.ROWS.read(work / "short-answers.jsonl")), own)
+    short = _judged(list(measured.ROWS.read(work / "short-answers.jsonl")))
     kinds = {kind: [row for row in short if row["kind"] == kind] for kind in sorted({row["kind"] for row in short})}
     groups = {"all": short, "test photos": [row for row in short if row["image"] in test], **kinds}
     return {
         "objects": {
-            "256M, test photos": invented_objects(_judged(held_out, own), truth),
-            "256M, all photos": invented_objects(_judged(small, own), truth),
-            "256M, test photos, default weights": invented_objects(_judged(held_out, doubt.DEFAULT), truth),
-            "500M, default weights": invented_objects(_judged(larger, doubt.DEFAULT), truth),
+            "256M, test photos": invented_objects(_judged(held_out), truth),
+            "256M, all photos": invented_objects(_judged(small), truth),
+            "500M": invented_objects(_judged(larger), truth),
         },
-        "heat": {"256M, test photos": heat_maps(held_out, truth), "500M, default weights": heat_maps(larger, truth)},
+        "heat": {
+            "256M, test photos, fitted heads": heat_maps(held_out, truth),
+            "500M, nothing fitted": heat_maps(larger, truth),
+        },
         "short": {name: short_answers(rows) for name, rows in groups.items()},
     }
 

@@ -1,10 +1,9 @@
-"""Fits SmolVLM-256M's own weights on the development photos, and writes them into the package.
+"""Fits which of SmolVLM-256M's heads tell where an object is, on the development photos, for `claims/fitted/`.
 
-    python -m bench.claims_fit DATA WORK heat      # which heads tell where an object is; runs the model
-    python -m bench.claims_fit DATA WORK doubt     # the rule for objects, from the stored signals
+    python -m bench.claims_fit DATA WORK
 
-Both read the descriptions that `bench/claims_measure.py` left in WORK. Heat maps are stored as they were made, so
-measure the test photos again after fitting `heat`.
+It reads the descriptions that `bench/claims_measure.py` left in WORK. Those hold their heat maps as they were made,
+so measure the test photos again afterwards.
 """
 
 import argparse
@@ -14,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from bench.claims_measure import PROMPT, ROWS, SMALL, split
@@ -35,8 +33,7 @@ from uqkernels.text import align
 from uqkernels.vauq.claiming import gaze_of, with_claims
 
 FILE = Path(fitted.__file__).with_name("smolvlm-256m.json")
-OBJECT_SIGNALS = ("check", "image_information", "lens", "logprob", "attention")
-REAL_FLAGGED, HEAT_PENALTY = 0.06, 4e-4
+HEAT_PENALTY = 4e-4
 
 
 def _heat_examples(loaded: LoadedModel, data: Path, truth: Truth, row: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
@@ -85,31 +82,12 @@ def fit_heat(data: Path, work: Path, rows: list[dict[str, Any]]) -> dict[str, An
     return {"name": SMALL, "fingerprint": sign_fingerprint(loaded.model), "lens": lens, "heads": by_layer}
 
 
-def fit_doubt(data: Path, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """A logistic regression, whose threshold flags `REAL_FLAGGED` of the real objects."""
-    truth = Truth(data)
-    named = [one for row in rows for one in truth.named(row) if one.claim and "check" in one.claim["signals"]]
-    signals = np.array([[one.claim["signals"][name] for name in OBJECT_SIGNALS] for one in named])
-    invented, mean, spread = np.array([one.invented for one in named]), signals.mean(0), signals.std(0)
-    model = LogisticRegression(C=0.3).fit((signals - mean) / spread, invented)
-    weights = model.coef_[0] / spread
-    threshold = np.quantile(model.predict_proba((signals - mean) / spread)[~invented, 1], 1 - REAL_FLAGGED)
-    rule = {
-        "weights": dict(zip(OBJECT_SIGNALS, weights.round(3).tolist(), strict=True)),
-        "bias": round(float(model.intercept_[0] - weights @ mean), 3),
-        "threshold": round(float(threshold), 3),
-    }
-    return {"object": rule}
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("part", choices=("heat", "doubt"))
     args = parser.parse_args()
     development = set(split(args.data)[0])
     own = [row for row in ROWS.read(args.work / f"{SMALL}.jsonl") if row["image"] in development]
-    new = fit_heat(args.data, args.work, own) if args.part == "heat" else fit_doubt(args.data, own)
-    content = (json.loads(FILE.read_bytes()) if FILE.exists() else {}) | new
+    content = fit_heat(args.data, args.work, own)
     FILE.write_text("{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(x)}" for key, x in content.items()) + "\n}\n")

@@ -39,13 +39,12 @@ def every_mention() -> str:
     rows = (
         [name, x["not_claims"][0], x["not_claims"][1], _interval(x["all_mentions"])]
         for name, x in _read()["objects"].items()
-        if "test photos, default" not in name
     )
     return table(["Model", "Mentions that are no object claim", "Of those, invented by CHAIR", "AUROC with them"], rows)
 
 
 def signals() -> str:
-    runs = {name: x for name, x in _read()["objects"].items() if name in ("256M, test photos", "500M, default weights")}
+    runs = {name: x for name, x in _read()["objects"].items() if name in ("256M, test photos", "500M")}
     rows = (
         [title, *(_interval(x["signals"][name]["auroc"]) for x in runs.values())] for name, title in _SIGNALS.items()
     )

@@ -197,10 +197,10 @@ def test_weights_fitted_to_a_checkpoint_serve_it_alone(processor, monkeypatch):
     model, inputs, ids = tiny.build(), prompts(processor, "Say more."), encode(processor, TEXT)
     heads = [[float((layer, head) == (0, 3)) for head in range(4)] for layer in range(4)]
     known = {"name": "tiny", "fingerprint": sign_fingerprint(model), "heads": heads, "lens": 0.0}
-    monkeypatch.setattr(fitted, "_files", lambda: [{**known, "object": {"weights": {"check": -1.0}, "bias": 0.0}}])
+    monkeypatch.setattr(fitted, "_files", lambda: [known])
     (answer,) = answer_with("generated", model, inputs, [ids], processor)
     cat, stock = answer.claims[0], tiny.build(attention="eager")
-    assert (answer.doubt_weights, cat.doubt) == ("tiny", pytest.approx(1 / (1 + math.exp(cat.signals["check"]))))
+    assert answer.doubt_weights == "default, with heat maps fitted to tiny"
     weights = stock(**with_answer(stock, inputs, ids), output_attentions=True).attentions[0][0, 3].detach()
     root = weights[
         inputs["input_ids"].shape[1] + cat.tokens[-1], (inputs["input_ids"][0] == tiny.IMAGE).nonzero()[:, 0]

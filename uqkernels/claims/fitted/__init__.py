@@ -1,8 +1,9 @@
-"""Weights that were fitted to one checkpoint, a JSON file each. `bench/claims_fit.py` writes them."""
+"""Weights for heat maps that were fitted to one checkpoint, a JSON file each. `bench/claims_fit.py` writes them."""
 
 import functools
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -26,7 +27,6 @@ def weights_for(layers: int, heads: int, fingerprint: Callable[[], str]) -> Mode
     """The weights fitted to this very checkpoint, or else the default ones. Only a model of a known shape is hashed."""
     for known in _files():
         if (len(known["heads"]), len(known["heads"][0])) == (layers, heads) and known["fingerprint"] == fingerprint():
-            own = [Rule(**known["object"])] if "object" in known else []
-            rules = {**DEFAULT.rules, "object": (*own, *DEFAULT.rules["object"])}
-            return ModelWeights(DoubtWeights(known["name"], rules), HeatWeights(known["heads"], known["lens"]))
+            doubt = replace(DEFAULT, name=f"{DEFAULT.name}, with heat maps fitted to {known['name']}")
+            return ModelWeights(doubt, HeatWeights(known["heads"], known["lens"]))
     return ModelWeights()
