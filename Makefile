@@ -25,7 +25,7 @@ setup: .venv/installed
 	touch $@ .venv/installed-core
 
 demo: .venv/installed-core
-	$(BIN)/uqkernels ask examples/photos/astronaut.png "Describe this image in detail." --max-new-tokens 96
+	$(BIN)/uqkernels ask examples/photos/astronaut.png "Describe this scene and everything in the background." --max-new-tokens 65
 
 test: setup
 	$(call PYTEST,$(BIN)/python)

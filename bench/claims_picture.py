@@ -15,8 +15,9 @@ from bench.browser import chromium
 from uqkernels.cli import main
 
 ROOT = Path(__file__).parents[1]
-PHOTO, QUESTION, TOKENS = ROOT / "examples/photos/astronaut.png", "Describe this image in detail.", 96
-INVENTED = "NASA"  # the emblem has the names of the crew on it, and nothing else
+PHOTO = ROOT / "examples/photos/astronaut.png"
+QUESTION, TOKENS = "Describe this scene and everything in the background.", 65
+INVENTED = "compartment"  # the suit has none on its chest
 
 
 def screenshot(page_file: Path) -> Image.Image:

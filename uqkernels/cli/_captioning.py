@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from uqkernels import tlc
-from uqkernels.cli._common import add_json_option, add_model_options, positive, status
+from uqkernels.cli._common import Default, add_json_option, add_model_options, positive, status
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
 from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
@@ -84,6 +84,7 @@ def add_search_options(parser: argparse.ArgumentParser, length_note: str = "") -
     parser.add_argument(
         "--max-new-tokens",
         type=positive,
+        default=Default(MAX_NEW_TOKENS),
         help=f"a caption's longest length (default: {MAX_NEW_TOKENS}{length_note})",
     )
 

@@ -36,6 +36,10 @@ def quiet_libraries() -> None:
     wrapt.register_post_import_hook(_quiet_transformers, "transformers.utils.logging")
 
 
+class Default(int):
+    """A default that can be told from the same number given by the user."""
+
+
 def positive(text: str) -> int:
     """An argparse type: a whole number of 1 or more."""
     if not text.isdecimal() or int(text) < 1:

@@ -27,10 +27,6 @@ if TYPE_CHECKING:
 _PHOTO_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
-class _Default(int):
-    """A default that can be told from the same number given by the user."""
-
-
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("ask", help="answer a question about photos, and say which words to doubt")
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="one or more photos")
@@ -41,7 +37,7 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--max-new-tokens",
         type=_common.positive,
-        default=_Default(128),
+        default=_common.Default(128),
         metavar="N",
         help="the answer's longest length (default: 128, or more for --fields and --schema)",
     )
@@ -88,7 +84,7 @@ def _settle_question(args: argparse.Namespace) -> Shape | None:
     if args.question is not None and (_names_an_image(args.question) or os.path.isfile(args.question)):
         args.images, args.question = [*args.images, args.question], None
     args.question = shape.question(args.question)
-    if isinstance(args.max_new_tokens, _Default):
+    if isinstance(args.max_new_tokens, _common.Default):
         args.max_new_tokens = max(args.max_new_tokens, shape.max_new_tokens)
     return shape
 

@@ -10,12 +10,12 @@ from typing import Any
 from uqkernels import tlc
 from uqkernels.cli import _caption_reports as reports
 from uqkernels.cli import _captioning
-from uqkernels.cli._common import finite, positive, print_json, progress, status
+from uqkernels.cli._common import Default, finite, positive, print_json, progress, status
 from uqkernels.errors import InputError
 from uqkernels.files import lines
 from uqkernels.hf.models.defaults import DESCRIPTION_INSTRUCTION
 from uqkernels.images import read_image
-from uqkernels.tlc.config import DESCRIPTION_TOKENS, MAX_NEW_TOKENS, SOFTMAX_THRESHOLD, threshold_of
+from uqkernels.tlc.config import DESCRIPTION_TOKENS, SOFTMAX_THRESHOLD, threshold_of
 
 # The options that decide a caption. Each row of `--out` stores those that are not None, and a resumed run must match
 # them. So a new option needs a default of None, or earlier files would stop resuming.
@@ -77,7 +77,8 @@ def _settle_mode(args: argparse.Namespace) -> None:
             raise InputError("--beams does not apply to --sentences: use --drafts")
     elif args.drafts:
         raise InputError("--drafts needs --sentences")
-    args.max_new_tokens = args.max_new_tokens or (DESCRIPTION_TOKENS if args.sentences else MAX_NEW_TOKENS)
+    longer = args.sentences and isinstance(args.max_new_tokens, Default)
+    args.max_new_tokens = DESCRIPTION_TOKENS if longer else int(args.max_new_tokens)
     if args.confidence == "doubt":
         unused = ("concepts", "no_noun_filter", "itm")
         _captioning.refuse_options(args, unused, "--confidence doubt, which tests every object")

@@ -13,7 +13,6 @@ from uqkernels.cli._common import positive, print_json, progress
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.images import read_image
-from uqkernels.tlc.config import MAX_NEW_TOKENS
 from uqkernels.tlc.recipe import Recipe
 
 # The fields of `Recipe` that are options, each with its type and help.
@@ -113,7 +112,7 @@ def run_threshold(args: argparse.Namespace) -> None:
         for path, truth in progress(list(zip(images, truths, strict=True)), "Captioning"):
             (result,) = tlc.caption(
                 captioner.model, captioner.inputs([read_image(path)]), config,
-                tokenizer=captioner.processor, max_new_tokens=args.max_new_tokens or MAX_NEW_TOKENS,
+                tokenizer=captioner.processor, max_new_tokens=args.max_new_tokens,
             )  # fmt: skip
             for span in result.beams[0].spans:
                 for concept in _concepts_of(span, config):

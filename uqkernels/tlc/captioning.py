@@ -17,7 +17,6 @@ from uqkernels.tlc.confidence import algebraic, concept_spans
 from uqkernels.tlc.config import MAX_NEW_TOKENS, TLCConfig, threshold_of
 from uqkernels.tlc.estimator import Estimator
 from uqkernels.tlc.results import Caption, Reranking, Span, reduce_values, spread
-from uqkernels.vauq.claiming import model_weights
 
 
 def _before_end(found: Continuations, ends: Collection[int]) -> Tensor:
@@ -98,10 +97,10 @@ def rerank(prompts: SharedPrompts, found: Continuations, config: TLCConfig, toke
 
 
 def with_threshold(model: Any, config: TLCConfig) -> TLCConfig:
-    """`config` with its default threshold filled in. That of "doubt" belongs to the model's weights."""
-    if config.confidence != "doubt":
-        return replace(config, threshold=threshold_of(config))
-    return replace(config, threshold=threshold_of(config, model_weights(require_side_passes(model)).doubt))
+    """`config` with its default threshold filled in. Refuses "doubt" for a model that a side pass cannot run."""
+    if config.confidence == "doubt":
+        require_side_passes(model)
+    return replace(config, threshold=threshold_of(config))
 
 
 def read_prompts(

@@ -76,12 +76,12 @@ class TLCConfig:
         return self.span_reduce or ("min" if self.estimator is None else "mean")
 
 
-def threshold_of(config: TLCConfig, weights: doubt.DoubtWeights = doubt.DEFAULT) -> float:
-    """By default, "doubt" rejects an object from the point at which the model's `weights` call it doubtful."""
+def threshold_of(config: TLCConfig) -> float:
+    """By default, "doubt" rejects an object from the point at which it is doubtful."""
     if config.threshold is not None:
         return config.threshold
     if config.confidence == "doubt":
-        return 1 - weights.rules["object"][0].threshold
+        return 1 - doubt.DEFAULT.rules["object"][0].threshold
     if config.confidence != "softmax":
         raise InputError("this confidence has no default threshold: fit one with `uqkernels tlc threshold`")
     return SOFTMAX_THRESHOLD

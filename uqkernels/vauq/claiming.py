@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from uqkernels.claims import doubt
-from uqkernels.claims.fitted import ModelWeights, weights_for
+from uqkernels.claims.fitted import weights_for
 from uqkernels.claims.gaze import Gaze, HeatWeights
 from uqkernels.claims.mentions import find_mentions
 from uqkernels.claims.probes import Probes, Subject
@@ -18,11 +18,6 @@ from uqkernels.hf.observe.trace import Trace
 from uqkernels.passes.segments import PassOptions, Reading, Segment
 from uqkernels.text import REASONING, align, opens_reasoning
 from uqkernels.vauq.answer import Answer
-
-
-def model_weights(anatomy: Anatomy) -> ModelWeights:
-    heads = anatomy.text_config.num_attention_heads
-    return weights_for(len(anatomy.attention_layers), heads, lambda: sign_fingerprint(anatomy.model))
 
 
 def gaze_of(anatomy: Anatomy, heat: HeatWeights | None = None) -> Gaze:
@@ -45,7 +40,8 @@ class ClaimSettings:
     @classmethod
     def of(cls, anatomy: Anatomy) -> "ClaimSettings":
         """With the weights that were fitted to this checkpoint, if we ship any."""
-        known = model_weights(anatomy)
+        shape = (len(anatomy.attention_layers), anatomy.text_config.num_attention_heads)
+        known = weights_for(*shape, lambda: sign_fingerprint(anatomy.model))
         return cls(known.doubt, gaze_of(anatomy, known.heat))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import resources
 from typing import Any, NamedTuple
 
-from uqkernels.claims.doubt import DEFAULT, DoubtWeights, Rule
+from uqkernels.claims.doubt import DEFAULT, DoubtWeights
 from uqkernels.claims.gaze import HeatWeights
 
 
