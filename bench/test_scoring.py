@@ -51,7 +51,7 @@ def test_scoring(race, model):
 
     def profile(replay):
         """The share of scoring that goes to the linear layers' products, and to attention."""
-        spent = {"linear": 0.0, "linear_token_stats": 0.0, "packed_attention": 0.0}
+        spent = {"linear": 0.0, "linear_token_stats": 0.0, "attention": 0.0}
 
         def timed(name, kernel, *args):
             start = timing.now()
@@ -61,8 +61,8 @@ def test_scoring(race, model):
 
         run, output = observed(replay)[1:]
         with pytest.MonkeyPatch.context() as patch:
-            for name in ("linear_token_stats", "packed_attention"):
-                patch.setattr(cpu, name, functools.partial(timed, name, getattr(cpu, name)))
+            for name, op in (("linear_token_stats", "linear_token_stats"), ("attention", "packed_attention")):
+                patch.setattr(cpu, op, functools.partial(timed, name, getattr(cpu, op)))
             product = linear.Products.multiply
             patch.setattr(linear.Products, "multiply", lambda *args: timed("linear", product, *args))
             whole = timing.seconds(lambda: run.answers(output))
