@@ -241,9 +241,9 @@ class Problem {
 
   Listed listed(const View& cache, const View& own, const int64_t* offsets, const Segment& s, int64_t head) const {
     const int64_t kv_head = head / group;
-    const char* base = paged ? address(cache, a.dtype, 0, 0, kv_head) : address(cache, a.dtype, 0, kv_head);
+    const char* base = paged ? address(cache, a.cache_dtype, 0, 0, kv_head) : address(cache, a.cache_dtype, 0, kv_head);
     return {
-        {base, offsets, 0, a.dtype, cache.stride[3], s.cached, size},
+        {base, offsets, 0, a.cache_dtype, cache.stride[3], s.cached, size},
         {address(own, a.dtype, 0, kv_head), offsets + s.cached, 0, a.dtype, own.stride[2], s.count - s.cached, size}};
   }
 
@@ -259,8 +259,8 @@ class Problem {
     int32_t* slot = s.slot;
     // Lists those of `slots` that are visible. Each is written always and kept sometimes, because a branch on
     // a random mask would be mispredicted half the time. Offsets and steps are in elements.
-    auto append = [&, bytes = size_of(a.dtype)](Range slots, const uint8_t* mask, int64_t mask_step, int64_t k_at,
-                                                int64_t k_step, int64_t v_at, int64_t v_step) UQ_ALWAYS {
+    auto append = [&](Range slots, const uint8_t* mask, int64_t mask_step, int64_t k_at, int64_t k_step, int64_t v_at,
+                      int64_t v_step, int64_t bytes) UQ_ALWAYS {
       k_at *= bytes, k_step *= bytes, v_at *= bytes, v_step *= bytes;
       for (int64_t j = slots.begin; j < slots.end; ++j, mask += mask_step, k_at += k_step, v_at += v_step) {
         slot[n] = j, k_offset[n] = k_at, v_offset[n] = v_at;
@@ -275,14 +275,14 @@ class Problem {
       if (page < 0 || page >= a.k.shape[0]) continue;
       const uint8_t* mask = a.key_mask.data ? &at<const uint8_t>(a.key_mask, s.index, first) : &shown;
       append({first, least(s.length, first + page_size)}, mask, a.key_mask.stride[1], page * a.k.stride[0],
-             a.k.stride[axis], page * a.v.stride[0], a.v.stride[axis]);
+             a.k.stride[axis], page * a.v.stride[0], a.v.stride[axis], size_of(a.cache_dtype));
     }
     s.cached = n;
     if (packed) {
       const uint8_t* mask = a.row_mask.data ? &at<const uint8_t>(a.row_mask, s.first_row) : &shown;
       const int64_t k_step = a.own_k.stride[0], v_step = a.own_v.stride[0];
       append({s.length, s.length + s.rows}, mask, a.row_mask.stride[0], s.first_row * k_step, k_step,
-             s.first_row * v_step, v_step);
+             s.first_row * v_step, v_step, size_of(a.dtype));
     }
     s.count = n;
     for (int64_t j = 0; a.positions.data && j < n; ++j) s.position[j] = position_of(s, slot[j]);

@@ -6,7 +6,8 @@
 
 namespace uq {
 
-enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16 };
+// The 8-bit ones are for a KV cache only.
+enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kFloat8E5M2 };
 
 // A tensor of up to four dimensions, strides in elements. `data` is null for None.
 struct View {
@@ -27,7 +28,7 @@ struct Attention {
   View own_k, own_v, row_starts, sequence, row_mask, mass_rows;  // for packed_attention only
   double scale, softcap;                                         // a softcap of 0 is none
   int64_t causal, window;                                        // a window of 0 is none
-  int64_t dtype, threads;
+  int64_t dtype, cache_dtype, threads;                           // `cache_dtype` is that of `k` and `v`
 };
 
 struct TokenStats {

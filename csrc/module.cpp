@@ -75,8 +75,8 @@ PYBIND11_MODULE(_C, module) {
   const InstructionSet set = best_set();
   const uq::Kernels& kernels = set.kernels;
   module.attr("instruction_set") = set.name;
-  define<V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I>(module, "attention",
-                                                                                           kernels.attention);
+  define<V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I, I>(module, "attention",
+                                                                                              kernels.attention);
   define<V, V, V, V, V, I, I>(module, "token_stats", kernels.token_stats);
   define<V, V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
   define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);

@@ -20,7 +20,7 @@ struct Rows {
 
   // Rows [begin, begin + n) as floats, each padded with zeros up to `padded`.
   UQ_NOINLINE void stage(int64_t begin, int64_t n, float* to, int64_t to_pitch, int64_t padded) const {
-    with_type(dtype, [&, rows = *this](auto x) {
+    with_cache_type(dtype, [&, rows = *this](auto x) {
       for (int64_t i = 0; i < n; ++i) {
         widen(reinterpret_cast<const decltype(x)*>(rows[begin + i]), rows.step, rows.width, to + i * to_pitch);
       }
@@ -87,11 +87,11 @@ UQ_INLINE void in_threes(int64_t n, Body body) {
 }
 
 // Calls body(T{}, Count<lines>, stage) for `rows` rows that are about to read y. They read it in place as
-// T, and `stage` is null, unless it must be gathered, or is 16-bit and needed by several tiles. A step of a
-// tile reads four vectors, and has `lines` cache lines to prefetch.
+// T, and `stage` is null, unless it must be gathered, is 8-bit, or is 16-bit and needed by several tiles. A step
+// of a tile reads four vectors, and has `lines` cache lines to prefetch.
 template <class Body>
 UQ_INLINE void reading(const Rows& y, int64_t rows, float* stage, Body body) {
-  const bool loadable = y.step == 1 && y.width % kLanes == 0;
+  const bool loadable = y.step == 1 && y.width % kLanes == 0 && size_of(y.dtype) > 1;
   if (!loadable || rows > 3) {
     return body(float{}, Count<ceil_div(2 * sizeof(Vec), kCacheLine)>{},
                 loadable && y.dtype == kFloat32 ? nullptr : stage);

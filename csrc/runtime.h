@@ -142,7 +142,15 @@ UQ_INLINE void with_type(int64_t dtype, Body body) {
   body(Float16{});
 }
 
-inline int64_t size_of(int64_t dtype) { return dtype == kFloat32 ? 4 : 2; }
+// The same for a KV cache, which may also be 8-bit.
+template <class Body>
+UQ_INLINE void with_cache_type(int64_t dtype, Body body) {
+  if (dtype == kFloat8E4M3) return body(Float8E4M3{});
+  if (dtype == kFloat8E5M2) return body(Float8E5M2{});
+  with_type(dtype, body);
+}
+
+inline int64_t size_of(int64_t dtype) { return dtype == kFloat32 ? 4 : dtype < kFloat8E4M3 ? 2 : 1; }
 
 // The address of an element of a floating-point tensor.
 inline char* address(const View& x, int64_t dtype, int64_t i, int64_t j = 0, int64_t k = 0) {

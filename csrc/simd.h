@@ -40,6 +40,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using Quad = float __attribute__((vector_size(16)));
 
 struct BFloat16 {
@@ -47,6 +48,13 @@ struct BFloat16 {
 };
 struct Float16 {
   uint16_t bits;
+};
+
+struct Float8E4M3 {
+  uint8_t bits;
+};
+struct Float8E5M2 {
+  uint8_t bits;
 };
 
 constexpr float kInf = __builtin_inff(), kNaN = __builtin_nanf("");
@@ -125,6 +133,18 @@ UQ_INLINE Quad sum4(Vec a, Vec b, Vec c, Vec d) {
 
 #endif
 
+// E5M2 is the high byte of a float16. E4M3 shifted into place is a float16 too, but 256 times too small. It has
+// no infinity, and all ones are NaN.
+UQ_INLINE Vec load(const Float8E5M2* p) {
+  const Shorts half = __builtin_convertvector(read_as<Bytes>(p), Shorts) << 8;
+  return load(reinterpret_cast<const Float16*>(&half));
+}
+UQ_INLINE Vec load(const Float8E4M3* p) {
+  const Shorts byte = __builtin_convertvector(read_as<Bytes>(p), Shorts), size = byte & 0x7f;
+  const Shorts half = (byte & 0x80) << 8 | size << 7 | ((Shorts)(size == 0x7f) & 0x7c00);
+  return load(reinterpret_cast<const Float16*>(&half)) * 256.0f;
+}
+
 // Stops the compiler from folding a load into each of its uses, which would repeat it.
 UQ_INLINE Vec in_register(Vec x) {
 #ifdef __AVX2__
@@ -201,8 +221,9 @@ UQ_INLINE float to_float(BFloat16 x) {
   uint32_t bits = uint32_t(x.bits) << 16;
   return read_as<float>(&bits);
 }
-UQ_INLINE float to_float(Float16 x) {
-  Float16 lanes[kLanes] = {x};
+template <class T>
+UQ_INLINE float to_float(T x) {
+  T lanes[kLanes] = {x};
   return load(lanes)[0];
 }
 

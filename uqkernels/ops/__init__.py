@@ -187,6 +187,7 @@ def packed_attention(
         q: [T, H, D].
         k, v: [T, Hkv, D], the rows' own keys and values. H is a multiple of Hkv.
         k_cache, v_cache: [B, Hkv, N, D], or [pages, page_size, Hkv, D] with `block_table`. They are only read.
+            They have `q`'s dtype, or both are FP8 (`float8_e4m3fn` or `float8_e5m2`).
         row_starts: int32 [S + 1], never decreasing. Segment s has rows `row_starts[s]` to `row_starts[s + 1]`.
         sequence: int32 [S], the cached sequence that each segment continues. Segments may share one.
         prefix_len: int32 [S], how many of that sequence's first slots the segment sees.

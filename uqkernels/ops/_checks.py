@@ -9,6 +9,7 @@ from uqkernels.errors import InputError
 from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _leading(name: str, x: Tensor, *dims: str) -> None:
@@ -46,14 +47,15 @@ def _cache(
 ) -> tuple[int, int]:
     """Check a dense or paged cache of `batch` sequences against `q` [_, H, ..., D], and return (Hkv, N)."""
     heads, size = q.shape[1], q.shape[-1]
-    if block_table is None:
-        _leading(names[0], k, "B", "Hkv", "N", "D")
-    else:
-        _leading(names[0], k, "pages", "page_size", "Hkv", "D")
+    if k.dim() != 4:
+        dims = "B, Hkv, N, D" if block_table is None else "pages, page_size, Hkv, D"
+        raise InputError(f"{names[0]} must be [{dims}], not {list(k.shape)}")
+    if block_table is not None:
         _matches("block_table", block_table, q, torch.int32, (batch, _length(block_table, -1)))
     shape = (batch if block_table is None else k.shape[0], k.shape[1], k.shape[2], size)
-    _matches(names[0], k, q, q.dtype, shape)
-    _matches(names[1], v, q, q.dtype, shape)
+    dtype = k.dtype if k.dtype in _FP8 else q.dtype
+    _matches(names[0], k, q, dtype, shape)
+    _matches(names[1], v, q, dtype, shape)
     kv_heads, keys = key_shape(k, block_table)
     if kv_heads == 0 or heads % kv_heads:
         raise InputError(f"q's {heads} heads are not a multiple of {names[0]}'s {kv_heads}")

@@ -17,7 +17,7 @@ try:
 except ImportError as error:
     _C, _missing = None, f"the C++ extension is not available ({error})"
 
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 
 # The fused kernel reads all of `hidden` for every 48 tokens, which is cheap only while it stays in the cache.
 _MOST_FUSED_ROWS = 512
@@ -55,7 +55,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor | None, out: Tensor | None, lse: Ten
     _C.attention(
         q, k, v, out, lse, o.key_mask, o.kv_len, o.mass, o.row_weight, o.positions, o.sinks, o.block_table,
         None, None, None, None, None, None,
-        float(o.scale), float(o.softcap or 0), o.causal, o.window or 0, _DTYPES[q.dtype], torch.get_num_threads(),
+        float(o.scale), float(o.softcap or 0), o.causal, o.window or 0,
+        _DTYPES[q.dtype], _DTYPES[k.dtype], torch.get_num_threads(),
     )  # fmt: skip
 
 
@@ -78,7 +79,8 @@ def packed_attention(
     _C.attention(
         q, k_cache, v_cache, out, lse, o.key_mask, o.prefix_len, o.mass, None, o.positions, o.sinks, o.block_table,
         k, v, o.row_starts, o.sequence, o.row_mask, o.mass_rows,
-        float(o.scale), float(o.softcap or 0), True, o.window or 0, _DTYPES[q.dtype], torch.get_num_threads(),
+        float(o.scale), float(o.softcap or 0), True, o.window or 0,
+        _DTYPES[q.dtype], _DTYPES[k_cache.dtype], torch.get_num_threads(),
     )  # fmt: skip
     return out, lse
 
