@@ -21,9 +21,9 @@ from uqkernels.serving import batch
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.protocol import Wanted
 from uqkernels.serving.scoring import Scoring
 from uqkernels.serving.settings import Settings
+from uqkernels.serving.uncertainty import Wanted
 from uqkernels.serving.worker import Generation
 from uqkernels.vauq.scoring import score_trace
 

@@ -14,7 +14,7 @@ from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.serving import claims
 from uqkernels.serving.decoding import Choice
-from uqkernels.serving.protocol import Wanted
+from uqkernels.serving.uncertainty import Wanted
 from uqkernels.vauq.calibration import SETTINGS, FittedRule
 from uqkernels.vauq.config import resolve
 

@@ -13,11 +13,12 @@ from starlette.exceptions import HTTPException
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving import completions
 from uqkernels.serving.gate import EXCHANGE, Gate
-from uqkernels.serving.protocol import ApiError, ChatRequest, ScoreRequest, Wanted, parse
+from uqkernels.serving.protocol import ApiError, ChatRequest, ScoreRequest, parse
 from uqkernels.serving.proxy import Proxy
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
+from uqkernels.serving.uncertainty import Wanted
 from uqkernels.view.render import asking_page
 
 
@@ -48,7 +49,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
     async def chat(http: Request) -> Response:
         exchange = http.scope[EXCHANGE]
         request = parse(ChatRequest, exchange.body)
-        service.scoring.check(request.uncertainty)
+        request.uncertainty = service.scoring.policy.resolve(request.uncertainty)
         if request.n > settings.limits.max_batch:
             raise ApiError(400, f"n is {request.n}, and the limit is {settings.limits.max_batch}", "n")
         return await (proxy.complete(request, exchange) if proxy else completions.complete(service, request, exchange))
@@ -58,7 +59,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         request, scoring = parse(ScoreRequest, http.scope[EXCHANGE].body), service.scoring
         if proxy is None:
             service.check_model(request.model)
-        scoring.check(wanted := request.uncertainty or Wanted())
+        wanted = scoring.policy.resolve(request.uncertainty) or Wanted()
         conversation = await service.read(request.messages)
         ids = await service.intake.reply_ids(conversation, request.answer)
         unscored = Unscored(conversation, wanted, ids, request.answer, ended=True)

@@ -20,7 +20,8 @@ from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.tracing import trace_steps
 from uqkernels.hf.patching import override
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.scoring import Scoring, Uncertainty, Unscored
+from uqkernels.serving.scoring import Scoring, Unscored
+from uqkernels.serving.uncertainty import Uncertainty
 from uqkernels.serving.worker import Generation
 
 # `generate` only runs the model. Each `Choice` draws its own tokens and decides when to stop.

@@ -13,22 +13,9 @@ from uqkernels.serving.batch import Delta, Finish
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.gate import Exchange
 from uqkernels.serving.protocol import ApiError, ChatRequest, report
-from uqkernels.serving.scoring import Uncertainty
 from uqkernels.serving.service import Service
+from uqkernels.serving.uncertainty import with_score
 from uqkernels.serving.worker import Generation
-
-_ABSTENTION = "The answer was withheld, because it is too likely to be wrong."
-_WITHHELD_UNSCORED = "The answer was withheld, because it could not be scored."
-
-
-def with_score(message: dict[str, Any], uncertainty: Uncertainty | None) -> dict[str, Any]:
-    """A message or a last delta, with its score, and without its content if it abstains."""
-    if uncertainty is None:
-        return message
-    if uncertainty.get("abstained"):
-        refusal = _WITHHELD_UNSCORED if "error" in uncertainty else _ABSTENTION
-        message = {"role": "assistant", "content": None, "refusal": refusal}
-    return {**message, "uncertainty": uncertainty}
 
 
 def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
@@ -94,10 +81,10 @@ class _Reply:
             message = {"role": "assistant"} if key == "message" else {}
             if deltas or hold:
                 message["content"] = "".join(delta.text for delta in deltas)
-            message = with_score(message, uncertainty)
-            shown = self._request.logprobs and message.get("content") is not None
+            shown = self._request.logprobs and "content" in message
             logprobs = {"content": [entry for delta in deltas for entry in delta.logprobs]} if shown else None
-            yield {"index": event.choice, key: message, "logprobs": logprobs, "finish_reason": reason}
+            choice = {"index": event.choice, key: message, "logprobs": logprobs, "finish_reason": reason}
+            yield with_score(choice, uncertainty)
 
     async def whole(self) -> dict[str, Any]:
         choices = sorted([x async for x in self._updates("message", hold=True)], key=lambda choice: choice["index"])

@@ -7,8 +7,9 @@ import torch
 
 from uqkernels.baselines import Batch, Method, Needs, catalogue
 from uqkernels.baselines.method import checked_scores, load_methods, needs_of
-from uqkernels.serving.protocol import ApiError, Wanted, report
+from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
+from uqkernels.serving.uncertainty import Wanted
 
 _NO_SCORE = "it has no score for this answer"
 
@@ -18,13 +19,8 @@ class OfferedMethods:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._methods = {one.name: one for one in catalogue.select(settings.methods, settings.method_options)}
+        self.offered = tuple(self._methods)
         load_methods(self._methods.values(), device)
-
-    def check(self, wanted: Wanted) -> None:
-        names = wanted.methods if isinstance(wanted.methods, list) else []
-        if wanted.methods and not (self._methods and self._methods.keys() >= set(names)):
-            offered = ", ".join(self._methods) or "none, since it was started without --methods"
-            raise ApiError(400, f"ask only for the methods that this server offers: {offered}", "uncertainty.methods")
 
     def names(self, wanted: Wanted | None) -> tuple[str, ...]:
         """The methods that a request asks for."""

@@ -4,9 +4,10 @@ import logging
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from uqkernels.errors import UQKernelsError
+from uqkernels.serving.uncertainty import ParameterError, RequestObject, Wanted, WantedField
 
 # Parameters that we do not implement, with their default values, which are accepted.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -34,7 +35,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, UQKernelsError):
-            return cls(400, str(error))
+            return cls(400, str(error), error.param if isinstance(error, ParameterError) else None)
         return cls(500, f"the server failed with {type(error).__name__}")
 
     def body(self) -> dict[str, Any]:
@@ -54,30 +55,17 @@ def report(error: Exception, what: str = "a request failed") -> ApiError:
     return reply
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class _Lenient(_Object):
-    """A null is the same as no value."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {name: x for name, x in given.items() if x is not None} if isinstance(given, dict) else given
-
-
-class TextPart(_Object):
+class TextPart(RequestObject):
     type: Literal["text"]
     text: str
 
 
-class ImageUrl(_Lenient):
+class ImageUrl(RequestObject):
     url: str
     detail: Literal["auto"] = "auto"  # the operator sets the resolution
 
 
-class ImagePart(_Object):
+class ImagePart(RequestObject):
     type: Literal["image_url"]
     image_url: ImageUrl
 
@@ -86,7 +74,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Message(_Lenient):
+class Message(RequestObject):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
@@ -99,34 +87,17 @@ class Message(_Lenient):
     tool_calls: list[Any] = Field([], max_length=0)
 
 
-class Wanted(_Lenient):
-    """The request's `uncertainty` object."""
-
-    tokens: bool = False
-    claims: bool = False
-    fields: bool = False
-    view: bool = False
-    abstain: bool = False
-    methods: bool | Annotated[list[str], Field(max_length=64, fail_fast=True)] = False  # true for all that are offered
-
-    @property
-    def needs_claims(self) -> bool:
-        return self.claims or self.fields or self.view
-
-
-class _Request(_Lenient):
+class _Request(RequestObject):
     model: str | None = None
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    uncertainty: Annotated[Wanted | None, BeforeValidator(lambda x: {} if x is True else None if x is False else x)] = (
-        Wanted()
-    )
+    uncertainty: WantedField = Wanted()
 
 
 class ScoreRequest(_Request):
     answer: str
 
 
-class StreamOptions(_Lenient):
+class StreamOptions(RequestObject):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
@@ -163,7 +134,4 @@ def parse(kind: type[R], body: bytes) -> R:
     try:
         return kind.model_validate_json(body)
     except ValidationError as invalid:
-        error = invalid.errors(include_input=False)[0]
-    param = ".".join(map(str, error["loc"]))[:200] or None
-    cause = "this parameter is not supported" if error["type"] == "extra_forbidden" else error["msg"][:200]
-    raise ApiError(400, f"{param}: {cause}" if param else cause, param)
+        raise ParameterError.of(invalid) from None

@@ -14,12 +14,13 @@ import httpx
 from fastapi.responses import JSONResponse, Response
 
 from uqkernels.errors import UnsupportedError
-from uqkernels.serving.completions import event_stream, with_score
+from uqkernels.serving.completions import event_stream
 from uqkernels.serving.gate import Exchange
 from uqkernels.serving.intake import Conversation
-from uqkernels.serving.protocol import ApiError, ChatRequest, Wanted
-from uqkernels.serving.scoring import Uncertainty, Unscored
+from uqkernels.serving.protocol import ApiError, ChatRequest
+from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
+from uqkernels.serving.uncertainty import Uncertainty, Wanted, with_score
 
 # With these the upstream builds another prompt than ours.
 _CHANGE_THE_PROMPT = {
@@ -130,9 +131,7 @@ class Proxy:
             completion = reply.json()
             for choice in completion["choices"]:
                 found = await scorer(choice["message"], choice.get("finish_reason"), completion.get("usage"))
-                choice["message"] = with_score(choice["message"], found)
-                if found.get("abstained"):
-                    _withhold(choice)
+                choice.update(with_score(choice, found))
             return JSONResponse(completion)
 
     def _forwarded(self, request: ChatRequest, exchange: Exchange) -> dict[str, Any]:
@@ -181,18 +180,10 @@ class Proxy:
         for index, last in finished.items():
             (choice,) = last["choices"]
             found = await scorer(messages[index], choice["finish_reason"], usage) if scorer else None
-            choice["delta"] = with_score({}, found)
-            if found and found.get("abstained"):
-                _withhold(choice)
-            else:
+            choice.update(with_score(choice, found))
+            if not (found and found.get("abstained")):
                 for earlier in held[index]:
                     yield earlier
             yield last
         if request.stream_options.include_usage and usage:
             yield {**last, "choices": [], "usage": usage}
-
-
-def _withhold(choice: dict[str, Any]) -> None:
-    """Drop whatever else would give the answer away: log-probabilities, and an engine's own fields."""
-    for name in choice.keys() - {"index", "message", "delta", "finish_reason"}:
-        choice[name] = None

@@ -6,31 +6,26 @@ from typing import Any, NamedTuple
 
 from uqkernels.baselines import Batch, Question
 from uqkernels.baselines.method import capture_spec
-from uqkernels.errors import InputError
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import Trace
-from uqkernels.serving.claims import field_claim, in_content
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.protocol import ApiError, Wanted, report
+from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
+from uqkernels.serving.uncertainty import SCORES, Policy, Uncertainty, Wanted, failed
 from uqkernels.vauq import api
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.claiming import with_claims
-from uqkernels.vauq.parts import Parts
 from uqkernels.vauq.scoring import ScoringPlan
 from uqkernels.view.api import view_of
 
-_SCORES = ("vauq", "entropy", "image_information")
-_PER_TOKEN = ("token_ids", "token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob")
 _SAMPLE_TOKENS = 128  # the limit on a method's samples, where the request sets none
 
-Uncertainty = dict[str, Any]
 MakeTrace = Callable[[Sequence[int]], Trace]  # the trace of some rows of a batch
 
 
@@ -58,13 +53,7 @@ class Scoring:
         processor = loaded.processor if self.calibration and self.calibration.reask else None
         self._plan = replace(plan, spec=replace(plan.spec, prompt_layer=None), processor=processor, claims=None)
         self.methods = OfferedMethods(settings, loaded.model.device)
-
-    def check(self, wanted: Wanted | None) -> None:
-        """Refuses a request for something that this server was not set up to give."""
-        if wanted and wanted.abstain and (self.calibration is None or self.calibration.threshold is None):
-            raise ApiError(400, "abstaining needs a server whose calibration has a threshold", "uncertainty.abstain")
-        if wanted:
-            self.methods.check(wanted)
+        self.policy = Policy(self.calibration, self.methods.offered)
 
     def _spec(self, wanted: Sequence[Wanted]) -> CaptureSpec:
         """What must be recorded for VAUQ, and for the claims and methods that these requests ask for."""
@@ -113,14 +102,9 @@ class Scoring:
             yield from self.together(make_trace, {row: answer}, model_is_free)
 
     def failed(self, error: Exception, wanted: Wanted) -> Uncertainty:
-        """Null scores, with the reason. A request that asked to abstain does, since its answer has no guarantee."""
+        """Null scores, with the reason."""
         self._metrics.unscored.inc()
-        found: Uncertainty = {**dict.fromkeys(_SCORES), "error": str(report(error, "scoring failed"))}
-        if wanted.claims:
-            found.update(doubt=None, claims=None)
-        if names := self.methods.names(wanted):
-            found.update(methods=dict.fromkeys(names), method_errors=dict.fromkeys(names, found["error"]))
-        return {**found, "abstained": True} if wanted.abstain else found
+        return failed(str(report(error, "scoring failed")), wanted)
 
     def _vauq(self, make_trace: MakeTrace, answers: Mapping[int, Unscored]) -> tuple[Trace, dict[int, Uncertainty]]:
         with self._metrics.seconds.labels("scoring").time():
@@ -171,41 +155,12 @@ class Scoring:
             yield from ((row, found[row]) for row in rows)
 
     def _describe(self, answer: Answer, unscored: Unscored) -> Uncertainty:
-        found: Uncertainty = {name: getattr(answer, name) for name in _SCORES}
-        if answer.risk is not None:
-            found["risk"] = answer.risk
-        for name, value in found.items():
-            self._metrics.scores.labels(name).observe(value)
-        if unscored.wanted.abstain and self.calibration is not None:
-            found["abstained"] = self.calibration.abstains(answer)
-            if found["abstained"]:  # its tokens, claims, fields and view would give the answer away
-                return found
-        if unscored.wanted.tokens:
-            found.update({name: getattr(answer, name) for name in _PER_TOKEN})
-        if unscored.wanted.fields:
-            found.update(self._fields(answer, unscored))
-        if unscored.wanted.claims or unscored.wanted.view:
-            found.update(self._claims(in_content(answer, unscored.content), unscored))
-        return found
+        def view(shown: Answer) -> str:
+            return view_of(self._loaded, unscored.conversation.images, shown).html()
 
-    def _claims(self, answer: Answer, unscored: Unscored) -> Uncertainty:
-        found: Uncertainty = {}
-        if unscored.wanted.claims:
-            claims = [claim.to_json() for claim in answer.claims or ()]
-            found.update(doubt=answer.doubt, claims=claims, doubt_weights=answer.doubt_weights)
-        if unscored.wanted.view:
-            found["view"] = view_of(self._loaded, unscored.conversation.images, answer).html()
-        return found
-
-    def _fields(self, answer: Answer, unscored: Unscored) -> Uncertainty:
         assert self._claiming.claims is not None
-        try:
-            parts = Parts(answer, self._loaded.tokenizer).fields()
-        except InputError as error:
-            return {"fields": None, "fields_error": str(error)}
-        fields = {}
-        for path, part in parts.items():
-            claim = field_claim(answer, path, part, self._claiming.claims.weights)
-            scores = {name: getattr(part, name) for name in _SCORES}
-            fields[path] = {"text": part.text, **scores, "doubt": claim.doubt, "doubtful": claim.doubtful}
-        return {"fields": fields}
+        tokenizer, weights = self._loaded.tokenizer, self._claiming.claims.weights
+        found = self.policy.describe(answer, unscored.wanted, unscored.content, tokenizer, weights, view)
+        for name in found.keys() & {*SCORES, "risk"}:
+            self._metrics.scores.labels(name).observe(found[name])
+        return found

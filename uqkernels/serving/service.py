@@ -64,7 +64,7 @@ class Service:
     async def read(self, messages: list[Message]) -> Conversation:
         """Encodes `messages`. A calibration's instruction is first added to them, in place, as it was when fitting."""
         texts = [part for part in messages[-1].content if isinstance(part, TextPart)]
-        if self.instruction and texts and not texts[-1].text.endswith(self.instruction):
-            texts[-1].text += f"\n{self.instruction}"
+        if texts:
+            texts[-1].text = self.scoring.policy.instructed(texts[-1].text)
         with self.metrics.seconds.labels("preprocessing").time():
             return await self.intake.read(messages)

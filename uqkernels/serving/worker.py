@@ -11,7 +11,7 @@ from typing import Any
 from uqkernels.serving.decoding import Choice
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.protocol import Wanted
+from uqkernels.serving.uncertainty import Wanted
 
 
 class Mailbox:
