@@ -57,6 +57,7 @@ def _packed(
     size: int = 128,
     *,
     dtype: torch.dtype = torch.bfloat16,
+    cache: torch.dtype | None = None,
     spans: int | None = None,
     page: int = 0,
     everything: bool = False,
@@ -66,10 +67,10 @@ def _packed(
 
     rows, segments, indices = sum(lengths), len(lengths), partial(_empty, dtype=torch.int32)
     q, k, v = _empty(rows, heads[0] + 2 * heads[1], size, dtype=dtype).split([heads[0], heads[1], heads[1]], 1)
-    k_cache = v_cache = _empty(1, heads[1], keys, size, dtype=dtype)
+    k_cache = v_cache = _empty(1, heads[1], keys, size, dtype=cache or dtype)
     options: dict[str, Any] = {"max_rows": max(lengths), "key_mask": _empty(segments, keys, dtype=torch.bool)}
     if page:
-        k_cache, v_cache = _empty(keys // page, page, heads[1], 2 * size, dtype=dtype).split(size, -1)
+        k_cache, v_cache = _empty(keys // page, page, heads[1], 2 * size, dtype=k_cache.dtype).split(size, -1)
         options["block_table"] = indices(1, keys // page)
     if spans is not None:
         options.update(mass=_empty(spans or segments, keys), mass_rows=indices(spans, 2) if spans else None)
@@ -156,6 +157,8 @@ CASES: dict[str, Callable[[ModuleType], None]] = {
     "packed-paged": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16),
     "packed-options": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, everything=True),
     "packed-everything": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16, spans=8, everything=True),
+    "packed-e4m3": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16, spans=8, cache=torch.float8_e4m3fn),
+    "packed-e5m2": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16, dtype=F16, cache=torch.float8_e5m2),
     "packed-float32": partial(_packed, lengths=[56], size=64, dtype=F32),
     "stats": partial(_token_stats, rows=1024, vocabulary=151936),
     "stats-one-row": partial(_token_stats, rows=1, vocabulary=151936),

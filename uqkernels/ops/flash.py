@@ -109,7 +109,7 @@ def unsupported(op: str, *args: Any) -> str | None:
         return "it takes plain scores with a positive scale"
     if o.causal and rows > k.shape[2]:
         return "some rows see no key"
-    if q.dtype == torch.float32 or size % 8 or size > 256 or max(batch, heads) > _LARGEST_GRID_AXIS:
+    if q.element_size() != 2 or k.dtype != q.dtype or size % 8 or size > 256 or max(batch, heads) > _LARGEST_GRID_AXIS:
         return "it takes 16-bit inputs, a head size that is a multiple of 8 up to 256, and 65535 sequences"
     if not (_aligned(q) and _aligned(k) and _aligned(v)):
         return "it needs each vector dense and on a 16-byte boundary"

@@ -21,7 +21,7 @@ BUILDS = [
     (80, "prefill-paged"),
     *((80, name) for name in ("stats-odd", "linear-32", "linear-1024", "topk", "rerank-mean")),
     *((arch, name) for arch in (80, 89) for name in ("prefill-d256", "prefill-float32-d256")),
-    *((80, f"packed-{name}") for name in ("one-row", "replay", "eight", "paged", "options", "everything")),
+    *((80, f"packed-{name}") for name in ("one-row", "replay", "eight", "paged", "options", "everything", "e4m3")),
     (89, "prefill"),
 ]
 PRODUCTS = ("attention", "attention_mass", "packed_attention", "packed_mass", "linear_token_stats")

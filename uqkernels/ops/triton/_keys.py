@@ -5,13 +5,14 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from uqkernels.ops._options import AttentionOptions, PackedOptions
 from uqkernels.ops.triton._launch import with_row_stride
-from uqkernels.ops.triton._math import soft_cap
+from uqkernels.ops.triton._math import narrow, soft_cap
 
 # The kernels' parameters for `visibility`, in order. Triton would otherwise compile anew whenever one of
 # them became a multiple of 16, or ceased to be.
@@ -19,6 +20,8 @@ VISIBILITY = (
     "kv_len", "key_mask", "mask_stride", "table", "table_stride", "pages", "positions", "positions_stride",
     "window", "causal",
 )  # fmt: skip
+
+_BYTES = {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.int8}
 
 
 def window_of(o: AttentionOptions | PackedOptions) -> int | None:
@@ -44,6 +47,11 @@ def cache_strides(x: Tensor, o: AttentionOptions | PackedOptions) -> tuple[int, 
         return x.stride()
     page, slot, head, element = x.stride()
     return page, head, slot, element
+
+
+def as_stored(x: Tensor) -> Tensor:
+    """A cache as the kernels take it. FP8 goes as bytes, since Triton has no e4m3 type before sm_89: see `widen`."""
+    return x.view(_BYTES[x.dtype]) if x.dtype in _BYTES else x
 
 
 def page_size(k: Tensor, o: AttentionOptions | PackedOptions) -> int | None:
@@ -105,7 +113,22 @@ def load_vectors(base, offset, live, stride, SIZE: tl.constexpr, BLOCK_D: tl.con
     wanted = live[:, None]
     if SIZE < BLOCK_D:
         wanted = wanted & (element < SIZE)
-    return tl.load(base + offset[:, None] + element.to(tl.int64) * stride, wanted, 0.0)
+    return tl.load(base + offset[:, None] + element.to(tl.int64) * stride, wanted, 0)
+
+
+@triton.jit
+def widen(x, dtype: tl.constexpr):
+    """Keys or values in the queries' `dtype`, which holds every FP8 number exactly. uint8 is e4m3, and int8 is e5m2."""
+    if x.dtype == tl.int8:  # e5m2 is the upper byte of a float16.
+        return narrow((x.to(tl.int16) << 8).to(tl.float16, bitcast=True).to(tl.float32), dtype)
+    elif x.dtype == tl.uint8:
+        # With its exponent one bit further right, e4m3 is a float16 that is 256 times too small, subnormals included.
+        bits = x.to(tl.uint16)
+        magnitude = bits & 0x7F
+        bits = tl.where(magnitude == 0x7F, 0x7E00, ((bits & 0x80) << 8) | (magnitude << 7)).to(tl.uint16)
+        return narrow(bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0, dtype)
+    else:
+        return x
 
 
 @triton.jit

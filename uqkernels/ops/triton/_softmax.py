@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from uqkernels.ops.triton._keys import load_vectors, locate, position_of, to_scores
+from uqkernels.ops.triton._keys import load_vectors, locate, position_of, to_scores, widen
 from uqkernels.ops.triton._launch import Chip, cdiv, power_of_two
 from uqkernels.ops.triton._math import dot, exp, finite_or_zero, narrow, steps
 from uqkernels.ops.triton.merge import MAX_SPLITS
@@ -58,7 +58,7 @@ def attend_keys(
             position = position_of(slot, inside, positions, positions_offset)
             live &= position >= tile_horizon
         block = load_vectors(k, page * k_strides[0] + place * k_strides[2], live, k_strides[3], SIZE, BLOCK_D)
-        scores = to_scores(dot(queries, tl.trans(block)), scale, softcap)
+        scores = to_scores(dot(queries, tl.trans(widen(block, queries.dtype))), scale, softcap)
         # A hidden key is moved past every row, so that each score needs only one comparison.
         visible = tl.where(live, slot, 2**31 - 1)[None, :] <= own_slot[:, None]
         if horizon is not None:
@@ -74,7 +74,7 @@ def attend_keys(
         peak = new_peak
         total = total * decay + tl.sum(p, 1)
         block = load_vectors(v, page * v_strides[0] + place * v_strides[2], live, v_strides[3], SIZE, BLOCK_D)
-        weighted = dot(narrow(p, block.dtype), block, weighted * decay[:, None])
+        weighted = dot(narrow(p, queries.dtype), widen(block, queries.dtype), weighted * decay[:, None])
     return peak, total, weighted
 
 

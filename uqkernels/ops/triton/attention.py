@@ -21,6 +21,7 @@ from torch import Tensor
 from uqkernels.ops._options import AttentionOptions, key_shape
 from uqkernels.ops.triton._keys import (
     VISIBILITY,
+    as_stored,
     cache_strides,
     filled_length,
     first_seen,
@@ -111,7 +112,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
 
     launch(
         _attention, plan.programs * splits,
-        q, k, v, part_out, part_lse, scores, q.stride(), cache_strides(k, o), cache_strides(v, o),
+        q, as_stored(k), as_stored(v), part_out, part_lse, scores,
+        q.stride(), cache_strides(k, o), cache_strides(v, o),
         *visibility(k, o), o.scale, o.softcap, with_row_stride(o.sinks)[0],
         batch, kv_heads, rows, keys, splits, group, size, page, *plan.blocks,
         num_warps=plan.warps, num_stages=plan.stages,

@@ -15,6 +15,7 @@ from torch import Tensor
 from uqkernels.ops._options import AttentionOptions, key_shape
 from uqkernels.ops.triton._keys import (
     VISIBILITY,
+    as_stored,
     cache_strides,
     filled_length,
     last_seen,
@@ -24,6 +25,7 @@ from uqkernels.ops.triton._keys import (
     position_of,
     to_scores,
     visibility,
+    widen,
 )
 from uqkernels.ops.triton._launch import Chip, cdiv, chip, launch, power_of_two, with_row_stride
 from uqkernels.ops.triton._math import dot, exp, steps
@@ -61,7 +63,7 @@ def _attention_mass(
     inside = slot < length
     live, page, place = locate(slot, inside, batch, key_mask, batch * mask_stride, table, table_stride, pages, PAGE)
     k_offset = page * k_strides[0] + head // group * k_strides[1] + place * k_strides[2]
-    block = load_vectors(k, k_offset, live, k_strides[3], SIZE, BLOCK_D)
+    block = widen(load_vectors(k, k_offset, live, k_strides[3], SIZE, BLOCK_D), q.dtype.element_ty)
     seen_from = tl.where(live, slot, 2**31 - 1)
 
     begin = causal * tl.maximum(first_slot - (length - rows), 0)
@@ -110,7 +112,7 @@ def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> No
     blocks, stages = mass_tiles(chip(q.device), size, q.element_size())
     launch(
         _attention_mass, batch * heads * cdiv(keys, blocks[1]),
-        q, k, lse.contiguous(), q.stride(), cache_strides(k, o), per_head, *per_head.stride(),
+        q, as_stored(k), lse.contiguous(), q.stride(), cache_strides(k, o), per_head, *per_head.stride(),
         *visibility(k, o), o.scale, o.softcap, *with_row_stride(o.row_weight),
         heads, heads // kv_heads, rows, keys, int(per_head is o.mass), size, page_size(k, o),
         *blocks, num_stages=stages,

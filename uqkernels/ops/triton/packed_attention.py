@@ -25,6 +25,7 @@ from torch import Tensor
 
 from uqkernels.ops._options import PackedOptions, key_shape
 from uqkernels.ops.triton._keys import (
+    as_stored,
     cache_strides,
     filled_length,
     horizon_of,
@@ -32,6 +33,7 @@ from uqkernels.ops.triton._keys import (
     locate,
     page_size,
     position_of,
+    widen,
     window_of,
 )
 from uqkernels.ops.triton._launch import cdiv, chip, launch, with_row_stride
@@ -219,7 +221,7 @@ def _packed_mass(
     wanted, mask_offset = (slot < prefix) & (begin < end), segment.to(tl.int64) * mask_stride
     live, page, place = locate(slot, wanted, batch, key_mask, mask_offset, table, table_stride, pages, PAGE)
     k_offset = page * k_strides[0] + head // group * k_strides[1] + place * k_strides[2]
-    block = load_vectors(k_cache, k_offset, live, k_strides[3], SIZE, BLOCK_D)
+    block = widen(load_vectors(k_cache, k_offset, live, k_strides[3], SIZE, BLOCK_D), q.dtype.element_ty)
 
     q += head * q_strides[1]
     added = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
@@ -254,7 +256,7 @@ def _add_mass(
     blocks, stages = mass_tiles(chip(q.device), size, q.element_size())
     launch(
         _packed_mass, mass.shape[0] * heads * cdiv(keys, blocks[1]),
-        q, k_cache, lse, q.stride(), cache_strides(k_cache, o), per_head, *per_head.stride(),
+        q, as_stored(k_cache), lse, q.stride(), cache_strides(k_cache, o), per_head, *per_head.stride(),
         *described, *with_row_stride(o.mass_rows), o.scale, o.softcap,
         heads, heads // kv_heads, int(per_head is mass), size, page_size(k_cache, o), *blocks, num_stages=stages,
     )  # fmt: skip
@@ -284,7 +286,7 @@ def packed_attention(
     described = _segments(q, k_cache, o)
     launch(
         _packed_attention, kv_heads * splits * tiles,
-        q, k, v, k_cache, v_cache, part_out, part_lse,
+        q, k, v, as_stored(k_cache), as_stored(v_cache), part_out, part_lse,
         q.stride(), _own_strides(k), _own_strides(v), cache_strides(k_cache, o), cache_strides(v_cache, o),
         *described, with_row_stride(o.row_mask)[0], o.scale, o.softcap, with_row_stride(o.sinks)[0],
         kv_heads, tiles, splits, group, size, page, *plan.blocks, num_warps=plan.warps, num_stages=plan.stages,
