@@ -210,13 +210,17 @@ def batch(family="llava", counts=(1,), seeds=None, side="left", video=False):
     return inputs
 
 
-def tokenizer():
-    """One character a token, within the tiny models' vocabulary."""
+def tokenizer(words=(), control=()):
+    """One character a token, within the tiny models' vocabulary. `words` and `control` tokens replace rare letters."""
     special = {"<pad>": PAD, "<s>": 1, "</s>": END, "<vision>": VISION_START, "<video>": VIDEO, "<image>": IMAGE}
     letters = string.ascii_letters + string.digits + ' \n.,:?!"{}[]()-+*=%&#$@;_~^|'
+    added = [*words, *control]
+    letters = [*letters[: len(letters) - len(added)], *added]
     vocabulary = {**special, **dict(zip(letters, range(3, VISION_START), strict=True)), "\ufffd": VOCAB - 1}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="\ufffd"))
     core.decoder = tokenizers.decoders.Fuse()
+    core.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
+    core.add_special_tokens(list(control))
     marks = {
         "pad_token": "<pad>",
         "bos_token": "<s>",
@@ -226,15 +230,15 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **marks)
 
 
-def save_llava(folder):
-    """A folder that `--model` accepts."""
-    template = (
+def save_llava(folder, template=None, **tokens):
+    """A folder that `--model` accepts. `tokens` are for `tokenizer`."""
+    template = template or (
         "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
         "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %} {% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
     images = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
     options = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
-    hf.LlavaProcessor(images, tokenizer(), chat_template=template, **options).save_pretrained(folder)
+    hf.LlavaProcessor(images, tokenizer(**tokens), chat_template=template, **options).save_pretrained(folder)
     build().save_pretrained(folder)
     return str(folder)

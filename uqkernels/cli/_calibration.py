@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from uqkernels.hf.models.defaults import DEFAULT_MODEL
-from uqkernels.vauq.calibration import Calibration
+from uqkernels.vauq.calibration import OPTIONAL_SETTINGS, Calibration
 
 
 def add_option(parser: Any) -> None:
@@ -35,6 +35,6 @@ def adopt(args: argparse.Namespace) -> Calibration | None:
     args.model = args.model or calibration.settings["model"]
     if args.model == calibration.settings["model"]:
         args.revision = args.revision or calibration.settings["revision"]
-    for name in ("dtype", "resolution", "system", "instruction"):
+    for name in ("dtype", "resolution", "system", "instruction", *OPTIONAL_SETTINGS):
         setattr(args, name, calibration.adopt(name, getattr(args, name, None)))
     return calibration

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from uqkernels import tlc
-from uqkernels.cli._common import Default, add_json_option, add_model_options, positive, status
+from uqkernels.cli._common import Default, add_json_option, add_model_options, model_arguments, positive, status
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
 from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
@@ -92,7 +92,7 @@ def add_search_options(parser: argparse.ArgumentParser, length_note: str = "") -
 def refuse_options(args: argparse.Namespace, names: Sequence[str], mode: str) -> None:
     """Refuse the options that would have no effect in `mode`."""
     if given := next((name for name in names if getattr(args, name)), None):
-        raise InputError(f"--{given.replace('_', '-')} does not apply to {mode}")
+        raise InputError(f"--{given.replace('_', '-').replace('-args', '-arg')} does not apply to {mode}")
 
 
 def read_concepts(args: argparse.Namespace) -> Concepts:
@@ -119,9 +119,8 @@ def open_captioner(args: argparse.Namespace, estimator: "tlc.Estimator | None" =
     from uqkernels.hf.models.features import FeatureStore
 
     prompt = args.prompt or (estimator.captioner.get("prompt") if estimator else None)
-    options = {name: getattr(args, name) for name in ("device", "dtype", "revision", "resolution", "system")}
     with status(f"Loading {args.model}"):
-        captioner = Captioner.load(args.model, prompt, **options)
+        captioner = Captioner.load(prompt=prompt, **model_arguments(args))
     if estimator is not None:
         estimator.check_captioner(captioner.model)
         estimator.to(captioner.model.device)

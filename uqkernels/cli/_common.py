@@ -1,6 +1,7 @@
 """What the commands share: the model's options, JSON output and progress."""
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -51,6 +52,19 @@ def _resolution(text: str) -> int | str:
     return "native" if text.lower() == "native" else positive(text)
 
 
+class _TemplateArgument(argparse.Action):
+    """Collects each NAME=VALUE into one dictionary. A value is read as JSON if it can be, and otherwise as text."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, text: Any, option: str | None = None) -> None:
+        name, found, value = text.partition("=")
+        if not found or not name.isidentifier():
+            raise argparse.ArgumentError(self, f"{text!r} is not NAME=VALUE, such as enable_thinking=false")
+        # To a template, the text "False" would be true.
+        with contextlib.suppress(ValueError):
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        setattr(namespace, self.dest, dict(sorted({**(getattr(namespace, self.dest) or {}), name: value}.items())))
+
+
 def model_name(text: str) -> str:
     """An argparse type: a hub name or a folder. A path that no hub name could be must exist."""
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and not os.path.exists(text):
@@ -80,11 +94,18 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEF
         "else native)",
     )
     group.add_argument("--system", metavar="TEXT", help="a system prompt")
+    group.add_argument(
+        "--template-arg",
+        dest="template_args",
+        action=_TemplateArgument,
+        metavar="NAME=VALUE",
+        help="a variable for the chat template, such as enable_thinking=false; may be repeated",
+    )
 
 
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """The model's options, as the keyword arguments of `loading.load`."""
-    names = ("device", "dtype", "revision", "resolution", "system")
+    names = ("device", "dtype", "revision", "resolution", "system", "template_args")
     return {"name": args.model, **{name: getattr(args, name) for name in names}}
 
 

@@ -23,6 +23,7 @@ from uqkernels.vauq.config import check_depth
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.loading import LoadedModel
+    from uqkernels.hf.models.scaling import FittedPrompt
 
 _PHOTO_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
@@ -116,6 +117,15 @@ def _check(args: argparse.Namespace) -> None:
     if args.layers is not None:
         config = _common.load_config(args)
         check_depth(args.layers, config.get_text_config(decoder=True).num_hidden_layers)
+
+
+def _prompt(args: argparse.Namespace, loaded: LoadedModel, images: list[Image.Image]) -> FittedPrompt:
+    """The photos are scaled down if they would leave the model's context no room for the answer."""
+    from uqkernels.hf.models.loading import Turn
+    from uqkernels.hf.models.scaling import encode_within
+
+    context = getattr(loaded.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
+    return encode_within(loaded, [Turn("user", [*images, args.question])], context - args.max_new_tokens)
 
 
 def _answer(
@@ -215,7 +225,11 @@ def run(args: argparse.Namespace) -> None:
     if shape is not None and args.resolution is None and calibration is None:  # a calibration has its own resolution
         loaded = replace(loaded, resolution=document_resolution(loaded.processor))
     with _common.status("Answering"):
-        answer, seconds = _answer(args, loaded, loaded.prompts([images], [args.question]), shape, calibration)
+        prompt = _prompt(args, loaded if args.answer is None else loaded.for_answer(args.answer), images)
+        loaded = prompt.loaded
+        answer, seconds = _answer(args, loaded, prompt.inputs, shape, calibration)
+    if prompt.note is not None:
+        _common.console(stderr=True).print(f"Note: {prompt.note}.", soft_wrap=True)
     # First, so that a picture that cannot be drawn does not lose the answer.
     _print(args, answer, seconds, calibration, [] if shape is None else shape.missing(answer.fields))
     _draw(args, loaded, images, answer)

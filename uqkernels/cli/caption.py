@@ -22,7 +22,7 @@ from uqkernels.tlc.config import DESCRIPTION_TOKENS, SOFTMAX_THRESHOLD, threshol
 _SETTINGS = (
     "confidence", "estimator", "reduce", "concepts", "beams", "length_penalty", "max_new_tokens", "threshold",
     "abstain", "itm", "prompt", "model", "revision", "dtype", "resolution", "system", "sentences", "drafts",
-    "no_noun_filter",
+    "no_noun_filter", "template_args",
 )  # fmt: skip
 _FORMAT = lines.LineFormat(
     "caption",
@@ -148,7 +148,7 @@ def _captioned(out: Path, settings: dict[str, str]) -> tuple[set[str], int]:
     for row, end in _FORMAT.scan(out) if out.is_file() else ():  # noqa: B007
         stored = row["settings"]
         if changed := [name for name in sorted(stored | settings) if stored.get(name) != settings.get(name)]:
-            option = changed[0].replace("_", "-")
+            option = changed[0].replace("_", "-").replace("-args", "-arg")
             raise InputError(f"{out} holds captions made with another --{option}: name another file")
         done.add(row["image"])
     return done, end

@@ -129,7 +129,7 @@ class TrainingItems:
                 "fingerprint": sign_fingerprint(model),
                 "prompt": captioner.prompt,
             },
-            "image settings": [loaded.resolution, loaded.system],
+            "image settings": [loaded.resolution, loaded.system, *filter(None, [loaded.template_args])],
             "sample": digest([example.name for example in examples], references, steps),
             "images": [index for index, own in enumerate(steps) if own],
         }

@@ -24,7 +24,15 @@ _SINCE_VERSION_2 = ("reask", "unit", "rules")
 UNITS = ("answer", "claim", "field")
 # What a calibration fixes besides VAUQ's own settings. All but `weights` are options of the commands.
 SETTINGS = ("model", "revision", "weights", "dtype", "resolution", "system", "instruction")
+# Stored only where they are in force. The first release would ignore them, so they make a file version 2.
+OPTIONAL_SETTINGS = ("template_args",)
 _ENTROPY_FLOOR = 1e-4
+
+
+def fitted_settings(of_results: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a results file's settings that a calibration fitted to it must keep."""
+    optional = [name for name in OPTIONAL_SETTINGS if of_results.get(name)]
+    return {name: of_results.get(name) for name in (*SETTINGS, "max_new_tokens", *optional)}
 
 
 def entropy_features(entropy: float, masked_entropy: float) -> list[float]:
@@ -130,7 +138,7 @@ class Calibration:
         fields = {name: x for name, x in vars(self).items() if name not in ("weights", *_SINCE_VERSION_2)} | new
         if new:
             fields["rules"] = {kind: vars(rule) for kind, rule in self.rules.items()}
-        head = {"format": FORMAT, "version": VERSION if new else 1}
+        head = {"format": FORMAT, "version": VERSION if new or self.settings.keys() & OPTIONAL_SETTINGS else 1}
         return {**head, **fields, "config": self.config.to_json(), "weights": list(self.weights)}
 
     def doubt_weights(self, others: DoubtWeights) -> DoubtWeights:
@@ -157,7 +165,7 @@ class Calibration:
 
     def adopt(self, name: str, given: Any) -> Any:
         """The fitted value of one of `settings` or `config`, which `given` must equal unless it is None."""
-        fitted = self.settings[name] if name in self.settings else getattr(self.config, name)
+        fitted = getattr(self.config, name) if name in vars(self.config) else self.settings.get(name)
         if given is not None and given != fitted:
             raise self._conflict(name, fitted, given)
         return fitted

@@ -18,7 +18,7 @@ from uqkernels.claims.doubt import DEFAULT, Rule
 from uqkernels.errors import InputError
 from uqkernels.evaluation.analysis import abstention, compare, cut_offs, fitting, metrics
 from uqkernels.evaluation.analysis.labelled import Labelled
-from uqkernels.vauq.calibration import SETTINGS, Calibration, FittedRule
+from uqkernels.vauq.calibration import Calibration, FittedRule, fitted_settings
 from uqkernels.vauq.config import VAUQConfig
 
 # How far the other signals may move from the default rule. It multiplies their standardised values.
@@ -178,7 +178,7 @@ def fit(
     }
     return Calibration(
         VAUQConfig(range(start, stop), ratio, alpha, replay),
-        {name: labelled.settings.get(name) for name in (*SETTINGS, "max_new_tokens")},
+        fitted_settings(labelled.settings),
         weights=(),
         bias=0.0,
         max_error=max_error,

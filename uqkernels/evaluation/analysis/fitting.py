@@ -16,7 +16,7 @@ from uqkernels.evaluation.analysis.labelled import Labelled
 from uqkernels.evaluation.analysis.risk_models import Evidence, Trained, train
 from uqkernels.evaluation.datasets.labels import normalise
 from uqkernels.evaluation.run import results
-from uqkernels.vauq.calibration import SETTINGS, Calibration, reask_features
+from uqkernels.vauq.calibration import Calibration, fitted_settings, reask_features
 from uqkernels.vauq.config import VAUQConfig
 
 _MIN_ITEMS, _MIN_EACH = 50, 10
@@ -164,7 +164,7 @@ def fit(
     mode, start, stop, ratio = grid[model.tuned.combination]
     return Calibration(
         VAUQConfig(range(start, stop), ratio, model.tuned.alpha, mode),
-        {name: labelled.settings.get(name) for name in (*SETTINGS, "max_new_tokens")},
+        fitted_settings(labelled.settings),
         tuple(model.weights),
         model.bias,
         labelled.settings["state_layer"] if model.probe else None,

@@ -96,6 +96,7 @@ class Scorer:
         }
         # Only where they are in force, so that results from before these options resume.
         more = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
+        more |= {"template_args": loaded.template_args}
         self.settings |= {name: x for name, x in (more | {"date_order": options.date_order}).items() if x}
         self.method_settings = {method.name: settings_of(method) for method in methods}
         load_methods(methods, loaded.model.device)
@@ -114,7 +115,8 @@ class Scorer:
             except InputError as error:
                 rows[index] = self._failed(item, row, error)
             else:
-                groups.setdefault((work[2] is None, row and tuple(row["methods"])), {})[index] = work
+                kind = (work[2] is None, self._loaded_for(item).skip_reasoning, row and tuple(row["methods"]))
+                groups.setdefault(kind, {})[index] = work
         model = self.loaded.model
         with self.features.attach(model) if self.features.supports(model) else contextlib.nullcontext():
             for group in groups.values():
@@ -132,7 +134,10 @@ class Scorer:
         question = item.load(self.options.instruction, self.options.seed)
         if row is not None or item.answer is None:
             return item, question, row and row["token_ids"], row  # type: ignore[return-value]
-        return item, question, self.loaded.answer_ids(question.text, item.answer), None
+        return item, question, self._loaded_for(item).answer_ids(question.text, item.answer), None
+
+    def _loaded_for(self, item: Item) -> LoadedModel:
+        return self.loaded if item.answer is None else self.loaded.for_answer(item.answer)
 
     def _stamp(self, item: Item) -> Row:
         return {"item": item.fingerprint(), "settings": self.settings, "version": results.VERSION}
@@ -155,7 +160,8 @@ class Scorer:
 
     def _score(self, work: Sequence[_Work]) -> list[Row]:
         items, questions, token_ids, earlier = zip(*work, strict=True)
-        batch = Batch(self.loaded, questions, self.config, token_ids, self.options.max_new_tokens, self.clock)
+        loaded = self._loaded_for(items[0])
+        batch = Batch(loaded, questions, self.config, token_ids, self.options.max_new_tokens, self.clock)
         if earlier[0] is None:
             rows = self._first_rows(items, batch)
         else:

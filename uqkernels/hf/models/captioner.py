@@ -34,7 +34,7 @@ class Captioner:
                 image_processor=transformers.AutoImageProcessor.from_pretrained(name, revision=revision),
             )
             loaded = replace(loaded, processor=halves)
-        return cls(loaded, prompt)
+        return cls(replace(loaded, skip_reasoning=True), prompt)  # a caption is too short to reason in
 
     @property
     def model(self) -> Any:

@@ -1,49 +1,48 @@
 """A model with its processor, and prompts through its chat template."""
 
+import contextlib
 import functools
 import os
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import jinja2
 import torch
 from PIL import Image, ImageOps
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf.backend import NAME
+from uqkernels.hf.models.chat import ChatTemplate, has_reasoning, template_variables
+from uqkernels.hf.models.chat import Turn as Turn
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPE_NAMES}
-_TEXT_OF = {"system": "system prompt", "user": "question", "assistant": "answer"}
-
-
-class Turn(NamedTuple):
-    role: str
-    parts: Sequence[str | Image.Image]
 
 
 def end_tokens(model: Any) -> list[int]:
+    """The tokens at which `generate` stops."""
     ids = model.generation_config.eos_token_id
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def control_tokens(tokenizer: Any) -> re.Pattern[str]:
-    """Matches the special tokens, which must not come from a user's or a model's text."""
-    tokens = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-
-
 @dataclass(frozen=True)
 class LoadedModel:
-    """`resolution` is "native", a longest side in pixels, or None: one tile for SmolVLM, otherwise native."""
+    """A model, its processor, and the settings under which its prompts are made.
+
+    Attributes:
+        resolution: "native", a longest side in pixels, or None, which is one tile for SmolVLM and otherwise native.
+        system: the system prompt of a conversation that has none.
+        template_args: variables for the chat template, such as `{"enable_thinking": False}`.
+        skip_reasoning: end a thinking model's prompt with an empty block of reasoning. See `for_answer`.
+    """
 
     model: Any
     processor: Any
     resolution: int | str | None = None
     system: str | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    skip_reasoning: bool = False
 
     @property
     def tokenizer(self) -> Any:
@@ -69,31 +68,37 @@ class LoadedModel:
             return ImageOps.contain(image, (side, side))
         return image
 
+    def longest_side(self, images: Sequence[Image.Image]) -> int:
+        """The `resolution` below which the processor would see any of `images` smaller than it does now."""
+        if not self._splits_by_size:
+            return max(max(self.fit(image).size) for image in images)
+        return self.image_options().get("size", self.processor.image_processor.size)["longest_edge"]
+
     @functools.cached_property
-    def _control_token(self) -> re.Pattern[str]:
-        return control_tokens(self.tokenizer)
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.processor, self.system, self.template_args, self.skip_reasoning)
 
-    def _message(self, role: str, parts: Sequence[str | Image.Image]) -> dict[str, Any]:
-        # Joined, as the template will join them.
-        if found := self._control_token.search("".join(part for part in parts if isinstance(part, str))):
-            raise InputError(f"the {_TEXT_OF[role]} holds {found[0]}, which this model reads as a control token")
-        content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
-        return {"role": role, "content": content}
+    @property
+    def template_variables(self) -> frozenset[str]:
+        """The template arguments that this model reads."""
+        return template_variables(self.processor)
 
-    def _render(self, turns: Sequence[Turn], open_answer: bool = True) -> str:
-        if not getattr(self.processor, "chat_template", None):
-            raise UnsupportedError(f"{self.model.name_or_path} has no chat template to put a question in")
-        if self.system and turns[0].role != "system":
-            turns = [Turn("system", [self.system]), *turns]
-        messages = [self._message(*turn) for turn in turns]
-        try:
-            return self.processor.apply_chat_template(messages, add_generation_prompt=open_answer)
-        except jinja2.TemplateError as error:
-            raise InputError(f"this model's chat template refuses the conversation: {error}") from None
+    def with_template_args(self, arguments: Mapping[str, Any]) -> "LoadedModel":
+        """A copy with these template arguments on top of its own. Those that the template never reads are dropped."""
+        known = {name: value for name, value in arguments.items() if name in self.template_variables}
+        return replace(self, template_args={**self.template_args, **known}) if known else self
+
+    def for_answer(self, answer: str, ended: bool = True) -> "LoadedModel":
+        """A copy with which to make both the prompt and the tokens of a given `answer`.
+
+        A thinking model's prompt opens its reasoning. If `answer` has none, the copy closes it in the prompt, so that
+        only the answer's own tokens are scored. For any other model the copy makes the same prompts.
+        """
+        return replace(self, skip_reasoning=not has_reasoning(answer, ended))
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> Any:
         """A left-padded batch on the model's device."""
-        texts = list(map(self._render, conversations))
+        texts = list(map(self.chat.prompt, conversations))
         images = [
             [self.fit(part) for turn in turns for part in turn.parts if not isinstance(part, str)]
             for turns in conversations
@@ -115,16 +120,8 @@ class LoadedModel:
         return self.encode([[Turn("user", [*own, text])] for own, text in zip(images, questions, strict=True)])
 
     def reply_ids(self, turns: Sequence[Turn], answer: str, ended: bool = True) -> list[int]:
-        """`answer` as the model would have produced it after `turns`, with its end token if it `ended`."""
-        if not answer.strip():
-            raise InputError("the answer is empty")
-        texts = (self._render(turns), self._render([*turns, Turn("assistant", [answer.strip()])], open_answer=False))
-        prompt, whole = (self.tokenizer(text.rstrip(" "), add_special_tokens=False).input_ids for text in texts)
-        if whole[: len(prompt)] != prompt:
-            raise UnsupportedError("this model's chat template does not put an answer right after its prompt")
-        ids, ends = whole[len(prompt) :], end_tokens(self.model)
-        count = next((index for index, token in enumerate(ids) if token in ends), len(ids))
-        return ids[:count] + ((ids[count : count + 1] or ends[:1]) if ended else [])
+        """`answer` as the model would have produced it after `turns`, with the turn's end token if it `ended`."""
+        return self.chat.reply_ids(turns, answer, end_tokens(self.model), ended)
 
     def answer_ids(self, question: str, answer: str) -> list[int]:
         return self.reply_ids([Turn("user", [question])], answer)
@@ -152,6 +149,23 @@ def load_config(name: str, revision: str | None = None) -> Any:
         raise InputError(f"cannot load a model from the {where} {name}: {_first_line(error)}") from None
 
 
+def _check_template_args(name: str, processor: Any, arguments: Mapping[str, Any]) -> None:
+    known = template_variables(processor)
+    if unknown := arguments.keys() - known:
+        offered = f"it reads {', '.join(sorted(known))}" if known else "it reads none"
+        raise InputError(f"the chat template of {name} has no argument {min(unknown)}: {offered}")
+
+
+def _stop_at_end_of_turn(loaded: LoadedModel) -> None:
+    """Some checkpoints name only the end of a whole text as their end token, and would run on past their turn."""
+    ends = end_tokens(loaded.model)
+    if not hasattr(loaded.processor, "tokenizer"):  # a captioner that has a tokenizer for a processor
+        return
+    with contextlib.suppress(UQKernelsError):  # there is no chat template, or it takes no second turn
+        if missing := [token for token in loaded.chat.closing_ids(ends)[-1:] if token not in ends]:
+            loaded.model.generation_config.eos_token_id = [*missing, *ends]
+
+
 def load(
     name: str = DEFAULT_MODEL,
     *,
@@ -160,6 +174,7 @@ def load(
     revision: str | None = None,
     resolution: int | str | None = None,
     system: str | None = None,
+    template_args: Mapping[str, Any] | None = None,
     attention: str | None = NAME,
 ) -> LoadedModel:
     """By default on a GPU if there is one, in the checkpoint's dtype there and in float32 on a CPU."""
@@ -170,6 +185,7 @@ def load(
     precision = DTYPES[dtype] if dtype else torch.float32 if place.type == "cpu" else "auto"
     try:
         processor = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
+        _check_template_args(name, processor, template_args or {})
         model = AutoModelForImageTextToText.from_pretrained(
             name, revision=revision, dtype=precision, attn_implementation=attention, trust_remote_code=False
         )
@@ -177,6 +193,10 @@ def load(
         if error.args != (NAME,):
             raise
         raise UnsupportedError(f"{name} is a {config.model_type} model, which takes no attention backend") from None
+    except InputError:
+        raise
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name}: {_first_line(error)}") from None
-    return LoadedModel(model.to(place).eval(), processor, resolution, system)
+    loaded = LoadedModel(model.to(place).eval(), processor, resolution, system, dict(template_args or {}))
+    _stop_at_end_of_turn(loaded)
+    return loaded

@@ -5,27 +5,33 @@ import itertools
 import re
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
 
 from uqkernels.errors import UQKernelsError
 from uqkernels.hf.models.anatomy import Anatomy
-from uqkernels.hf.models.loading import LoadedModel, control_tokens
+from uqkernels.hf.models.chat import control_tokens
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.text import REASONING
 
 _PLACEHOLDER = "QUESTION"
+_NO_REASONING = f"\n{REASONING[1]}\n\n"  # closes the reasoning that a prompt has opened
 
 
 @dataclass(frozen=True)
 class QuestionTemplate:
-    """What a prompt holds after its last image token: `before`, the question, and `after`, which opens the reply."""
+    """What a prompt holds after its last image token: `before`, the question, and `after`, which opens the reply.
+
+    `other_endings` are what `after` is when a thinking model's reasoning is on, or when it is off.
+    """
 
     tokenizer: Any
     image_token: int
     before: str
     after: str
+    other_endings: tuple[str, ...] = ()
 
     def _encode(self, text: str) -> list[int]:
         # After the image token, since some tokenizers put a space in front of the first word of a text.
@@ -42,11 +48,9 @@ class QuestionTemplate:
 
     def _prompt(self, question: str) -> str:
         question = self._without_control_tokens(question)  # it may quote the model's own text
-        opening, closing = REASONING
         # A thinking model would start to reason, where we need its answer.
-        return (
-            self.before + question + self.after + (f"\n{closing}\n\n" if self.after.rstrip().endswith(opening) else "")
-        )
+        closing = _NO_REASONING if self.after.rstrip().endswith(REASONING[0]) else ""
+        return self.before + question + self.after + closing
 
     def ask(self, question: str) -> list[int]:
         """The tokens that follow the last image token, up to where the reply begins."""
@@ -70,10 +74,12 @@ class QuestionTemplate:
     def question_in(self, after_image: Sequence[int]) -> str | None:
         """The question in a prompt's tokens after its last image. None if they hold something else, such as a chat."""
         text = _decode(self.tokenizer, [self.image_token, *after_image])
-        question = text.removeprefix(self.before).removesuffix(self.after)
-        if len(self.before + question + self.after) != len(text) or not question.strip():
+        endings = [x + y for x in (self.after, *self.other_endings) for y in ("", _NO_REASONING)]
+        after = max(filter(text.endswith, endings), key=len, default=self.after)
+        question = text.removeprefix(self.before).removesuffix(after)
+        if len(self.before + question + after) != len(text) or not question.strip():
             return None
-        several_turns = self._without_control_tokens(question) != question or self.after.strip() in question
+        several_turns = self._without_control_tokens(question) != question or after.strip() in question
         return None if several_turns else question.strip()
 
 
@@ -83,18 +89,28 @@ def _decode(tokenizer: Any, ids: Sequence[int]) -> str:
     return tokenizer.decode(ids, **options)[len(tokenizer.decode(ids[:1], **options)) :]
 
 
-def _probe(anatomy: Anatomy, processor: Any) -> QuestionTemplate | None:
+def _read_template(anatomy: Anatomy, loaded: LoadedModel) -> QuestionTemplate | None:
     """Processors add tokens round an image that the template does not show, so one real prompt is made and read."""
     try:
-        prompt = LoadedModel(anatomy.model, processor).prompts([[Image.new("RGB", (112, 112))]], [_PLACEHOLDER])
+        prompt = loaded.prompts([[Image.new("RGB", (112, 112))]], [_PLACEHOLDER])
     except UQKernelsError:
         return None
     ids = prompt["input_ids"][0].tolist()
     last = max((index for index, token in enumerate(ids) if token in anatomy.image_tokens), default=None)
     if last is None:
         return None
-    before, found, after = _decode(processor.tokenizer, ids[last:]).partition(_PLACEHOLDER)
-    return QuestionTemplate(processor.tokenizer, ids[last], before, after) if found else None
+    before, found, after = _decode(loaded.tokenizer, ids[last:]).partition(_PLACEHOLDER)
+    return QuestionTemplate(loaded.tokenizer, ids[last], before, after) if found else None
+
+
+def _probe(anatomy: Anatomy, processor: Any) -> QuestionTemplate | None:
+    """Our own questions want a direct answer, so they are asked with thinking turned off."""
+    loaded = LoadedModel(anatomy.model, processor)
+    direct = _read_template(anatomy, loaded.with_template_args({"enable_thinking": False}))
+    if direct is None or "enable_thinking" not in loaded.template_variables:
+        return direct
+    thinking = _read_template(anatomy, loaded.with_template_args({"enable_thinking": True}))
+    return direct if thinking is None else replace(direct, other_endings=(thinking.after,))
 
 
 _KNOWN: weakref.WeakKeyDictionary[Any, tuple[Any, QuestionTemplate | None]] = weakref.WeakKeyDictionary()
