@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import math
 import os
 import re
@@ -25,15 +26,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def _quiet_transformers(logging: Any) -> None:
-    logging.set_verbosity_error()
+def _quiet_transformers(module: Any) -> None:
+    module.set_verbosity_error()
     if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+        module.disable_progress_bar()
 
 
 def quiet_libraries() -> None:
     """Silence the libraries' warnings, without importing transformers for a command that never uses it."""
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `read_image` refuses such an image itself
+    logging.getLogger("torch.utils._pytree").disabled = True  # it warns about torchao, wherever that is installed
     wrapt.register_post_import_hook(_quiet_transformers, "transformers.utils.logging")
 
 
