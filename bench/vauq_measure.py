@@ -7,6 +7,8 @@ DATA holds objects.jsonl and aokvqa.jsonl. Results go under WORK, and every stag
 """
 
 import argparse
+import itertools
+import math
 import random
 import time
 from collections import defaultdict
@@ -33,6 +35,7 @@ _SINGLE_PASS = [kind.name for kind in GROUPS["single_pass"]]
 STAGES = {
     "all": (_GRID, _SINGLE_PASS, 16),
     "subset": (_ONE, [kind.name for group in GROUPS.values() for kind in group], 10),
+    "authors": (_ONE, ["chain_of_embeddings", "eigenscore", "vl_uncertainty"], 5),
 }
 
 
@@ -47,16 +50,16 @@ def subset(items: list[Item]) -> list[Item]:
     return chosen
 
 
-def measure(loaded: LoadedModel, data: Path, work: Path, stage: str) -> None:
+def measure(loaded: LoadedModel, data: Path, work: Path, stage: str, seconds: float) -> None:
     options, names, batch_size = STAGES[stage]
     files = {work / f"{name}.jsonl": list(DataSet(str(data / f"{name}.jsonl"))) for name in FILES}
-    if stage == "subset":
-        files = {work / "subset.jsonl": subset([item for own in files.values() for item in own])}
+    if stage != "all":
+        files = {work / f"{stage}.jsonl": subset([item for own in files.values() for item in own])}
     methods = [METHODS[name]() for name in names]
     scorer = Scorer(loaded, options, methods, features=FeatureStore(work / "features"), clock=time.process_time)
 
     def score(jobs: Iterator[Job]) -> Iterator[list[results.Row]]:
-        return (scorer(*job) for job in jobs)
+        return (scorer(*job) for job in itertools.takewhile(lambda _: time.process_time() < seconds, jobs))
 
     def report(done: int) -> None:
         print(f"{time.strftime('%T')} {stage}: {done} items, {time.process_time():.0f} core-seconds", flush=True)
@@ -70,7 +73,8 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("stages", nargs="*", default=list(STAGES), help=", ".join(STAGES))
+    parser.add_argument("--core-minutes", type=float, default=math.inf, help="start no batch after this much work")
     args = parser.parse_args()
     model = load(device="cpu")
     for one in args.stages:
-        measure(model, args.data, args.work, one)
+        measure(model, args.data, args.work, one, 60 * args.core_minutes)

@@ -36,7 +36,10 @@ def test_contextual_lens_ignores_the_words():
 
 def test_chain_of_embeddings():
     states = torch.tensor([[[3.0, 0], [0, 4], [0, 6]]])
-    assert chain_of_embeddings(states).item() == pytest.approx(-(5 - math.pi / 2 + 2) / 2)
+    assert chain_of_embeddings(states, relative=False).item() == pytest.approx(-(5 - math.pi / 2 + 2) / 2)
+    # From first to last, the distance is the root of 45 and the angle is a right one.
+    for scale in (1, 1000):
+        assert chain_of_embeddings(scale * states).item() == pytest.approx((1 - 7 / math.sqrt(45)) / 2, abs=1e-6)
 
 
 def test_eigenscore():

@@ -1,5 +1,6 @@
 """The methods on a tiny model, against plain forward passes of the stock one."""
 
+import itertools
 import math
 import re
 from dataclasses import replace
@@ -12,10 +13,10 @@ from PIL import Image
 import uqkernels as uq
 from tests import tiny
 from tests.evaluation.conftest import photo
-from uqkernels.baselines import GROUPS, METHODS, Batch, Needs, Question, helpers, samples
+from uqkernels.baselines import GROUPS, METHODS, Batch, Needs, Question, catalogue, helpers, samples
 from uqkernels.baselines.eigenscore import eigenscore
 from uqkernels.baselines.masking.blank_boxes import blank_boxes
-from uqkernels.baselines.method import capture_spec, needs_of
+from uqkernels.baselines.method import capture_spec, needs_of, settings_of
 from uqkernels.hf.branches.sampling import sample
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import Turn, load
@@ -60,11 +61,13 @@ def test_the_single_pass_and_masking_methods(loaded, batch):
         def vauq(images, entropy=steps.entropy().mean(), asked=(question.text, answer), **options):  # noqa: B008
             return 3 * entropy - 2 * stock(loaded, images, *asked, **options)[1].entropy().mean()
 
+        distance = path.diff(dim=0).norm(dim=1) / (path[-1] - path[0]).norm()
+        angle = (unit[1:] * unit[:-1]).sum(1).acos() / (unit[0] @ unit[-1]).acos()
         expected = {
             "perplexity": (-steps.log_prob(torch.tensor(answer)).mean()).exp(),
             "svar": -torch.cat(output.attentions[:3])[:, :, -len(answer) :, image].sum((0, 3)).mean(),
             "contextual_lens": -(states[2, image] @ unit[2] / states[2, image].norm(dim=1)).max(),
-            "chain_of_embeddings": -(path.diff(dim=0).norm(dim=1) - (unit[1:] * unit[:-1]).sum(1).acos()).mean(),
+            "chain_of_embeddings": (angle - distance).mean(),
             "vauq_knockout": vauq(question.images, hide_image=True),
             "vauq_blank": vauq([Image.new("RGB", (48, 40))]),
             "vauq_boxes": vauq([blank_boxes(question.images[0], question.boxes)]) if question.boxes else None,
@@ -111,7 +114,8 @@ def test_the_sampling_methods_with_stand_ins_for_their_helpers(batch, monkeypatc
     monkeypatch.setattr(helpers, "entailment", lambda *_: lambda pairs: agree * len(pairs))
     monkeypatch.setattr(helpers, "rephraser", lambda *_: lambda texts, heats, seeds: list(map(str, heats)))
     monkeypatch.setattr(samples, "sample", lambda *a, **k: calls.append((a[1], sample(*a, **k))) or calls[-1][1])
-    semantic, eigen, vl = (METHODS[name]()(batch) for name in ("semantic_entropy", "eigenscore", "vl_uncertainty"))
+    names, alike = ["semantic_entropy", "eigenscore", "vl_uncertainty"], {"samples": 5, "temperature": 1, "top_k": 0}
+    semantic, eigen, vl = (method(batch) for method in catalogue.select(names, alike | {"top_p": 1}))
     (_, shared), (perturbed, _) = calls
     weights = shared.logprob.softmax(-1)
     assert semantic == pytest.approx(torch.special.entr(weights).sum(1).tolist(), abs=1e-5)
@@ -120,6 +124,69 @@ def test_the_sampling_methods_with_stand_ins_for_their_helpers(batch, monkeypatc
     assert all(f"0.{n + 1}" in batch.text(perturbed["input_ids"][n]) for n in range(5))
     agree[0] = True
     assert METHODS["semantic_entropy"]()(batch) == METHODS["vl_uncertainty"]()(batch) == [0, 0]
+
+
+def test_top_k_and_top_p_cut_the_distribution_as_transformers_does():
+    model, inputs = tiny.build("llama", "sdpa"), {"input_ids": torch.tensor([[5]])}
+    options = {"temperature": 2.0, "top_k": 10, "top_p": 0.7, "max_new_tokens": 1}
+    tokens = torch.tensor(sample(model, inputs, [0], 3000, **options).token_ids).flatten()
+    (scores,) = model.generate(
+        **inputs, **options, do_sample=True, output_scores=True, return_dict_in_generate=True
+    ).scores
+    expected, found = scores[0].softmax(-1), tokens.bincount(minlength=tiny.VOCAB) / 3000
+    assert (found > 0).equal(expected > 0) and (found - expected).abs().max() < 0.025
+
+
+def test_the_authors_settings_reach_the_sampler(batch, monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        samples, "sample", lambda *a, **k: calls.append((*a[3:], k["top_k"], k["top_p"])) or sample(*a, **k)
+    )
+    for method in catalogue.select(
+        ["eigenscore", "vl_uncertainty"], {"entailment_model": None, "rephrasing_model": None}
+    ):
+        method(batch)
+    assert calls == [(10, 0.5, 10, 0.99), (1, 0.5, 50, 1)]
+
+
+def test_samples_have_the_repetition_penalty_that_the_answer_has(batch, monkeypatch):
+    batch.max_new_tokens, greedy = 16, []
+    for penalty in (1.0, 5.0):
+        monkeypatch.setattr(batch.loaded.model.generation_config, "repetition_penalty", penalty)
+        batch.generate()
+        greedy.append([[ids] for ids in batch.token_ids])
+    assert greedy[0] != greedy[1]
+    for penalty, expected in zip((1.0, None), greedy, strict=True):
+        method = METHODS["eigenscore"](top_k=1, repetition_penalty=penalty)
+        assert method.shared_samples(batch, 1).token_ids == expected
+
+
+def test_vl_uncertainty_groups_multiple_choice_answers_by_option(batch, monkeypatch):
+    replies = itertools.cycle(["B", "Answer: B.", "dog", "hmm", "no idea"])
+    monkeypatch.setattr(Batch, "text", lambda self, ids: next(replies))
+    plain = QUESTIONS[0]
+    batch.questions = [plain._replace(choices=["cat", "dog"]), plain._replace(text="What?\n(A) cat\n(B) dog"), plain]
+    method = METHODS["vl_uncertainty"](entailment_model=None, rephrasing_model=None)
+    by_option = -0.6 * math.log(0.6) - 0.4 * math.log(0.4)
+    assert method(batch) == pytest.approx([by_option, by_option, math.log(5)])
+    assert replace(method, by_option=False)(batch) == pytest.approx([math.log(5)] * 3)
+
+
+def test_the_first_releases_results_keep_its_settings():
+    helper = {"entailment_model": "facebook/bart-large-mnli"}
+    stored = {
+        "chain_of_embeddings": {},
+        "eigenscore": {"samples": 5, "temperature": 1.0},
+        "semantic_entropy": {"samples": 5, "temperature": 1.0, **helper},
+        "vl_uncertainty": {"temperature": 1.0, **helper, "rephrasing_model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    }
+    chain, *sampling = old = catalogue.select(stored, stored=stored)
+    assert {method.name: settings_of(method) for method in old} == stored
+    assert not chain.relative and not sampling[-1].by_option
+    assert {(x.temperature, x.top_k, x.top_p, x.repetition_penalty) for x in sampling} == {(1, 0, 1, 1)}
+    new = catalogue.select(stored)
+    assert all(settings_of(method) != stored[method.name] for method in new)
+    assert catalogue.select(stored, stored={method.name: settings_of(method) for method in new}) == new
 
 
 def test_verbalised_confidence_reads_only_the_reply(batch, monkeypatch):

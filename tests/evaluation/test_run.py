@@ -75,7 +75,7 @@ def test_it_refuses_to_resume_under_other_settings_and_loses_nothing(run, tmp_pa
     run(data, "--limit", 2, "--methods", "eigenscore")
     content = out.read_bytes()
     assert "alpha 0.6, not 2.0" in run(data, "--alpha", 2, status=2)
-    assert "samples 5, not 3" in run(data, "--methods", "eigenscore", "--samples", 3, status=2)
+    assert "samples 10, not 3" in run(data, "--methods", "eigenscore", "--samples", 3, status=2)
     assert "also has the methods eigenscore" in run(data, status=2)
     assert "other data" in run(data[::-1], status=2)
     assert "more rows" in run(data[:1], status=2)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from uqkernels.baselines import first_release
 from uqkernels.baselines.chain_of_embeddings import ChainOfEmbeddings
 from uqkernels.baselines.contextual_lens import ContextualLens
 from uqkernels.baselines.eigenscore import EigenScore
@@ -54,7 +55,10 @@ def _own_method(name: str, reserved: Sequence[str]) -> Method:
 
 
 def select(
-    names: Iterable[str], options: Mapping[str, Any] | None = None, reserved: Sequence[str] = ()
+    names: Iterable[str],
+    options: Mapping[str, Any] | None = None,
+    reserved: Sequence[str] = (),
+    stored: Mapping[str, Any] | None = None,
 ) -> list[Method]:
     """The methods for `names`, each once. A name is a method's, a group's, "all" or MODULE:CLASS.
 
@@ -62,6 +66,7 @@ def select(
         names: an entry may hold several, with commas between them.
         options: settings such as `samples`. Each built-in method takes those that it has a field for.
         reserved: names that the caller handles itself. An error lists them, and no method may take one.
+        stored: each method's settings in a results file that is being resumed. The first release's keep its defaults.
     """
     known = {name: (kind,) for name, kind in METHODS.items()} | GROUPS
     known |= {"all": _IN_THE_PAPER, "verbalized": (Verbalised,)} | dict.fromkeys(_VAUQ_SCORES, ())
@@ -74,5 +79,6 @@ def select(
         else:
             for kind in kinds:
                 fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
-                methods.append(kind(**{option: x for option, x in (options or {}).items() if option in fields}))
+                given = {option: x for option, x in (options or {}).items() if option in fields}
+                methods.append(kind(**first_release.defaults(kind.name, (stored or {}).get(kind.name)) | given))
     return list({method.name: method for method in methods}.values())

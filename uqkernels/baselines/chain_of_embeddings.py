@@ -12,19 +12,31 @@ from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.method import Needs
 
 
-def chain_of_embeddings(states: Tensor) -> Tensor:
-    """[B]: the mean angle minus the mean distance between neighbouring layers of `states` [B, depth + 1, hidden]."""
-    before, after = states[:, :-1], states[:, 1:]
-    angle = F.cosine_similarity(before, after, dim=-1).clamp(-1, 1).acos()
-    return -((after - before).norm(dim=-1) - angle).mean(1)
+def _steps(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """The distance and the angle between states, over their last dimension."""
+    return (after - before).norm(dim=-1), F.cosine_similarity(before, after, dim=-1).clamp(-1, 1).acos()
+
+
+def chain_of_embeddings(states: Tensor, relative: bool = True) -> Tensor:
+    """[B]: the mean angle minus the mean distance between neighbouring layers of `states` [B, depth + 1, hidden].
+
+    With `relative`, each is divided by the same measure between the first layer and the last, as in the authors'
+    CoE-R. Without it the distances, which are far larger, drown the angles.
+    """
+    distance, angle = _steps(states[:, :-1], states[:, 1:])
+    if relative:
+        whole_distance, whole_angle = _steps(states[:, :1], states[:, -1:])
+        distance, angle = distance / whole_distance, angle / whole_angle
+    return (angle - distance).mean(1)
 
 
 @dataclass(frozen=True)
 class ChainOfEmbeddings:
     name = "chain_of_embeddings"
     needs = Needs(hidden_states=True)
+    relative: bool = True
 
     def __call__(self, batch: Batch) -> list[float]:
         states = batch.sums().states
         assert states is not None
-        return chain_of_embeddings(states / batch.lengths[:, None, None]).tolist()
+        return chain_of_embeddings(states / batch.lengths[:, None, None], self.relative).tolist()

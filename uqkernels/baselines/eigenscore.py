@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.method import Needs
-from uqkernels.baselines.samples import SAMPLES, shared_samples
+from uqkernels.baselines.samples import SamplingMethod
 
 
 def eigenscore(states: Tensor, ridge: float = 1e-3) -> Tensor:
@@ -20,16 +20,18 @@ def eigenscore(states: Tensor, ridge: float = 1e-3) -> Tensor:
     return (torch.linalg.eigvalsh(covariance).clamp(min=0) + ridge).log().mean(-1)
 
 
-@dataclass(frozen=True)
-class EigenScore:
+@dataclass(frozen=True, kw_only=True)
+class EigenScore(SamplingMethod):
     """A sample's state is the middle layer's, at the position that predicted its last token."""
 
     name = "eigenscore"
     needs = Needs(model=True)
-    samples: int = SAMPLES
-    temperature: float = 1.0
+    samples: int = 10
+    temperature: float = 0.5
+    top_k: int = 10
+    top_p: float = 0.99
 
     def __call__(self, batch: Batch) -> list[float]:
-        states = shared_samples(batch, self.samples, self.temperature).states
+        states = self.shared_samples(batch, self.samples).states
         assert states is not None
         return eigenscore(states).tolist()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from uqkernels.baselines import helpers
 from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.helpers import Entails
+from uqkernels.wording import chosen, listed_choices
 
 
 def cluster(questions: Sequence[str], answers: Sequence[Sequence[str]], entails: Entails) -> list[list[int]]:
@@ -35,12 +36,26 @@ def cluster(questions: Sequence[str], answers: Sequence[Sequence[str]], entails:
     return clusters
 
 
-def cluster_samples(batch: Batch, token_ids: Sequence[Sequence[list[int]]], model: str | None) -> list[list[int]]:
-    """`cluster` for the samples of each question, by the entailment model of that name or else by equality alone."""
+def cluster_options(answers: Sequence[str], choices: Sequence[str]) -> list[int]:
+    """The index of the choice that each answer names. Answers that name none form one cluster, -1."""
+    return [-1 if (index := chosen(answer, choices)) is None else index for answer in answers]
+
+
+def cluster_samples(
+    batch: Batch, token_ids: Sequence[Sequence[list[int]]], model: str | None, by_option: bool = False
+) -> list[list[int]]:
+    """`cluster` for the samples of each question, by the entailment model of that name or else by equality alone.
+
+    With `by_option`, a multiple-choice question gets `cluster_options` instead.
+    """
+    texts = [[batch.text(ids) for ids in own] for own in token_ids]
+    choices = [(one.choices or listed_choices(one.text)) if by_option else () for one in batch.questions]
     with batch.helping():
         entails = (lambda pairs: [False] * len(pairs)) if model is None else helpers.entailment(model, batch.device)
-        texts = [[batch.text(ids) for ids in own] for own in token_ids]
-        return cluster([question.text for question in batch.questions], texts, entails)
+        open_ended = [[] if options else own for own, options in zip(texts, choices, strict=True)]
+        meanings = cluster([question.text for question in batch.questions], open_ended, entails)
+    rows = zip(texts, choices, meanings, strict=True)
+    return [cluster_options(own, options) if options else clusters for own, options, clusters in rows]
 
 
 def cluster_entropy(clusters: Sequence[int], weights: Sequence[float] | None = None) -> float:

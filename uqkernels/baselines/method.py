@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from uqkernels.baselines import first_release
 from uqkernels.errors import InputError
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.capture_spec import CaptureSpec
@@ -105,4 +106,5 @@ def settings_of(method: Method) -> dict[str, Any]:
     """A dataclass's fields as JSON. A run that resumes must have the same."""
     fields: Sequence[Any] = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
     values = {field.name: getattr(method, field.name) for field in fields if field.compare}
-    return json.loads(json.dumps({name: x for name, x in values.items() if not isinstance(x, Needs)}, default=str))
+    plain = json.loads(json.dumps({name: x for name, x in values.items() if not isinstance(x, Needs)}, default=str))
+    return first_release.stored_form(method.name, plain)

@@ -18,6 +18,7 @@ class Question(NamedTuple):
         turns: on the server, the whole conversation. `images` are then all of its images, and `text` is the last
             text of its last turn.
         fields: the keys of the JSON object that the answer must be. Empty for an answer in free text.
+        choices: the options of a multiple-choice question, if the data set gives them. `text` lists them too.
     """
 
     images: Sequence[Image.Image]
@@ -26,6 +27,7 @@ class Question(NamedTuple):
     seed: int = 0
     turns: Sequence[Turn] = ()
     fields: Sequence[str] = ()
+    choices: Sequence[str] = ()
 
     @classmethod
     def of(cls, turns: Sequence[Turn], seed: int) -> "Question":

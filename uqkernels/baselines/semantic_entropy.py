@@ -9,18 +9,17 @@ from uqkernels.baselines import helpers
 from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.meanings import cluster_entropy, cluster_samples
 from uqkernels.baselines.method import Needs
-from uqkernels.baselines.samples import SAMPLES, shared_samples
+from uqkernels.baselines.samples import SamplingMethod
 from uqkernels.hf.models.defaults import ENTAILMENT_MODEL
 
 
-@dataclass(frozen=True)
-class SemanticEntropy:
+@dataclass(frozen=True, kw_only=True)
+class SemanticEntropy(SamplingMethod):
     """A sample's weight is its length-normalised probability, and the weights are scaled to sum to one."""
 
     name = "semantic_entropy"
     needs = Needs(model=True)
-    samples: int = SAMPLES
-    temperature: float = 1.0
+    samples: int = 5
     entailment_model: str | None = ENTAILMENT_MODEL  # with None, only equal answers are grouped
 
     def load(self, device: str) -> None:
@@ -28,6 +27,6 @@ class SemanticEntropy:
             helpers.entailment(self.entailment_model, device)
 
     def __call__(self, batch: Batch) -> list[float]:
-        drawn = shared_samples(batch, self.samples, self.temperature)
+        drawn = self.shared_samples(batch, self.samples)
         clusters = cluster_samples(batch, drawn.token_ids, self.entailment_model)
         return list(map(cluster_entropy, clusters, drawn.logprob.softmax(-1).tolist()))

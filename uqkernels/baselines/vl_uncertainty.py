@@ -7,23 +7,26 @@ from dataclasses import dataclass
 
 from PIL import ImageFilter
 
-from uqkernels.baselines import helpers, samples
+from uqkernels.baselines import helpers
 from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.meanings import cluster_entropy, cluster_samples
 from uqkernels.baselines.method import Needs
+from uqkernels.baselines.samples import SamplingMethod
 from uqkernels.hf.models.defaults import ENTAILMENT_MODEL, REPHRASING_MODEL
 
 BLUR_RADII = (0.6, 0.8, 1.0, 1.2, 1.4)
 REPHRASING_TEMPERATURES = (0.1, 0.2, 0.3, 0.4, 0.5)
 
 
-@dataclass(frozen=True)
-class VLUncertainty:
+@dataclass(frozen=True, kw_only=True)
+class VLUncertainty(SamplingMethod):
     """One answer is sampled for each of five variants, whose blur and rewording grow together."""
 
     name = "vl_uncertainty"
     needs = Needs(model=True)
-    temperature: float = 1.0
+    temperature: float = 0.5
+    top_k: int = 50
+    by_option: bool = True  # group the answers to a multiple-choice question by the option that they name
     entailment_model: str | None = ENTAILMENT_MODEL  # with None, only equal answers are grouped
     rephrasing_model: str | None = REPHRASING_MODEL  # with None, the question stays as it is
 
@@ -49,6 +52,6 @@ class VLUncertainty:
                     [seed + count for seed in seeds],
                 )
             variants = [variant._replace(text=text) for variant, text in zip(variants, texts, strict=True)]
-        drawn = samples.draw(batch, batch.inputs(variants), seeds, 1, self.temperature)
+        drawn = self.draw(batch, batch.inputs(variants), seeds, 1)
         answers = [[ids for (ids,) in drawn.token_ids[start : start + count]] for start in range(0, len(seeds), count)]
-        return [cluster_entropy(own) for own in cluster_samples(batch, answers, self.entailment_model)]
+        return [cluster_entropy(own) for own in cluster_samples(batch, answers, self.entailment_model, self.by_option)]

@@ -17,7 +17,7 @@ from uqkernels.evaluation.datasets import labels, layouts
 from uqkernels.evaluation.datasets.data import COLUMNS, DataSet
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
 from uqkernels.evaluation.datasets.values import DATE_ORDERS
-from uqkernels.evaluation.run.runner import Run, Summary
+from uqkernels.evaluation.run.runner import Run, Summary, stored_methods
 from uqkernels.fields.shape import answer_tokens, document_resolution
 from uqkernels.files import require_file
 from uqkernels.vauq.calibration import Calibration
@@ -139,7 +139,7 @@ def register(subparsers: Any) -> None:
     _common.add_ray_options(parser, "--workers")
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
-    parser.set_defaults(run=run, most_fields=0)
+    parser.set_defaults(run=run, most_fields=0, stored_methods={})
 
 
 def _truth(args: argparse.Namespace) -> Truth | None:
@@ -188,7 +188,8 @@ def build_scorer(args: argparse.Namespace) -> Scorer:
     from uqkernels.hf.models.features import FeatureStore
 
     calibration = _calibration.adopt(args)
-    options, methods = _options(args, calibration), catalogue.select(args.methods, _methods.options(args))
+    options = _options(args, calibration)
+    methods = catalogue.select(args.methods, _methods.options(args), stored=args.stored_methods)
     if (args.claims or args.truth or args.most_fields) and any(method.name == "doubt" for method in methods):
         raise InputError("a method has the name of a built-in score, doubt")
     features = FeatureStore(args.features, max_bytes=32 << 20)
@@ -235,6 +236,7 @@ def run(args: argparse.Namespace) -> None:
     total, args.most_fields = data.survey()
     if args.out.is_dir() or (args.out.exists() and Path(args.data).exists() and args.out.samefile(args.data)):
         raise InputError(f"--out must name a file for the results, and {args.out} is a folder or the data itself")
+    args.stored_methods = stored_methods(args.out)
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
     with (
         _scoring(args) as scoring,

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.evaluation.datasets.items import LETTERS, Box
-from uqkernels.evaluation.datasets.labels import chosen, normalise
+from uqkernels.evaluation.datasets.items import Box
 from uqkernels.fields.shape import Shape
+from uqkernels.wording import LETTERS, chosen, normalise
 
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
 

@@ -1,19 +1,18 @@
 """One question of a data set."""
 
 import io
-import string
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from uqkernels.fields.shape import Shape
 from uqkernels.images import read_image
+from uqkernels.wording import LETTERS
 
 if TYPE_CHECKING:
     from uqkernels.baselines import Question
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
-LETTERS = string.ascii_uppercase
 CHOICE_INSTRUCTION = "Answer with the letter."
 
 
@@ -77,4 +76,6 @@ class Item:
         boxes = [(x0, y0, x1, y1) for x0, y0, x1, y1 in clipped if x0 < x1 and y0 < y1]
         # The item's own seed, so that its samples do not depend on its batch.
         own_seed = int(digest(seed, self.fingerprint())[:12], 16)
-        return Question(images, self.prompt(instruction), boxes, own_seed, fields=tuple(self.fields))
+        return Question(
+            images, self.prompt(instruction), boxes, own_seed, fields=tuple(self.fields), choices=self.choices
+        )

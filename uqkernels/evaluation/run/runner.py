@@ -51,6 +51,12 @@ def summarise(out: Path) -> Summary:
     return summary
 
 
+def stored_methods(out: Path) -> dict[str, dict[str, Any]]:
+    """The settings of each method in the results file `out`, if there is one."""
+    rows = results.read(out) if out.is_file() else ()
+    return {name: used for row in rows for name, used in row.get("methods", {}).items()}
+
+
 @dataclass
 class Run:
     """One pass of scoring over a data set, into the results file `out`.

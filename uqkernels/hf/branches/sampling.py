@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import TopPLogitsWarper
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.models.loading import end_tokens
 from uqkernels.hf.patching import override
 
-# Plain sampling from the whole distribution, whatever the checkpoint's own generation settings are.
-_PLAIN = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+# Turns off the checkpoint's own sampling settings. Its repetition penalty stays, as it does in a greedy answer.
+_PLAIN = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
 class Samples(NamedTuple):
@@ -34,9 +34,13 @@ def seeded_uniforms(seed: int, steps: int, count: int = 1) -> Tensor:
     return torch.rand(steps, count, generator=torch.Generator().manual_seed(seed)).T
 
 
-def draw_tokens(scores: Tensor, uniform: Tensor, temperature: Tensor | float, top_p: float = 1.0) -> Tensor:
+def draw_tokens(
+    scores: Tensor, uniform: Tensor, temperature: Tensor | float, top_p: float = 1.0, top_k: int = 0
+) -> Tensor:
     """The tokens [B] that `uniform` [B] picks from the logits `scores` [B, V]. A tensor `temperature` is [B, 1]."""
     scores = scores / temperature
+    if top_k:
+        scores = TopKLogitsWarper(top_k)(None, scores)
     if top_p < 1:
         scores = TopPLogitsWarper(top_p)(None, scores)
     cumulative = scores.softmax(-1).cumsum(-1)
@@ -58,12 +62,12 @@ def answer_lengths(model: Any, tokens: Tensor) -> Tensor:
 class _Draw:
     """A logits processor that draws each row's token, and keeps its log-probability."""
 
-    def __init__(self, uniform: Tensor, temperature: Tensor) -> None:
-        self.uniform, self.temperature = uniform, temperature
+    def __init__(self, uniform: Tensor, temperature: Tensor, top_p: float, top_k: int) -> None:
+        self.uniform, self.temperature, self.top_p, self.top_k = uniform, temperature, top_p, top_k
         self.logprobs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        tokens = draw_tokens(scores, self.uniform[:, len(self.logprobs)], self.temperature)
+        tokens = draw_tokens(scores, self.uniform[:, len(self.logprobs)], self.temperature, self.top_p, self.top_k)
         self.logprobs.append(scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(-1))
         return force_tokens(scores, tokens)
 
@@ -77,6 +81,8 @@ def sample(
     temperature: float | Sequence[float] = 1.0,
     max_new_tokens: int = 128,
     state_layer: int | None = None,
+    top_p: float = 1.0,
+    top_k: int = 0,
     **generate_kwargs: Any,
 ) -> Samples:
     """`count` answers to each prompt, all in one batch. `temperature` is one for all, or one for each prompt.
@@ -87,7 +93,7 @@ def sample(
     # `generate` may run one step too many, and undo it.
     draws = [seeded_uniforms(seed, max_new_tokens + 1, count) for seed in seeds]
     heat = torch.tensor(temperature, dtype=torch.float32).expand(prompts).repeat_interleave(count)
-    draw = _Draw(torch.cat(draws).to(device), heat[:, None].to(device))
+    draw = _Draw(torch.cat(draws).to(device), heat[:, None].to(device), top_p, top_k)
 
     steps: list[Tensor] = []
 
