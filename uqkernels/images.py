@@ -1,53 +1,258 @@
-"""Photos, read as a viewer shows them."""
+"""The one reader of photos and documents. It gives each page as a viewer shows it: upright, in 8-bit RGB.
 
+    read_pages("scan.pdf", pages=parse_pages("1,3-5"))      # a list of images
+    read_image("photo.heic")                                # where there is room for only one
+    measure_pages(data, "image 1")                          # {1: (640, 480)}, from the headers alone
+
+PDF and TIFF files have pages. Any other file has one: an animation's first frame, or a HEIC file's primary image.
+Every fault in a file is an InputError, and the limits are checked before any pixel is decoded.
+"""
+
+import contextlib
+import io
+import itertools
 import math
 import os
-from typing import IO
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageDraw, UnidentifiedImageError
 
 from uqkernels.errors import InputError
+from uqkernels.files import pdf
 
-MAX_PIXELS = 80_000_000
+MAX_PAGES = 16  # read from one file at a time
+LAST_PAGE = 2000  # the highest page that can be chosen
+MAX_PIXELS = 80_000_000  # of one page
+MAX_TOTAL_PIXELS = 160_000_000  # of all the pages that are read from one file
+MAX_PDF_BYTES = 256 << 20
 MAX_ASPECT = 200  # a processor that scales the short side up would make a thin strip enormous
+# Those that are safe on a stranger's bytes. Some of Pillow's other readers run outside programs.
+COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "HEIF", "AVIF", "PDF")
+COMMON_SUFFIXES = (
+    ".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".hif", ".avif", ".pdf",
+)  # fmt: skip
+
+Source = str | os.PathLike[str] | bytes | IO[bytes]
+Pages = Sequence[range]  # counted from 1. A range may run past the last page, but must not start there
+Size = tuple[int, int]
+
+_FULL_SCALES = (1, 255, 1023, 4095, 65535)
+_OVERSHOOT = 0.25  # of full scale: resampling leaves floats a little outside their range
+_TIFF_THUMBNAIL_OR_MASK = 0b101
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def parse_pages(text: str) -> tuple[range, ...]:
+    """Read a choice of pages such as "2", "1,3-5" or "4-", which means from the fourth page on."""
+    ranges = []
+    for part in text.split(","):
+        found = re.fullmatch(r"([0-9]{1,9})(-([0-9]{0,9}))?", part.replace(" ", ""))
+        first, last = (int(found[1]), int(found[3] or (LAST_PAGE if found[2] else found[1]))) if found else (0, 0)
+        if not 1 <= first <= min(last, LAST_PAGE):
+            raise InputError(f"{text!r} is not a choice of pages from 1 to {LAST_PAGE}, such as 2, 1,3-5 or 4-")
+        ranges.append(range(first, min(last, LAST_PAGE) + 1))
+    return tuple(ranges)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Grey of 16 or 32 bits, which Pillow's own conversion would clip at 255.
+
+    Such a file does not say which value is white. We take the smallest usual scale that holds its values, and failing
+    that, stretch them from their lowest to their highest.
+    """
+    values = np.asarray(image)
+    known = values[np.isfinite(values)] if image.mode == "F" else values
+    low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+    slack = _OVERSHOOT if image.mode == "F" else 0
+    white = next((x for x in _FULL_SCALES if -slack * high <= low and high <= x * (1 + slack)), None)
+    black, span = (low, high - low or 1) if white is None else (0, white)
+    scaled = np.nan_to_num((values.astype(np.float32) - black) / (span / 255), copy=False)
+    grey = Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, with any transparency laid over white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    """Upright 8-bit RGB with no metadata, and with any transparency laid over white."""
+    image.load()
+    turn = None
+    # Pillow turns a TIFF as it loads. `ImageOps.exif_transpose` rewrites the other tags, and fails on a bad one.
+    with contextlib.suppress(Exception):
+        turn = None if image.format == "TIFF" else _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info = {}
+    return image if turn is None else image.transpose(turn)
 
 
-def read_image(
-    source: str | os.PathLike[str] | IO[bytes],
-    name: str | None = None,
-    max_pixels: int = MAX_PIXELS,
-    formats: tuple[str, ...] | None = None,
-) -> Image.Image:
-    """Open a path or a binary file. `name` is what an error calls it, the path by default."""
-    name = name or str(source)
+class _Raster:
+    """A file that Pillow reads."""
+
+    def __init__(self, image: Any) -> None:
+        self._image, self._frames = image, [image.tell()]
+
+    def sizes(self) -> Iterator[Size]:
+        image, first = self._image, self._image.size
+        if image.format == "TIFF":
+            self._frames = []
+            for frame in range(2 * LAST_PAGE + 1):  # room for a thumbnail of each page
+                try:
+                    image.seek(frame)
+                except EOFError:
+                    break
+                if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _TIFF_THUMBNAIL_OR_MASK:
+                    self._frames.append(frame)
+                    yield image.size
+            if self._frames:
+                return
+            self._frames = [0]
+        yield first
+
+    def draw(self, sizes: dict[int, Size]) -> Iterator[Image.Image]:
+        for number in sizes:
+            self._image.seek(self._frames[number - 1])
+            yield as_shown(self._image)
+
+
+class _Pdf:
+    def __init__(self, file: IO[bytes]) -> None:
+        if file.seek(0, os.SEEK_END) > MAX_PDF_BYTES:
+            raise pdf.PdfError(f"a PDF may have at most {MAX_PDF_BYTES >> 20} MB")
+        file.seek(0)
+        self._data = file.read()
+
+    def sizes(self) -> Iterator[Size]:
+        return iter(pdf.page_sizes(self._data, LAST_PAGE))
+
+    def draw(self, sizes: dict[int, Size]) -> Iterator[Image.Image]:
+        pixels = io.BytesIO(pdf.draw(self._data, [number - 1 for number in sizes], MAX_PIXELS))
+        return (Image.frombytes("RGB", size, pixels.read(3 * math.prod(size))) for size in sizes.values())
+
+
+def _document(file: IO[bytes], formats: Sequence[str] | None) -> _Raster | _Pdf:
+    head = file.read(1024)
+    if head[4:8] == b"ftyp":
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
     try:
-        with Image.open(source, formats=formats) as image:
-            size = image.size
-            if math.prod(size) <= max_pixels and max(size) <= MAX_ASPECT * min(size):
-                return as_shown(image)
+        # Given a path in place of the file, Pillow maps it into memory and scrambles a TIFF that is on its side.
+        return _Raster(Image.open(file, formats=formats and [name for name in formats if name in Image.OPEN]))
+    except UnidentifiedImageError:
+        if b"%PDF-" in head and "PDF" in (formats or ["PDF"]):
+            return _Pdf(file)
+        raise
+
+
+@contextlib.contextmanager
+def _opened(source: Source, name: str, formats: Sequence[str] | None) -> Iterator[_Raster | _Pdf]:
+    try:
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, str | os.PathLike):
+                source = stack.enter_context(open(source, "rb"))
+            file = io.BytesIO(source) if isinstance(source, bytes) else source
+            file = file if file.seekable() else io.BytesIO(file.read())
+            file.seek(0)
+            yield _document(file, formats)
+    except InputError:
+        raise
     except FileNotFoundError:
         raise InputError(f"there is no image at {name}") from None
     except UnidentifiedImageError:
-        kinds = ", ".join(formats) if formats else "a format that Pillow reads"
+        kinds = ", ".join(formats) if formats else "a format that Pillow reads, nor a PDF"
         raise InputError(f"{name} is not an image in {kinds}") from None
     except Image.DecompressionBombError:
-        size = (max_pixels, max_pixels)
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"cannot read {name}: {error}") from None
-    if math.prod(size) <= max_pixels:
-        raise InputError(f"{name} is {size[0]} x {size[1]}: one side may be at most {MAX_ASPECT} times the other")
-    raise InputError(f"{name} has more than the {max_pixels:,} pixels that there is room for")
+        raise _too_large(name, MAX_PIXELS) from None
+    except Exception as error:  # on a damaged file, the decoders raise errors of every class
+        raise InputError(f"cannot read {name}: {' '.join(str(error).split()) or type(error).__name__}") from None
+
+
+def _too_large(name: str, limit: int) -> InputError:
+    return InputError(f"{name} has more than the {limit:,} pixels that there is room for")
+
+
+def _choose(sizes: Iterable[Size], name: str, pages: Pages | None, max_pages: int, max_pixels: int) -> dict[int, Size]:
+    """The sizes of the chosen pages by their numbers, once they are known to be within the limits."""
+    pages = pages or [range(1, LAST_PAGE + 1)]
+    found = list(itertools.islice(sizes, max(own[: max_pages + 1][-1] for own in pages)))
+    if absent := next((own.start for own in pages if own.start > len(found)), None):
+        raise InputError(f"{name} has no page {absent}: it has {len(found)}")
+    chosen = {number: found[number - 1] for own in pages for number in own[: max_pages + 1] if number <= len(found)}
+    if len(chosen) > max_pages:
+        counted = "1 page" if max_pages == 1 else f"{max_pages} pages"
+        raise InputError(f"{name} has more than the {counted} that there is room for")
+    areas = list(map(math.prod, chosen.values()))
+    if sum(areas) > max_pixels or max(areas) > MAX_PIXELS:
+        raise _too_large(name, min(max_pixels, MAX_PIXELS) if max(areas) > MAX_PIXELS else max_pixels)
+    for width, height in chosen.values():
+        if max(width, height) > MAX_ASPECT * min(width, height):
+            raise InputError(f"{name} is {width} x {height}: one side may be at most {MAX_ASPECT} times the other")
+    return chosen
+
+
+def _name(source: Source, name: str | None) -> str:
+    return name or (str(source) if isinstance(source, str | os.PathLike) else "the embedded image")
+
+
+def measure_pages(
+    source: Source,
+    name: str | None = None,
+    max_pixels: int = MAX_TOTAL_PIXELS,
+    formats: Sequence[str] | None = None,
+    *,
+    pages: Pages | None = None,
+    max_pages: int = MAX_PAGES,
+) -> dict[int, Size]:
+    """The size of each page that `read_pages` would give, by its number. It checks the limits, and decodes nothing.
+
+    A photo's width and height may be swapped, since its EXIF tag is not read.
+    """
+    with _opened(source, name := _name(source, name), formats) as document:
+        return _choose(document.sizes(), name, pages, max_pages, max_pixels)
+
+
+def read_pages(
+    source: Source,
+    name: str | None = None,
+    max_pixels: int = MAX_TOTAL_PIXELS,
+    formats: Sequence[str] | None = None,
+    *,
+    pages: Pages | None = None,
+    max_pages: int = MAX_PAGES,
+) -> list[Image.Image]:
+    """Every page of a file, or those of `pages` in that order.
+
+    Args:
+        source: a path, the file's bytes, or a binary file.
+        name: what an error calls it. The default is the path.
+        max_pixels, max_pages: the limits for the chosen pages together. A file past them is refused, and never cut.
+        formats: the formats to accept, such as `COMMON_FORMATS`. The default is PDF and all that Pillow reads.
+    """
+    with _opened(source, name := _name(source, name), formats) as document:
+        return list(document.draw(_choose(document.sizes(), name, pages, max_pages, max_pixels)))
+
+
+def read_image(
+    source: Source, name: str | None = None, max_pixels: int = MAX_PIXELS, formats: Sequence[str] | None = None
+) -> Image.Image:
+    """`read_pages` for a caller that takes one image. A document of several pages is refused."""
+    return read_pages(source, name, max_pixels, formats, max_pages=1)[0]
 
 
 def drawn_shapes() -> Image.Image:
