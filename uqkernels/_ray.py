@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import tempfile
@@ -55,10 +56,13 @@ def connected(address: str) -> Iterator[Any]:
 
 
 def resources(ray: Any, workers: int, device: str | None) -> dict[str, Any]:
-    """For each of `workers` copies of a model: a GPU if there are any, and otherwise its share of the CPUs."""
-    cluster = ray.cluster_resources()
-    if cluster.get("GPU") and device != "cpu":
-        return {"num_gpus": min(1.0, cluster["GPU"] / workers), "num_cpus": 0}
-    smallest = min(node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"])
-    share = min(smallest, cluster["CPU"] / workers)
+    """For each of `workers` copies of a model: its share of the GPUs if there are any, and otherwise of the CPUs.
+
+    A copy cannot span two GPUs or two nodes. So its share is the largest with which all the copies can be placed.
+    """
+    if (gpus := ray.cluster_resources().get("GPU")) and device != "cpu":
+        return {"num_gpus": 10_000 // math.ceil(workers / gpus) / 10_000, "num_cpus": 0}  # Ray counts in 10,000ths
+    nodes = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+    shares = sorted((cores / copies for cores in nodes for copies in range(1, workers + 1)), reverse=True)
+    share = min(shares[workers - 1], *nodes)
     return {"num_cpus": int(share) or int(share * 100) / 100}

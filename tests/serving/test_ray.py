@@ -7,11 +7,13 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import uqkernels as uq
 from tests.serving.servers import photo, question, serve
+from uqkernels import _ray
 from uqkernels.cli import main
 
 
@@ -72,3 +74,22 @@ def test_serve_with_replicas(folder, loaded):
         )
         whole, last = create(**options).choices[0].message, list(create(**options, stream=True))[-1].choices[0].delta
         assert [whole.uncertainty["vauq"], last.uncertainty["vauq"]] == pytest.approx([answer.vauq] * 2, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cores", "workers", "share"),
+    [
+        (2, [8], 3, 0.5),
+        (2, [8], 1, 1),
+        (1, [8], 3, 0.3333),
+        (0, [8, 8], 3, 4),
+        (0, [8, 8], 2, 8),
+        (0, [12, 4], 4, 4),
+        (0, [2], 3, 0.66),
+    ],
+)
+def test_every_copy_can_be_placed(gpus, cores, workers, share):
+    nodes = [{"Alive": True, "Resources": {"CPU": own}} for own in cores]
+    cluster = SimpleNamespace(cluster_resources=lambda: {"GPU": gpus, "CPU": sum(cores)}, nodes=lambda: nodes)
+    assert _ray.resources(cluster, workers, None)["num_gpus" if gpus else "num_cpus"] == share
+    assert sum(size // share for size in ([1] * gpus or cores)) >= workers
