@@ -47,7 +47,7 @@ class _DecodedTokens:
 _VOCABULARIES: weakref.WeakKeyDictionary[Any, dict[Any, LLTokenizer]] = weakref.WeakKeyDictionary()
 
 
-def _vocabulary(tokenizer: Any, ends: list[int]) -> LLTokenizer:
+def vocabulary_of(tokenizer: Any, ends: list[int]) -> LLTokenizer:
     """Building one takes about a second, so it is kept for as long as its tokenizer."""
     known, key = _VOCABULARIES.setdefault(tokenizer, {}), (len(tokenizer), *ends)
     if key not in known:
@@ -83,7 +83,7 @@ class JsonConstraint(LogitsProcessor):
         if not self._ends or max(self._ends) >= len(self._tokenizer):
             raise UnsupportedError("an answer in JSON needs an end token (eos_token_id) that the tokenizer knows")
         self._shapes = [shapes] if isinstance(shapes, Shape) else list(shapes)
-        vocabulary = _vocabulary(self._tokenizer, self._ends)
+        vocabulary = vocabulary_of(self._tokenizer, self._ends)
         self._space = vocabulary.tokenize_bytes(b" ")[-1:]
         self._fresh = {own: LLMatcher(vocabulary, own.grammar, log_level=0) for own in set(self._shapes) if own}
         for matcher in self._fresh.values():

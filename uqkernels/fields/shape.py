@@ -64,12 +64,27 @@ class Shape:
         if names:
             schema = {"type": "object", "properties": {x: {"type": "string"} for x in names}, "required": list(names)}
         own = _checked_schema(schema)
-        # A reply may open with a space, or with the blank line that follows a model's reasoning.
-        layout = json.dumps({**own, "x-guidance": _LAYOUT})
-        grammar = LLMatcher.grammar_from_lark(f"start: /[ \\n]{{1,2}}/? answer\nanswer: %json {layout}")
-        if problem := LLMatcher.validate_grammar(grammar):
-            raise InputError(f"the schema cannot be used: {first_line(problem)}")
-        return cls(own, grammar, names)
+        return cls(own, _grammar(_json_rule("answer", own)), names)
+
+    @classmethod
+    def of_any(cls, schema: Mapping[str, Any]) -> "Shape":
+        """From a schema that need name no field, such as `{"type": "object"}`."""
+        own = _checked_schema(schema, needs_fields=False)
+        return cls(own, _grammar(_json_rule("answer", own)))
+
+    @classmethod
+    def of_call(cls, functions: Mapping[str, Mapping[str, Any]]) -> "Shape":
+        """`{"name": "f", "arguments": {...}}`, for any one of `functions`, which gives each name's schema.
+
+        Each schema is a rule of its own, so that its `$ref`s keep their meaning.
+        """
+        schemas = [_checked_schema(schema, needs_fields=False) for schema in functions.values()]
+        if len(json.dumps(schemas, ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
+            raise InputError(f"the schemas together are larger than {MAX_SCHEMA_BYTES:,} bytes")
+        openings = (f'{{"name": {json.dumps(name)}, "arguments": ' for name in functions)
+        calls = " | ".join(f'{json.dumps(text)} arguments{index} "}}"' for index, text in enumerate(openings))
+        rules = (_json_rule(f"arguments{index}", schema) for index, schema in enumerate(schemas))
+        return cls({"type": "object"}, _grammar(f"answer: {calls}", *rules))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Shape":
@@ -121,6 +136,19 @@ def first_line(message: str) -> str:
     return message.strip().partition("\n")[0][:300]
 
 
+def _json_rule(name: str, schema: Mapping[str, Any]) -> str:
+    return f"{name}: %json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+
+
+def _grammar(*rules: str) -> str:
+    """From rules in Lark's notation, of which one is named `answer`."""
+    # A reply may open with a space, or with the blank line that follows a model's reasoning.
+    grammar = LLMatcher.grammar_from_lark("\n".join(["start: /[ \\n]{1,2}/? answer", *rules]))
+    if problem := LLMatcher.validate_grammar(grammar):
+        raise InputError(f"the schema cannot be used: {first_line(problem)}")
+    return grammar
+
+
 def _checked_names(fields: Sequence[str]) -> tuple[str, ...]:
     if not isinstance(fields, list | tuple) or not all(isinstance(name, str) and name.strip() for name in fields):
         raise InputError('fields must be a list of names, such as ["company", "total"]')
@@ -145,7 +173,7 @@ def _subschemas(schema: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
             yield from _subschemas(own, depth + 1)
 
 
-def _checked_schema(given: Any) -> dict[str, Any]:
+def _checked_schema(given: Any, needs_fields: bool = True) -> dict[str, Any]:
     """A copy of `given` whose objects have only the keys that it lists."""
     if not isinstance(given, Mapping):
         raise InputError('a schema must be a JSON object, such as {"type": "object", "properties": {...}}')
@@ -163,7 +191,7 @@ def _checked_schema(given: Any) -> dict[str, Any]:
         if key := next((x for x in _COUNTS if isinstance(part.get(x), int | float) and part[x] > MAX_COUNT), None):
             raise InputError(f"the schema's {key} may be at most {MAX_COUNT:,}")
     objects = [part for part in parts if isinstance(part.get("properties"), dict) and part["properties"]]
-    if not objects:
+    if needs_fields and not objects:
         raise InputError('the schema names no field: it needs an object with "properties"')
     if "properties" in schema:
         schema.setdefault("type", "object")
