@@ -1,7 +1,9 @@
 import pytest
 
 from tests import tiny
+from tests.serving.servers import in_process
 from uqkernels.hf.models.loading import load
+from uqkernels.serving.decoding import Choice
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +14,27 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def loaded(folder):
     return load(folder, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    """A server with its own copy of the model."""
+    with in_process(load(folder, device="cpu")) as server:
+        yield server
+
+
+@pytest.fixture
+def prefer(monkeypatch):
+    """Makes the model write this text and then its end token, passing over the tokens that a constraint rules out."""
+
+    def script(tokenizer, text):
+        ids = [*tokenizer(text, add_special_tokens=False).input_ids, tiny.END]
+
+        def draw(choice, scores):
+            left = vars(choice).setdefault("script", iter(ids))
+            return next((token for token in left if scores[token].isfinite()), scores.argmax())
+
+        monkeypatch.setattr(Choice, "draw", draw)
+        return ids
+
+    return script

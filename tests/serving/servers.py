@@ -1,7 +1,8 @@
-"""Real server processes on loopback, and requests for them."""
+"""Real servers on loopback, and requests for them."""
 
 import base64
 import contextlib
+import functools
 import io
 import socket
 import subprocess
@@ -16,8 +17,12 @@ from pathlib import Path
 import httpx
 import numpy as np
 import openai
+import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+
+from uqkernels.serving.app import create_app
+from uqkernels.serving.settings import Limits, Settings
 
 _HTTP = httpx.Client(timeout=60, headers={"Connection": "close"})
 
@@ -34,14 +39,24 @@ def wait_until(condition, seconds=120):
         time.sleep(0.1)
 
 
+@functools.cache
+def _client(url, key):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
+
+
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: subprocess.Popen | None
     url: str
-    log: Path
+    log: Path | None
 
     def client(self, key="none"):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=300)
+        return _client(self.url, key)
+
+    def chat(self, messages=None, **options):
+        """A short request to an `in_process` server."""
+        options = {"model": "tiny", "messages": messages or question(photo()), "max_tokens": 6, **options}
+        return self.client().chat.completions.create(**options)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(_HTTP.get(f"{self.url}/metrics").text)
@@ -76,6 +91,24 @@ def running(*command, ready="/ready"):
 
 def serve(model, *options):
     return running("uqkernels", "serve", "--model", model, *options)
+
+
+@contextlib.contextmanager
+def in_process(loaded, limits=None, **settings):
+    """A server of the model "tiny", on a thread. It starts at once, and a test can reach into it."""
+    app = create_app(loaded, Settings({"name": "tiny"}, limits=Limits(**(limits or {})), **settings))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a short stream can fill it
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            wait_until(lambda: app.state.service.ready or app.state.service.broken)
+            yield Server(None, url, None)
+        finally:
+            server.should_exit = True
+            thread.join(60)
 
 
 def transformers_serve(model, *options):

@@ -97,9 +97,7 @@ def test_what_cannot_be_trusted_is_said(scripted, stream):
     text, _, found = ask(proxy, "any", stream)
     assert (text, found["vauq"], "reasoning_content" in found["error"]) == ("A cat", None, True)
     script["respond"] = completion
-    assert (
-        "chat_template_kwargs" in ask(proxy, "any", stream, extra_body={"chat_template_kwargs": {"a": 1}})[2]["error"]
-    )
+    assert "chat_template changes" in ask(proxy, "any", stream, extra_body={"chat_template": "a"})[2]["error"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

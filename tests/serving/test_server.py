@@ -77,13 +77,15 @@ def test_answer_and_score(chat, expected, loaded):
     assert not hasattr(chat(extra_body={"uncertainty": False}).choices[0].message, "uncertainty")
 
 
-def test_the_guides_example(server, tmp_path, monkeypatch, capsys):
-    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text(), re.S)[1]
+def test_the_guides_examples(server, tmp_path, monkeypatch, capsys):
+    guide = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    example = "".join(re.findall(r"```python\n(.*?)```", guide, re.S))
     monkeypatch.chdir(tmp_path)
     Path("examples/photos").mkdir(parents=True)
     photo().save("examples/photos/chelsea.png")
     exec(example.replace("http://127.0.0.1:8000", server.url).replace('"none"', '"secret"'), {})
-    assert "'vauq': " in capsys.readouterr().out
+    _, score, parsed, field = capsys.readouterr().out.rsplit("\n", 4)[:4]
+    assert "'vauq': " in score and parsed.startswith("species=") and "'doubt': " in field
 
 
 def test_models_and_the_key(server, folder):
@@ -227,17 +229,21 @@ def test_no_other_host_and_no_local_file(chat, tmp_path):
 @pytest.mark.parametrize(
     ("options", "status", "cause"),
     [
-        ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"frequency_penalty": 2.5}, 400, "frequency_penalty"),
+        ({"modalities": ["audio"]}, 400, "modalities: this parameter is not supported"),
+        ({"logit_bias": {"97": 1}}, 400, "outside the vocabulary"),
+        ({"tool_choice": "required"}, 400, "needs tools"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, 400, "not among the tools"),
+        ({"response_format": {"type": "json_schema"}}, 400, "needs its json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "schema cannot"),
         ({"temperature": 3}, 400, "temperature"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"extra_body": {"uncertainty": {"methods": ["svar"]}}}, 400, "offers: perplexity, eigenscore"),
         ({"extra_body": {"uncertainty": {"methods": ["os:getcwd"]}}}, 400, "offers: perplexity, eigenscore"),
         ({"n": 9}, 400, "limit is 8"),
-        ({"max_tokens": 10**6}, 400, "limit is 1024"),
         ({"model": "another"}, 404, "only the model"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, 400, "role"),
+        ({"messages": [{"role": "robot", "content": "1"}]}, 400, "role"),
+        ({"messages": [*question(), {"role": "assistant", "content": "A"}]}, 400, "last message"),
         ({"messages": [{"role": "system", "content": "Hi"}, *question()]}, 400, "calibration was fitted with system"),
         ({"messages": question(text="<image>")}, 400, "control token"),
         ({"messages": question(text="a" * 400)}, 400, "limit is 300"),

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import importlib.util
 import os
-import signal
 import socket
 from typing import Any
 from urllib.parse import urlsplit
@@ -87,19 +86,14 @@ def run(args: argparse.Namespace) -> None:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httpx", "prometheus_client"))):
         raise InputError('serving needs the serve extra: pip install ".[serve]" in a clone')
     settings = _settings(args)
-    import uvicorn
-
     from uqkernels.baselines import catalogue
-    from uqkernels.serving import app, ray_serve
+    from uqkernels.serving import app, listening, ray_serve
 
     catalogue.select(settings.methods)  # a wrong name is reported before the model loads
     with _listen(args.host, args.port) as listener:  # before the model loads, so that a taken port is told at once
         port = listener.getsockname()[1]
         _common.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)
         if not args.ray:
-            application = app.create_app(_common.load_model(args), settings)
-            config = uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=args.drain)
-            signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained
-            uvicorn.Server(config).run([listener])
+            listening.serve(app.create_app(_common.load_model(args), settings), listener, args.drain)
             return
     ray_serve.run(settings, args.host, port, args.ray, args.copies, args.drain)

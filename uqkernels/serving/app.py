@@ -1,5 +1,6 @@
 """The HTTP routes of `uqkernels serve`."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,17 +14,18 @@ from starlette.exceptions import HTTPException
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving import completions
 from uqkernels.serving.gate import EXCHANGE, Gate
-from uqkernels.serving.protocol import ApiError, ChatRequest, ScoreRequest, parse
+from uqkernels.serving.intake import Prompt
+from uqkernels.serving.protocol import ApiError, ChatRequest, RelayedRequest, ScoreRequest, parse
 from uqkernels.serving.proxy import Proxy
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
-from uqkernels.serving.uncertainty import Wanted
+from uqkernels.serving.uncertainty import Wanted, with_warnings
 from uqkernels.view.render import asking_page
 
 
 def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
-    service, created = Service(loaded, settings), int(time.time())
+    service, created, limits = Service(loaded, settings), int(time.time()), settings.limits
     proxy = Proxy(service) if settings.upstream else None
 
     @contextlib.asynccontextmanager
@@ -33,7 +35,9 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.service = service
-    app.add_middleware(Gate, settings=settings, metrics=service.metrics, is_ready=lambda: service.ready)
+    app.add_middleware(
+        Gate, settings=settings, metrics=service.metrics, is_ready=lambda: service.ready, drain=service.drain
+    )
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> Response:
@@ -48,30 +52,44 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat(http: Request) -> Response:
         exchange = http.scope[EXCHANGE]
-        request = parse(ChatRequest, exchange.body)
-        request.uncertainty = service.scoring.policy.resolve(request.uncertainty)
-        if request.n > settings.limits.max_batch:
-            raise ApiError(400, f"n is {request.n}, and the limit is {settings.limits.max_batch}", "n")
-        return await (proxy.complete(request, exchange) if proxy else completions.complete(service, request, exchange))
+        request = await asyncio.to_thread(parse, RelayedRequest if proxy else ChatRequest, exchange.body, limits)
+        request.uncertainty = service.scoring.policy.resolve(request.uncertainty, request.body)
+        if request.n > limits.max_batch:
+            raise ApiError(400, f"n is {request.n}, and the limit is {limits.max_batch}", "n")
+        if isinstance(request, ChatRequest):
+            return await completions.complete(service, request, exchange)
+        assert proxy is not None
+        return await proxy.complete(request, exchange)
 
     @app.post("/v1/score")
     async def score(http: Request) -> Response:
-        request, scoring = parse(ScoreRequest, http.scope[EXCHANGE].body), service.scoring
+        request = await asyncio.to_thread(parse, ScoreRequest, http.scope[EXCHANGE].body, limits)
+        scoring = service.scoring
         if proxy is None:
             service.check_model(request.model)
         wanted = scoring.policy.resolve(request.uncertainty) or Wanted()
-        conversation = await service.read(request.messages)
+        conversation = await service.read(Prompt(request.messages, request.template_args(), wanted, request.answer))
         ids = await service.intake.reply_ids(conversation, request.answer)
         unscored = Unscored(conversation, wanted, ids, request.answer, ended=True)
-        found = await service.worker.call(lambda: scoring.given(scoring.prefill(conversation, wanted), unscored))
+        found = await service.worker.call(
+            lambda: scoring.given(scoring.prefill(conversation, wanted), unscored), conversation.size
+        )
         counts = {"prompt_tokens": conversation.length, "completion_tokens": len(ids)}
-        usage = {**counts, "total_tokens": sum(counts.values())}
+        usage, found = {**counts, "total_tokens": sum(counts.values())}, with_warnings(found, conversation.warnings)
         return JSONResponse({"object": "score", "model": service.name, "uncertainty": found, "usage": usage})
+
+    own_model = {"id": service.name, "object": "model", "created": created, "owned_by": "uqkernels"}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        own = {"id": service.name, "object": "model", "created": created, "owned_by": "uqkernels"}
-        return await proxy.models() if proxy else JSONResponse({"object": "list", "data": [own]})
+        return await proxy.models() if proxy else JSONResponse({"object": "list", "data": [own_model]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if proxy:
+            return await proxy.model(name)
+        service.check_model(name)
+        return JSONResponse(own_model)
 
     def probe(holds: Callable[[], bool]) -> Callable[[], Awaitable[Any]]:
         async def route() -> Response:

@@ -6,12 +6,13 @@ A row of the batch is one choice of one request. All the rows that end in the sa
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from uqkernels.fields.constraint import JsonConstraint
 from uqkernels.hf.branches.sampling import force_tokens
 from uqkernels.hf.engine.linear import few_row_products
 from uqkernels.hf.models.anatomy import unwrap
@@ -19,6 +20,9 @@ from uqkernels.hf.models.loading import LoadedModel, end_tokens
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.tracing import trace_steps
 from uqkernels.hf.patching import override
+from uqkernels.serving.decoding import Choice
+from uqkernels.serving.joining import image_layout, join
+from uqkernels.serving.logprobs import Speller
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.scoring import Scoring, Unscored
 from uqkernels.serving.uncertainty import Uncertainty
@@ -29,6 +33,7 @@ _OPTIONS = {
     "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
     "stop_strings": None,
     "disable_compile": True,
 }
@@ -53,8 +58,19 @@ class Finish(NamedTuple):
 class Batcher:
     def __init__(self, loaded: LoadedModel, scoring: Scoring, metrics: Metrics) -> None:
         self.loaded, self.scoring, self.metrics = loaded, scoring, metrics
+        self.speller = Speller(loaded.tokenizer, end_tokens(loaded.model))
 
     def __call__(self, jobs: Sequence[Generation]) -> None:
+        """Answers `jobs`: as one batch, unless their images have shapes that cannot share a tensor."""
+        layouts = [image_layout(job.conversation.inputs) for job in jobs]
+        for_texts = next(filter(None, layouts), None)
+        groups: dict[Hashable, list[Generation]] = {}
+        for job, layout in zip(jobs, layouts, strict=True):
+            groups.setdefault(layout or for_texts, []).append(job)
+        for group in groups.values():
+            self._answer(group)
+
+    def _answer(self, jobs: Sequence[Generation]) -> None:
         """Answers `jobs` as one batch. After a failure each resumes alone, and after another it resumes unscored."""
         jobs = [job for job in jobs if not job.cancelled and not all(choice.delivered for choice in job.choices)]
         if not jobs:
@@ -65,7 +81,7 @@ class Batcher:
             failure = error.with_traceback(None)  # its frames hold the cache
         if len(jobs) > 1:
             for job in jobs:
-                self([job])
+                self._answer([job])
         elif jobs[0].wanted is None:
             jobs[0].mailbox.send(failure)
         else:
@@ -81,6 +97,7 @@ class _Run:
 
     def __init__(self, batcher: Batcher, jobs: Sequence[Generation], unscorable: Exception | None = None) -> None:
         self._loaded, self._scoring, self._metrics = batcher.loaded, batcher.scoring, batcher.metrics
+        self._speller = batcher.speller
         self._rows = [(job, choice) for job in jobs for choice in job.choices if not choice.delivered]
         self._unscorable, self._ends = unscorable, end_tokens(self._loaded.model)
         self._recorder: Recorder | None = None
@@ -92,8 +109,9 @@ class _Run:
         model, rows = self._loaded.model, self._rows
         self._metrics.batch_size.observe(len(rows))
         self._started = time.perf_counter()
-        conversations = [job.conversation for job, _ in rows]
-        inputs = conversations[0].inputs if len(rows) == 1 else self._loaded.encode([c.turns for c in conversations])
+        inputs = join([job.conversation.inputs for job, _ in rows], self._loaded.tokenizer.pad_token_id)
+        shapes = [job.shape for job, _ in rows]
+        constraints = [JsonConstraint(model, self._loaded.tokenizer, shapes)] if any(shapes) else []
         with torch.inference_mode(), few_row_products(model):
             with contextlib.ExitStack() as stack:
                 # A forward hook on the model would do, but the scoring pass cannot fuse the head of a hooked model.
@@ -108,7 +126,7 @@ class _Run:
                     **inputs,
                     **_OPTIONS,
                     max_new_tokens=longest,
-                    logits_processor=[self._draw],
+                    logits_processor=[*constraints, self._draw],
                     stopping_criteria=[self._step],
                 )
             self._deliver(self._ended, model_is_free=True)
@@ -138,7 +156,7 @@ class _Run:
         for row, ((job, choice), token) in enumerate(zip(self._rows, input_ids[:, -1].tolist(), strict=True)):
             if not job.cancelled and choice.finish_reason is None and self._steps > len(choice.ids):
                 text = choice.add(token, token in self._ends, tokenizer)
-                logprobs = [] if token in self._ends else choice.logprobs(self._logits[row], tokenizer)
+                logprobs = [] if token in self._ends else self._logprobs(row, choice)
                 self._metrics.tokens.inc()
                 if choice.finish_reason is not None:
                     self._metrics.seconds.labels("decode").observe(time.perf_counter() - self._started)
@@ -149,6 +167,10 @@ class _Run:
         if self._recorder is None:
             self._deliver(self._ended, model_is_free=False)
         return torch.tensor(done, device=input_ids.device)
+
+    def _logprobs(self, row: int, choice: Choice) -> list[dict[str, Any]]:
+        top, keep = choice.sampling.top_logprobs, choice.sampling.keep
+        return [] if top is None else [self._speller.entry(choice.ids, self._logits[row], top, keep)]
 
     def _after_step(self) -> None:
         """Delivers the rows that have ended, except those whose methods must wait for the model to be free."""
@@ -173,7 +195,7 @@ class _Run:
                 unscored[row] = Unscored(
                     job.conversation, job.wanted, choice.ids, choice.content, choice.ended,
                     choice.seed, choice.sampling.max_tokens,
-                    unsent=choice.unsent(self._loaded.tokenizer) if job.wanted.needs_claims else 0,
+                    unsent=choice.unsent(self._loaded.tokenizer) if job.wanted.needs_claims else 0, shape=job.shape,
                 )  # fmt: skip
         if recorder is not None and unscored:
             make_trace = functools.partial(trace_steps, recorder, self._steps)

@@ -1,23 +1,27 @@
 """One choice of one request as it is generated: its sampling, its text, and when it stops."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from uqkernels.hf.branches.sampling import draw_tokens, seeded_uniforms
+from uqkernels.serving.sampling import Penalties, token_filters
+from uqkernels.serving.uncertainty import GREEDY_BELOW
 from uqkernels.text import TextStream, align
-
-_GREEDY_BELOW = 1e-4
 
 
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float = 0.0
-    top_p: float = 1.0
+    filters: Mapping[str, float] = field(default_factory=dict)  # `top_k` and its like, as `token_filters` takes them
+    penalties: Penalties = field(default_factory=Penalties)
     stop: tuple[str, ...] = ()
     top_logprobs: int | None = None  # None for no log-probabilities at all
+    keep: tuple[str, ...] = ()  # the special tokens that stay in the text
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Choice:
     index: int
     sampling: Sampling
     seed: int
+    prompt: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))  # [P], for the penalties
     ids: list[int] = field(default_factory=list)
     content: str = ""  # all that `add` has returned
     finish_reason: str | None = None
@@ -37,18 +42,22 @@ class Choice:
 
     def __post_init__(self) -> None:
         self._uniform = seeded_uniforms(self.seed % 2**64, self.sampling.max_tokens)
+        self._filters = token_filters(self.sampling.filters)
 
     def draw(self, scores: Tensor) -> Tensor:
         """The next token for `scores` [V]."""
-        if self.sampling.temperature < _GREEDY_BELOW:
+        scores = self.sampling.penalties.apply(scores, self.prompt, self.ids)
+        if self.sampling.temperature < GREEDY_BELOW:
             return scores.argmax()
-        uniform = self._uniform[:, len(self.ids)]
-        return draw_tokens(scores[None], uniform, self.sampling.temperature, self.sampling.top_p)[0]
+        scores = scores[None] / self.sampling.temperature
+        for keep_likely in self._filters:
+            scores = keep_likely(None, scores)
+        return draw_tokens(scores, self._uniform[:, len(self.ids)], 1.0)[0]
 
     def add(self, token: int, is_end: bool, tokenizer: Any) -> str:
         """Returns the text that is now certain: no half of a character, and nothing that may begin a stop string."""
         self.ids.append(token)
-        self._stream, self.ended = self._stream or TextStream(tokenizer), is_end
+        self._stream, self.ended = self._stream or TextStream(tokenizer, self.sampling.keep), is_end
         is_last = is_end or len(self.ids) == self.sampling.max_tokens
         text = self._held + ("" if is_end else self._stream.add(token)) + (self._stream.finish() if is_last else "")
         stops = [at for stop in self.sampling.stop if (at := text.find(stop)) >= 0]
@@ -56,31 +65,15 @@ class Choice:
             self.finish_reason = "stop" if stops or is_end else "length"
             certain = min(stops, default=len(text))
         else:
-            begun = (size for stop in self.sampling.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
-            certain = len(text) - max(begun, default=0)
+            begun = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.sampling.stop))
+            certain = next(begun, len(text))
         self._held = text[certain:]
         self.content += text[:certain]
         return text[:certain]
 
     def unsent(self, tokenizer: Any) -> int:
         """How many characters at the end of the finished answer a stop string kept from the client."""
-        return len(align(tokenizer, self.ids).text) - len(self.content) if self._held else 0
-
-    def logprobs(self, logits: Tensor, tokenizer: Any) -> list[dict[str, Any]]:
-        """OpenAI's entry for the last token, from the raw `logits` [V] that it was drawn from."""
-        if self.sampling.top_logprobs is None:
-            return []
-        logp = logits.float().log_softmax(-1).clamp(min=-9999.0)
-
-        def entry(token: int) -> dict[str, Any]:
-            # After its predecessor, since a tokenizer may drop a first token's space.
-            before, after = (tokenizer.decode(self.ids[-2:-1] + more) for more in ([], [token]))
-            text = after.removeprefix(before.rstrip("\ufffd"))
-            return {
-                "token": text,
-                "logprob": logp[token].item(),
-                "bytes": None if "\ufffd" in text else list(text.encode()),
-            }
-
-        best = logp.topk(min(self.sampling.top_logprobs, len(logp))).indices.tolist()
-        return [{**entry(self.ids[-1]), "top_logprobs": list(map(entry, best))}]
+        if not self._held:
+            return 0
+        spelled = align(tokenizer, self.ids[: len(self.ids) - self.ended], self.sampling.keep).text
+        return len(spelled) - len(self.content)

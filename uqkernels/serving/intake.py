@@ -4,28 +4,69 @@ import asyncio
 import base64
 import copy
 import io
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-import httpx
 from PIL import Image
+from torch import Tensor
 
 from uqkernels.errors import InputError
 from uqkernels.hf.models.loading import LoadedModel, Turn
-from uqkernels.images import read_image
-from uqkernels.serving.protocol import ApiError, ImagePart, Message
+from uqkernels.hf.models.scaling import FittedPrompt, encode_within
+from uqkernels.images import COMMON_FORMATS, read_pages
+from uqkernels.serving.fetching import Fetcher
+from uqkernels.serving.messages import FilePart, Message, tools_as_text
+from uqkernels.serving.protocol import ApiError
 from uqkernels.serving.settings import Settings
+from uqkernels.serving.uncertainty import Policy, Wanted
+from uqkernels.text import opens_reasoning
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's other readers run outside programs
+_READ_BY_ALL = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8")  # how JPEG, PNG, WebP and GIF files start
 _CHARACTERS_PER_TOKEN = 32  # more than any real text averages, so longer text is refused without tokenising it
+_DROPPED = Image.new("RGB", (1, 1))  # it keeps the place of a photo that nothing will look at again
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a request asks to have encoded.
+
+    Attributes:
+        answer: the answer that will be scored, if the request gives it.
+        for_upstream: another engine generates, so the prompt must be the one that it makes of these messages.
+    """
+
+    messages: list[Message]
+    template_args: Mapping[str, Any]
+    wanted: Wanted | None
+    answer: str | None = None
+    for_upstream: bool = False
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """An encoded prompt. A decoded photo is large, so `turns` keeps it only if a view or a method will need it.
+
+    Attributes:
+        inputs: the processor's output, for a batch of this one alone.
+        changes: the settings of `LoadedModel` that are not the server's own, such as a lower resolution.
+        thinking: the prompt ends by opening a model's reasoning.
+        warnings: what the client should know of how its prompt was made.
+        stand_ins: for an upstream, the data URLs that must replace an attachment, by its index among them all.
+        mismatch: why an upstream's prompt will not be this one, if we know that.
+    """
+
     turns: list[Turn]
-    inputs: Any  # the processor's output, for a batch of this one alone
+    inputs: Any
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    thinking: bool = False
+    warnings: Sequence[str] = ()
+    stand_ins: Mapping[int, list[str]] = field(default_factory=dict)
+    mismatch: str | None = None
 
     @property
     def length(self) -> int:
@@ -35,8 +76,18 @@ class Conversation:
     def images(self) -> list[Image.Image]:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, Image.Image)]
 
+    @property
+    def size(self) -> int:
+        """The bytes that it holds. Pillow stores an RGB pixel in four."""
+        tensors = sum(x.nbytes for x in self.inputs.values() if isinstance(x, Tensor))
+        return tensors + sum(4 * image.width * image.height for image in self.images)
 
-def _on_new_thread(work: Callable[..., Conversation], *args: Any) -> Conversation:
+    def made_by(self, loaded: LoadedModel) -> LoadedModel:
+        """The server's model, with the settings under which this prompt was made."""
+        return replace(loaded, **self.changes) if self.changes else loaded
+
+
+def _on_new_thread(work: Callable[..., T], *args: Any) -> T:
     """Runs `work` on a thread that then ends, and its OpenMP threads with it.
 
     While a second team of OpenMP threads exists, even an idle one, libgomp makes the model's team sleep between
@@ -46,95 +97,129 @@ def _on_new_thread(work: Callable[..., Conversation], *args: Any) -> Conversatio
         return thread.submit(work, *args).result()
 
 
+def _data_url(image: Image.Image) -> str:
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _too_long(what: str, limit: int, param: str = "messages") -> ApiError:
+    return ApiError(400, f"{what}: the limit is {limit} tokens", param, "context_length_exceeded")
+
+
 class Intake:
     """Reads requests, on a thread and with a tokenizer of its own, since threads cannot share a fast tokenizer."""
 
-    def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
+    def __init__(self, loaded: LoadedModel, settings: Settings, policy: Policy) -> None:
         self._loaded = replace(loaded, processor=copy.deepcopy(loaded.processor))
-        self._settings, self._limits = settings, settings.limits
+        self._policy, self._limits, self._fetcher = policy, settings.limits, Fetcher(settings)
         self._thread = ThreadPoolExecutor(1, "uqkernels-intake")
-        self._client = httpx.AsyncClient(timeout=None, headers={"Accept-Encoding": "identity"})
         text = loaded.model.config.get_text_config(decoder=True)
         self.context: int = getattr(text, "max_position_embeddings", None) or 2**31
 
     async def close(self) -> None:
-        await self._client.aclose()
-        self._thread.shutdown(cancel_futures=True)
+        await self._fetcher.close()
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def read(self, messages: list[Message]) -> Conversation:
-        if messages[-1].role != "user":
-            raise ApiError(400, "the last message must be the user's", "messages")
-        parts = [part for message in messages for part in message.content]
-        urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
-        if len(urls) > self._limits.max_images:
-            raise ApiError(400, f"there are {len(urls)} images, and the limit is {self._limits.max_images}", "messages")
-        size = sum(len(getattr(part, "text", "")) + _CHARACTERS_PER_TOKEN for part in parts)
-        if size > self._limits.max_prompt_tokens * _CHARACTERS_PER_TOKEN:
-            raise self._too_long("the prompt is too long", self._limits.max_prompt_tokens)
-        files = [await self._bytes(url) for url in urls]
-        return await asyncio.wrap_future(self._thread.submit(_on_new_thread, self._encode, messages, files))
+    async def call(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work, *args))
+
+    async def files(self, prompt: Prompt) -> list[bytes]:
+        """Makes the checks that cost nothing, and returns each attachment as it was sent."""
+        messages, limits = prompt.messages, self._limits
+        if not (prompt.for_upstream or messages[-1].role == "user" or messages[-1].is_tool_result):
+            raise ApiError(400, "the last message must be the user's, or a tool's result", "messages")
+        attachments = [part for message in messages for part in message.attachments]
+        if len(attachments) > limits.max_images:
+            raise ApiError(
+                400, f"there are {len(attachments)} images, and the limit is {limits.max_images}", "messages"
+            )
+        size = sum(
+            own.characters + _CHARACTERS_PER_TOKEN * (len(own.content) + len(own.tool_calls)) for own in messages
+        )
+        size += len(json.dumps(prompt.template_args, ensure_ascii=False))
+        if size > limits.max_prompt_tokens * _CHARACTERS_PER_TOKEN:
+            raise _too_long("the prompt is too long", limits.max_prompt_tokens)
+        return [await self._fetcher.get(part.url) for part in attachments]
+
+    async def encode(self, prompt: Prompt, files: list[bytes]) -> Conversation:
+        return await self.call(_on_new_thread, self._encode, prompt, files)
 
     async def reply_ids(self, conversation: Conversation, answer: str, ended: bool = True) -> list[int]:
-        limit = min(self._limits.max_tokens + 1, self.context - conversation.length)
-        if len(answer) <= limit * _CHARACTERS_PER_TOKEN:
-            job = self._thread.submit(self._loaded.reply_ids, conversation.turns, answer, ended)
-            if len(ids := await asyncio.wrap_future(job)) <= limit:
-                return ids
-        raise self._too_long("the answer is too long", limit, "answer")
+        """The tokens of an answer that came as text."""
+        if len(answer) > self._answer_limit(conversation) * _CHARACTERS_PER_TOKEN:
+            raise _too_long("the answer is too long", self._answer_limit(conversation), "answer")
+        ids = await self.call(conversation.made_by(self._loaded).reply_ids, conversation.turns, answer, ended)
+        return self.within_limit(conversation, ids)
 
-    def _too_long(self, what: str, limit: int, param: str = "messages") -> ApiError:
-        return ApiError(400, f"{what}: the limit is {limit} tokens", param, "context_length_exceeded")
+    def within_limit(self, conversation: Conversation, answer_ids: list[int]) -> list[int]:
+        if len(answer_ids) > self._answer_limit(conversation):
+            raise _too_long("the answer is too long", self._answer_limit(conversation), "answer")
+        return answer_ids
 
-    async def _bytes(self, url: str) -> bytes:
-        if url[:5].lower() == "data:":
-            kind, _, data = url.partition(",")
-            try:
-                if kind.lower().endswith(";base64"):
-                    return base64.b64decode(data)
-            except ValueError:
-                pass
-            raise ApiError(400, "an image's data URL must hold base64", "messages")
-        try:
-            address = httpx.URL(url)
-            if address.scheme not in ("http", "https") or address.netloc.decode() not in self._settings.image_hosts:
-                raise ApiError(400, "an image must be a data URL, or on a host that this server lists", "messages")
-            async with asyncio.timeout(self._limits.read_timeout):
-                return await self._fetch(address)
-        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError) as error:
-            raise ApiError(400, f"cannot fetch an image: {type(error).__name__}", "messages") from None
+    def _answer_limit(self, conversation: Conversation) -> int:
+        return min(self._limits.max_tokens + 1, self.context - conversation.length)
 
-    async def _fetch(self, address: httpx.URL) -> bytes:
-        # No redirect is followed, since it could leave the listed hosts.
-        async with self._client.stream("GET", address) as response:
-            if response.status_code != 200:
-                raise ApiError(400, f"cannot fetch an image: its host answered {response.status_code}", "messages")
-            data = bytearray()
-            async for piece in response.aiter_raw():
-                data += piece
-                if len(data) > self._limits.max_bytes:
-                    raise ApiError(413, f"an image is over the limit of {self._limits.max_bytes} bytes", "messages")
-            return bytes(data)
-
-    def _encode(self, messages: list[Message], files: list[bytes]) -> Conversation:
-        images, room = [], self._limits.max_pixels
+    def _pages(self, files: list[bytes]) -> list[list[Image.Image]]:
+        """The images in each file."""
+        pages: list[list[Image.Image]] = []
+        room = self._limits.max_pixels
         for number, file in enumerate(files, 1):
-            images.append(image := read_image(io.BytesIO(file), f"image {number}", room, _FORMATS))
-            room -= image.width * image.height
-        left = iter(images)
-        turns = [
-            Turn(
-                "system" if message.role == "developer" else message.role,
-                [next(left) if isinstance(part, ImagePart) else part.text for part in message.content],
-            )
-            for message in messages
-        ]
-        if self._settings.calibration is not None and turns[0].role == "system":
-            self._settings.calibration.adopt("system", "".join(map(str, turns[0].parts)))
+            most = self._limits.max_images - sum(map(len, pages)) - (len(files) - number)  # each later file has a page
+            pages.append(read_pages(file, f"image {number}", room, COMMON_FORMATS, max_pages=most))
+            room -= sum(image.width * image.height for image in pages[-1])
+        return pages
+
+    def _fit(self, loaded: LoadedModel, turns: list[Turn]) -> FittedPrompt:
+        limit = min(self._limits.max_prompt_tokens, self.context - 1)
         try:
-            conversation = Conversation(turns, self._loaded.encode([turns]))
+            fitted = encode_within(loaded, turns, limit)
         except ValueError as error:  # such as a processor's limit on an image's shape
             raise InputError(str(error)) from None
-        limit = min(self._limits.max_prompt_tokens, self.context - 1)
-        if conversation.length > limit:
-            raise self._too_long(f"the prompt has {conversation.length} tokens", limit)
-        return conversation
+        if fitted.tokens > limit:
+            raise _too_long(f"the prompt has {fitted.tokens} tokens", limit)
+        return fitted
+
+    def _encode(self, prompt: Prompt, files: list[bytes]) -> Conversation:
+        pages = self._pages(files)
+        left = iter(pages)
+        turns = [message.turn(left) for message in prompt.messages]
+        if turns[0].role == "system":
+            self._policy.check_system("".join(map(str, turns[0].parts)))
+        loaded = self._loaded.with_template_args(prompt.template_args)
+        self._policy.check_template_args(loaded.template_args)
+        loaded = loaded if prompt.answer is None else loaded.for_answer(prompt.answer)
+        if not prompt.for_upstream and "tool_calls" not in str(loaded.processor.chat_template):
+            turns = tools_as_text(turns)
+        mismatch = None
+        try:
+            fitted = self._fit(loaded, turns)
+        except InputError as error:
+            if not prompt.for_upstream or (plain := tools_as_text(turns)) == turns:
+                raise
+            # The upstream may have a template that takes tools. Its prompt must still be within our limits.
+            fitted, mismatch = self._fit(loaded, plain), str(error)
+
+        if not (prompt.wanted and (prompt.wanted.view or prompt.wanted.methods)):
+            turns = [own._replace(parts=[x if isinstance(x, str) else _DROPPED for x in own.parts]) for own in turns]
+        settings = {name: getattr(fitted.loaded, name) for name in ("resolution", "template_args", "skip_reasoning")}
+        return Conversation(
+            turns,
+            fitted.inputs,
+            changes={name: x for name, x in settings.items() if x != getattr(self._loaded, name)},
+            thinking=opens_reasoning(loaded.tokenizer, fitted.inputs["input_ids"][0, -16:].tolist()),
+            warnings=[fitted.note] if fitted.note else [],
+            stand_ins=_stand_ins(prompt, files, pages, fitted) if prompt.for_upstream else {},
+            mismatch=mismatch,
+        )
+
+
+def _stand_ins(
+    prompt: Prompt, files: list[bytes], pages: list[list[Image.Image]], fitted: FittedPrompt
+) -> dict[int, list[str]]:
+    """An upstream must see what we score. So it gets as PNG images what we scaled, and what it may not read."""
+    attachments = (part for message in prompt.messages for part in message.attachments)
+    return {
+        index: [_data_url(fitted.loaded.fit(page) if fitted.note else page) for page in own]
+        for index, (part, file, own) in enumerate(zip(attachments, files, pages, strict=True))
+        if fitted.note or isinstance(part, FilePart) or not file.startswith(_READ_BY_ALL)
+    }

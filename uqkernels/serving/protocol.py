@@ -1,27 +1,34 @@
 """Requests and errors in OpenAI's shapes."""
 
+import json
 import logging
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from fastapi.responses import JSONResponse
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic_core import from_json
 
 from uqkernels.errors import UQKernelsError
-from uqkernels.serving.uncertainty import ParameterError, RequestObject, Wanted, WantedField
+from uqkernels.serving.messages import Message, OpenObject
+from uqkernels.serving.settings import Limits
+from uqkernels.serving.uncertainty import ParameterError, RequestObject, Wanted, WantedField, asks_for_json
 
 # Parameters that we do not implement, with their default values, which are accepted.
 _NEUTRAL: dict[str, list[Any]] = {
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "functions": [[]],
+    "ignore_eos": [False],
+    "min_tokens": [0],
     "modalities": [["text"]],
     "store": [False],
     "service_tier": ["auto", "default"],
+    "verbosity": ["medium"],
 }
-_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # they do not bear on the answer
+# These do not bear on the answer. A reply has at most one tool call, which suits either value of the last.
+_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"}
+_STRUCTURE_MARKS = 100_000  # the commas and opening brackets that a request may have, besides those in its prompt
 
 
 class ApiError(Exception):
@@ -55,70 +62,116 @@ def report(error: Exception, what: str = "a request failed") -> ApiError:
     return reply
 
 
-class TextPart(RequestObject):
-    type: Literal["text"]
-    text: str
+def event(chunk: dict[str, Any] | None) -> bytes:
+    """A chunk as a server-sent event. None ends the stream."""
+    return f"data: {'[DONE]' if chunk is None else json.dumps(chunk)}\n\n".encode()
 
 
-class ImageUrl(RequestObject):
-    url: str
-    detail: Literal["auto"] = "auto"  # the operator sets the resolution
+def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
+    async def events() -> AsyncIterator[bytes]:
+        try:
+            async for chunk in chunks:
+                yield event(chunk)
+        except Exception as error:  # the HTTP status has already been sent
+            yield event(report(error).body())
+        yield event(None)
 
-
-class ImagePart(RequestObject):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class Message(RequestObject):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
-        Field(min_length=1, fail_fast=True),
-        BeforeValidator(_as_parts),
-    ]
-    # Clients send our own replies back as history.
-    uncertainty: Any = None
-    annotations: Any = None
-    tool_calls: list[Any] = Field([], max_length=0)
+    return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
 class _Request(RequestObject):
     model: str | None = None
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     uncertainty: WantedField = Wanted()
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    _body: dict[str, Any] = PrivateAttr({})
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """The request's JSON, as it came."""
+        return self._body
+
+    def template_args(self) -> dict[str, Any]:
+        """For the chat template, which takes those that it knows. One with no levels of effort may have a switch."""
+        effort = self.reasoning_effort
+        implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return {**implied, **self.chat_template_kwargs}
 
 
 class ScoreRequest(_Request):
     answer: str
 
 
-class StreamOptions(RequestObject):
+class StreamOptions(OpenObject):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False
 
 
-class ChatRequest(_Request):
-    model_config: ClassVar[ConfigDict] = ConfigDict(extra="allow")  # an upstream may know more parameters
+class RelayedRequest(_Request):
+    """A chat request, with only the parameters that a proxy must understand. The upstream judges the others."""
+
+    model_config: ClassVar[ConfigDict] = ConfigDict(extra="allow")
+
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class Function(OpenObject):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(OpenObject):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedChoice(Tool):
+    """A `tool_choice` that names a function."""
+
+
+class JsonSchema(OpenObject):
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(RequestObject):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class ChatRequest(RelayedRequest):
+    """A chat request for our own model."""
 
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    n: int = Field(1, ge=1)
+    top_k: int | None = Field(None, ge=-1)  # 0 and -1 both mean all tokens
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=1024
+    )
     seed: int | None = None
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=256)]],
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = Field([], max_length=4)
+    ] = Field([], max_length=32)
+    skip_special_tokens: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: list[Tool] = Field([], max_length=128, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+
+    @property
+    def may_be_json(self) -> bool:
+        return asks_for_json(self.body)
 
     def unhonoured(self) -> list[str]:
         """The parameters that we do not implement and that do not have their default value."""
@@ -129,9 +182,23 @@ class ChatRequest(_Request):
 R = TypeVar("R", bound=_Request)
 
 
-def parse(kind: type[R], body: bytes) -> R:
+def parse(kind: type[R], body: bytes, limits: Limits) -> R:
     """The request in `body`, or a 400 that names the first bad parameter. pydantic allows 200 levels of nesting."""
+    # Parsing takes time and memory for each JSON value, and there is at most one for each of these marks.
+    most = _STRUCTURE_MARKS + 4 * (limits.max_prompt_tokens + limits.max_messages)
+    if sum(map(body.count, (b",", b"[", b"{"))) > most:
+        limit = f"the limit is {limits.max_messages} messages, and {most} commas and opening brackets in all"
+        raise ApiError(400, f"the request has too many messages or other values: {limit}", "messages")
     try:
-        return kind.model_validate_json(body)
+        given = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"the request is not JSON: {error}") from None
+    messages = given.get("messages") if isinstance(given, dict) else None
+    if isinstance(messages, list) and len(messages) > limits.max_messages:
+        raise ApiError(400, f"there are {len(messages)} messages, and the limit is {limits.max_messages}", "messages")
+    try:
+        request = kind.model_validate(given)
     except ValidationError as invalid:
         raise ParameterError.of(invalid) from None
+    request._body = given
+    return request

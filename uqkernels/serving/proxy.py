@@ -3,32 +3,27 @@
 Our prefill runs while the upstream generates, so that only the passes over the answer are left when it ends.
 """
 
-import asyncio
 import collections
 import contextlib
+import itertools
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import Any
 
 import httpx
 from fastapi.responses import JSONResponse, Response
 
-from uqkernels.errors import UnsupportedError
-from uqkernels.serving.completions import event_stream
 from uqkernels.serving.gate import Exchange
-from uqkernels.serving.intake import Conversation
-from uqkernels.serving.protocol import ApiError, ChatRequest
-from uqkernels.serving.scoring import Unscored
+from uqkernels.serving.intake import Conversation, Prompt
+from uqkernels.serving.messages import TextPart
+from uqkernels.serving.protocol import ApiError, RelayedRequest, event_stream
 from uqkernels.serving.service import Service
-from uqkernels.serving.uncertainty import Uncertainty, Wanted, with_score
+from uqkernels.serving.uncertainty import with_score
+from uqkernels.serving.upstream_answers import Heard, UpstreamScorer
 
-# With these the upstream builds another prompt than ours.
-_CHANGE_THE_PROMPT = {
-    "tools", "functions", "documents", "chat_template", "chat_template_kwargs", "mm_processor_kwargs",
-    "continue_final_message", "add_generation_prompt", "truncate_prompt_tokens", "reasoning_effort",
-}  # fmt: skip
-# Parts of a reply that the upstream takes out of its text. Without them, the text cannot be scored as generated.
-_OUTSIDE_THE_TEXT = ("reasoning", "reasoning_content", "tool_calls")
+# Parameters that make a score exact and let us check it, with the fields that each adds to a reply.
+_EVIDENCE = {"logprobs": ("logprobs",), "return_token_ids": ("token_ids", "prompt_token_ids")}
+_ENDING = ("finish_reason", "stop_reason", "matched_stop")
 
 
 @contextlib.contextmanager
@@ -48,50 +43,22 @@ def _relay(reply: httpx.Response) -> Response:
     return Response(reply.content, reply.status_code, headers)
 
 
-class _Scorer:
-    """Scores one request's answers. It starts the prefill when it is made."""
+def _prompt_ids(reply: dict[str, Any]) -> Any:
+    """vLLM puts them in the reply, and SGLang in its choices."""
+    return next(filter(None, (x.get("prompt_token_ids") for x in (reply, *(reply.get("choices") or ())))), None)
 
-    def __init__(self, service: Service, request: ChatRequest, wanted: Wanted, conversation: Conversation) -> None:
-        self._service, self._request, self.wanted, self._conversation = service, request, wanted, conversation
-        self._prefill = asyncio.create_task(self._run_prefill())
 
-    def cancel(self) -> None:
-        self._prefill.cancel()
+def _hide(reply: dict[str, Any], added: Collection[str]) -> None:
+    """Takes out of a reply or a chunk what only our `added` parameters put there."""
+    names = [name for parameter in added for name in _EVIDENCE[parameter]]
+    for part in (reply, *(reply.get("choices") or ())):
+        part.update({name: None for name in names if name in part})
 
-    async def _run_prefill(self) -> Any:
-        """Returns the recorded prompt, or the exception that says why it could not be recorded."""
-        if changed := sorted(_CHANGE_THE_PROMPT.intersection(self._request.unhonoured())):
-            return UnsupportedError(f"{changed[0]} changes the upstream's prompt in a way that we cannot follow")
-        try:
-            return await self._service.worker.call(
-                lambda: self._service.scoring.prefill(self._conversation, self.wanted)
-            )
-        except Exception as error:
-            return error
 
-    async def __call__(self, message: dict[str, Any], finish_reason: str | None, usage: Any) -> Uncertainty:
-        service, conversation = self._service, self._conversation
-        try:
-            if outside := [name for name in _OUTSIDE_THE_TEXT if message.get(name)]:
-                raise UnsupportedError(f"the upstream moved part of its answer into {outside[0]}")
-            # "stop" does not tell an end token from a stop string.
-            ended = finish_reason == "stop" and not self._request.stop
-            content = message.get("content") or ""
-            ids = await service.intake.reply_ids(conversation, content, ended)
-            if isinstance(recorder := await self._prefill, Exception):
-                raise recorder
-            asked = self._request.max_completion_tokens or self._request.max_tokens
-            unscored = Unscored(conversation, self.wanted, ids, content, ended, self._request.seed or 0, asked)
-            found = await service.worker.call(lambda: service.scoring.given(recorder, unscored))
-        except Exception as error:
-            found = service.scoring.failed(error, self.wanted)
-        theirs = (usage or {}).get("prompt_tokens")
-        if theirs and theirs != conversation.length:
-            found["warning"] = (
-                f"the upstream counted {theirs} prompt tokens and we counted {conversation.length}: "
-                "it saw another prompt or image resolution, so this score describes another input"
-            )
-        return found
+async def _chunks_of(reply: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    async for line in reply.aiter_lines():
+        if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
+            yield json.loads(data)
 
 
 class Proxy:
@@ -104,86 +71,162 @@ class Proxy:
             timeout=settings.limits.upstream_timeout,
             limits=httpx.Limits(max_connections=None),  # the gate bounds them
         )
+        self._refused: set[tuple[str, bool]] = set()  # of `_EVIDENCE`, each with whether it was in a stream
 
     async def models(self) -> Response:
         with _upstream_errors():
             return _relay(await self.client.get("models"))
 
-    async def complete(self, request: ChatRequest, exchange: Exchange) -> Response:
-        # Even for a request that wants no score: the limits and the listed hosts protect the upstream too.
-        conversation = await self._service.read(request.messages)
-        body, scorer = self._forwarded(request, exchange), None
-        if request.uncertainty is not None:
-            scorer = _Scorer(self._service, request, request.uncertainty, conversation)
-            exchange.cleanup.callback(scorer.cancel)
-        exchange.cleanup.enter_context(timer := contextlib.ExitStack())
-        timer.enter_context(self._service.metrics.seconds.labels("upstream").time())
+    async def model(self, name: str) -> Response:
+        """It comes from the list, since vLLM has no route for one model."""
         with _upstream_errors():
-            reply = await exchange.cleanup.enter_async_context(
-                self.client.stream("POST", "chat/completions", json=body)
-            )
+            if not (reply := await self.client.get("models")).is_success:
+                return _relay(reply)
+            for model in reply.json()["data"]:
+                if model["id"] == name:
+                    return JSONResponse(model)
+        raise ApiError(404, "the upstream has no such model", "model", "model_not_found")
+
+    async def complete(self, request: RelayedRequest, exchange: Exchange) -> Response:
+        service, scorer = self._service, None
+        arguments = {**({"tools": tools} if (tools := request.body.get("tools")) else {}), **request.template_args()}
+        # Even for a request that wants no score: the limits and the listed hosts protect the upstream too.
+        conversation = await service.read(Prompt(request.messages, arguments, request.uncertainty, for_upstream=True))
+        if request.uncertainty is not None:
+            scorer = UpstreamScorer(service, request, request.uncertainty, conversation)
+            exchange.cleanup.callback(scorer.cancel)
+        warnings = {"warnings": conversation.warnings} if conversation.warnings else {}
+        exchange.cleanup.enter_context(timer := contextlib.ExitStack())
+        timer.enter_context(service.metrics.seconds.labels("upstream").time())
+        with _upstream_errors():
+            reply, added = await self._send(self._forwarded(request, conversation), scorer is not None)
+            exchange.cleanup.push_async_callback(reply.aclose)
             if reply.is_success and request.stream:
-                return event_stream(self._chunks(reply, request, scorer, timer))
+                return event_stream(_Stream(request, scorer, added, warnings).chunks(reply, timer))
             await reply.aread()
             timer.close()
-            if not reply.is_success or scorer is None:
+            if not reply.is_success or not (scorer or warnings):
                 return _relay(reply)
             completion = reply.json()
+            prompt_ids, scores = _prompt_ids(completion), []
             for choice in completion["choices"]:
-                found = await scorer(choice["message"], choice.get("finish_reason"), completion.get("usage"))
-                choice.update(with_score(choice, found))
-            return JSONResponse(completion)
+                (heard := Heard()).add({**choice, "message": choice["message"]})
+                scores.append(await scorer(heard, completion.get("usage"), prompt_ids) if scorer else None)
+            _hide(completion, added)
+            choices = list(map(with_score, completion["choices"], scores))
+            return JSONResponse({**completion, "choices": choices, **warnings})
 
-    def _forwarded(self, request: ChatRequest, exchange: Exchange) -> dict[str, Any]:
-        body = json.loads(exchange.body)
-        for part in (body, *body["messages"]):
-            part.pop("uncertainty", None)
-        if self._service.instruction:
-            body["messages"][-1]["content"] = [part.model_dump() for part in request.messages[-1].content]
-        if (system := self._service.loaded.system) and request.messages[0].role not in ("system", "developer"):
+    async def _send(self, body: dict[str, Any], scored: bool) -> tuple[httpx.Response, list[str]]:
+        """The upstream's reply, still unread, and the parameters of `_EVIDENCE` that we added to the request.
+
+        Some engines refuse a parameter that they lack. If the request succeeds without one, it is not sent again.
+        """
+        stream, asked = bool(body.get("stream")), {*filter(body.get, _EVIDENCE)}
+        asked |= {"logprobs"} if body.get("top_logprobs") else set()
+        extras = [name for name in _EVIDENCE if scored and name not in asked and (name, stream) not in self._refused]
+        added = list(extras)
+        while True:
+            request = self.client.build_request("POST", "chat/completions", json={**body, **dict.fromkeys(added, True)})
+            reply = await self.client.send(request, stream=True)
+            if reply.is_success:
+                self._refused.update((name, stream) for name in extras if name not in added)
+            if not added or reply.status_code not in (400, 422):
+                return reply, added
+            await reply.aclose()
+            added.pop()
+
+    def _forwarded(self, request: RelayedRequest, conversation: Conversation) -> dict[str, Any]:
+        """The request as it came, with the server's own prompt settings, and with the images that we score."""
+        service, attachments = self._service, itertools.count()
+        body = {name: x for name, x in request.body.items() if name != "uncertainty"}
+        body["messages"] = []
+        for given, message in zip(request.body["messages"], request.messages, strict=True):
+            body["messages"].append(sent := {name: x for name, x in given.items() if name != "uncertainty"})
+            if isinstance(given.get("content"), str):
+                sent["content"] = "".join(part.text for part in message.content if isinstance(part, TextPart))
+            elif given.get("content"):
+                sent["content"] = []
+                for raw, part in zip(given["content"], message.content, strict=True):
+                    if isinstance(part, TextPart):  # it may have gained a calibration's instruction
+                        sent["content"].append({**raw, "text": part.text})
+                    elif part.type != "refusal" and (urls := conversation.stand_ins.get(next(attachments))):
+                        sent["content"] += [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+                    else:
+                        sent["content"].append(raw)
+        if (system := service.loaded.system) and request.messages[0].role not in ("system", "developer"):
             body["messages"].insert(0, {"role": "system", "content": system})
-        if request.stream:
-            body["stream_options"] = {"include_usage": True}
+        if service.loaded.template_args:
+            body["chat_template_kwargs"] = {**service.loaded.template_args, **request.template_args()}
+        if (temperature := service.scoring.policy.temperature(body.get("temperature"))) is not None:
+            body["temperature"] = temperature
+        if request.stream and request.uncertainty is not None:
+            body["stream_options"] = {**(body.get("stream_options") or {}), "include_usage": True}
         return body
 
-    async def _chunks(
-        self, reply: httpx.Response, request: ChatRequest, scorer: _Scorer | None, timer: contextlib.ExitStack
-    ) -> AsyncIterator[dict[str, Any]]:
-        """Tokens pass at once. Each `finish_reason` waits for the stream's end, where the token counts come."""
-        messages: dict[int, dict[str, Any]] = collections.defaultdict(lambda: {"content": ""})
-        held: dict[int, list[dict[str, Any]]] = collections.defaultdict(list)
-        finished: dict[int, dict[str, Any]] = {}
-        usage, hold = None, scorer is not None and scorer.wanted.abstain
+
+class _Stream:
+    """Passes a stream's tokens on at once. Each `finish_reason` waits for its end, where the token counts come."""
+
+    def __init__(
+        self, request: RelayedRequest, scorer: UpstreamScorer | None, added: Collection[str], warnings: dict[str, Any]
+    ) -> None:
+        self._options, self._scorer, self._added, self._warnings = request.stream_options, scorer, added, warnings
+        self._heard: dict[int, Heard] = collections.defaultdict(Heard)
+        self._held: dict[int, list[dict[str, Any]]] = collections.defaultdict(list)  # while it may yet abstain
+        self._endings: dict[int, dict[str, Any]] = {}
+        self._counts: dict[str, Any] = {}  # the last chunk that had `usage`
+        self._prompt_ids: Any = None
+
+    async def chunks(self, reply: httpx.Response, timer: contextlib.ExitStack) -> AsyncIterator[dict[str, Any]]:
         with _upstream_errors():
-            async for line in reply.aiter_lines():
-                data = line.removeprefix("data:").strip()
-                if not line.startswith("data:") or data == "[DONE]":
-                    continue
-                chunk = json.loads(data)
+            async for chunk in _chunks_of(reply):
                 if chunk.get("error"):
                     yield chunk
                     return
-                usage = chunk.pop("usage", None) or usage
-                for choice in chunk.pop("choices", None) or ():
-                    index, delta = choice.get("index", 0), choice.get("delta") or {}
-                    messages[index]["content"] += delta.get("content") or ""
-                    messages[index].update({name: True for name in _OUTSIDE_THE_TEXT if delta.get(name)})
-                    if choice.get("finish_reason"):
-                        finished[index] = {**chunk, "choices": [{**choice, "delta": {}, "logprobs": None}]}
-                    if any(delta.values()) or choice.get("logprobs"):
-                        held[index].append({**chunk, "choices": [{**choice, "finish_reason": None}]})
-                    while held[index] and not hold:
-                        yield held[index].pop(0)
+                for passed in self._take({**chunk, **self._warnings}):
+                    yield passed
+                self._warnings = {}
         timer.close()
-        if not finished or finished.keys() != messages.keys():
+        if not self._heard or not all(heard.last for heard in self._heard.values()):
             raise ApiError(502, "the upstream's stream ended before its answer did", code="upstream_error")
-        for index, last in finished.items():
-            (choice,) = last["choices"]
-            found = await scorer(messages[index], choice["finish_reason"], usage) if scorer else None
-            choice.update(with_score(choice, found))
-            if not (found and found.get("abstained")):
-                for earlier in held[index]:
-                    yield earlier
-            yield last
-        if request.stream_options.include_usage and usage:
-            yield {**last, "choices": [], "usage": usage}
+        if self._scorer is None:
+            return
+        for index, ending in self._endings.items():
+            found = await self._scorer(self._heard[index], self._counts.get("usage"), self._prompt_ids)
+            for earlier in () if found.get("abstained") else self._held[index]:
+                yield earlier
+            yield {**ending, "choices": [with_score(ending["choices"][0], found)]}
+        if self._options.include_usage and self._counts:
+            yield {**self._counts, "choices": []}
+
+    def _take(self, chunk: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Notes what `chunk` says, and yields what the client may have of it now."""
+        for choice in (choices := chunk.get("choices") or ()):
+            self._heard[choice.get("index", 0)].add(choice)
+        if self._scorer is None:
+            yield chunk
+            return
+        self._prompt_ids = self._prompt_ids or _prompt_ids(chunk)
+        _hide(chunk, self._added)
+        if chunk.get("usage"):
+            self._counts = dict(chunk)
+            if not self._options.continuous_usage_stats:
+                del chunk["usage"]
+        for choice in choices:
+            index, is_last = choice.get("index", 0), bool(choice.get("finish_reason"))
+            if is_last:
+                ending = {
+                    "index": index,
+                    "delta": {},
+                    "logprobs": None,
+                    **{x: choice[x] for x in _ENDING if x in choice},
+                }
+                self._endings[index] = {**chunk, "choices": [ending]}
+                choice = {**choice, **{name: None for name in _ENDING if name in choice}}
+                others = (x for name, x in choice.items() if name not in ("index", "delta"))
+                if not any((*others, *(choice.get("delta") or {}).values())):
+                    continue
+            if self._scorer.wanted.abstain:
+                self._held[index].append({**chunk, "choices": [choice]})
+            else:
+                yield {**chunk, "choices": [choice]}

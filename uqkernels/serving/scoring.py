@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from uqkernels.baselines import Batch, Question
 from uqkernels.baselines.method import capture_spec
+from uqkernels.fields.shape import Shape
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.observe import tracing
@@ -17,7 +18,7 @@ from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
-from uqkernels.serving.uncertainty import SCORES, Policy, Uncertainty, Wanted, failed
+from uqkernels.serving.uncertainty import SCORES, Policy, Uncertainty, Wanted, failed, with_warnings
 from uqkernels.vauq import api
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.claiming import with_claims
@@ -40,6 +41,8 @@ class Unscored(NamedTuple):
     seed: int = 0
     max_tokens: int | None = None
     unsent: int = 0  # the characters that a stop string took off the end of the tokens' text
+    shape: Shape | None = None  # the JSON that it had to be
+    warnings: Callable[[Answer], Sequence[str]] = lambda answer: ()  # what its scores show to be amiss
 
 
 class Scoring:
@@ -132,7 +135,7 @@ class Scoring:
         def make_batch(rows: Sequence[int]) -> Batch:
             own = [answers[row] for row in rows]
             return Batch(
-                self._loaded,
+                own[0].conversation.made_by(self._loaded),
                 [Question.of(answer.conversation.turns, answer.seed % 2**48) for answer in own],
                 self._plan.config,
                 [answer.token_ids for answer in own],
@@ -142,10 +145,11 @@ class Scoring:
             )
 
         # Rows that ask for the same methods share a batch. One whose methods run the model goes alone, under its own
-        # limit on tokens, so that the memory for its samples does not multiply by the number of rows.
+        # limit on tokens, so that the memory for its samples does not multiply by the number of rows. So does one whose
+        # prompt was made under settings of its own.
         groups: dict[tuple[int, tuple[str, ...]], list[int]] = {}
         for row, answer in answers.items():
-            alone = row if self.methods.run_the_model(answer.wanted) else -1
+            alone = row if self.methods.run_the_model(answer.wanted) or answer.conversation.changes else -1
             groups.setdefault((alone, self.methods.names(answer.wanted)), []).append(row)
         for (_, names), rows in sorted(groups.items()):
             if names:
@@ -156,11 +160,13 @@ class Scoring:
 
     def _describe(self, answer: Answer, unscored: Unscored) -> Uncertainty:
         def view(shown: Answer) -> str:
-            return view_of(self._loaded, unscored.conversation.images, shown).html()
+            return view_of(unscored.conversation.made_by(self._loaded), unscored.conversation.images, shown).html()
 
+        if unscored.wanted.needs_claims:
+            answer = api.doubting_missing_fields(answer, unscored.shape)
         assert self._claiming.claims is not None
         tokenizer, weights = self._loaded.tokenizer, self._claiming.claims.weights
         found = self.policy.describe(answer, unscored.wanted, unscored.content, tokenizer, weights, view)
         for name in found.keys() & {*SCORES, "risk"}:
             self._metrics.scores.labels(name).observe(found[name])
-        return found
+        return with_warnings(found, unscored.warnings(answer))

@@ -9,9 +9,12 @@ from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, Turn
 from uqkernels.images import drawn_shapes
 from uqkernels.serving.batch import Batcher
-from uqkernels.serving.intake import Conversation, Intake
+from uqkernels.serving.gate import Drain
+from uqkernels.serving.intake import Conversation, Intake, Prompt
+from uqkernels.serving.messages import TextPart
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.protocol import ApiError, Message, TextPart
+from uqkernels.serving.protocol import ApiError
+from uqkernels.serving.sampling import checkpoint_sampling
 from uqkernels.serving.scoring import Scoring
 from uqkernels.serving.settings import Settings
 from uqkernels.serving.worker import Worker
@@ -25,7 +28,10 @@ class Service:
         self.loaded, self.settings, self.name = loaded, settings, settings.model["name"]
         self.metrics = Metrics()
         self.scoring = Scoring(loaded, settings, self.metrics)
-        self.instruction = settings.calibration.settings["instruction"] if settings.calibration else None
+        self.special_tokens = tuple(x.content for x in loaded.tokenizer.added_tokens_decoder.values() if x.special)
+        self.sampling_defaults = checkpoint_sampling(loaded.model)
+        self.drain = Drain()
+        self._preparing, self._unprepared = asyncio.Lock(), 0
         self.ready = self.broken = False
 
     @contextlib.asynccontextmanager
@@ -36,10 +42,11 @@ class Service:
             if FeatureStore.supports(model):
                 store = stack.enter_context(FeatureStore(max_bytes=limits.feature_cache << 20).attach(model))
                 self.metrics.feature_hits.set_function(lambda: store.hits)
-            self.intake = Intake(self.loaded, self.settings)
+            self.intake = Intake(self.loaded, self.settings, self.scoring.policy)
             stack.push_async_callback(self.intake.close)
             self.worker = Worker(Batcher(self.loaded, self.scoring, self.metrics), limits.max_batch, self.metrics)
             stack.callback(self.worker.close)
+            self.metrics.queue_depth.set_function(lambda: self.worker.queued + self._unprepared)
             self.warming = asyncio.create_task(self._warm_up())
             stack.callback(self.warming.cancel)
             yield
@@ -61,10 +68,20 @@ class Service:
         if name is not None and name != self.name:
             raise ApiError(404, f"this server has only the model {self.name}", "model", "model_not_found")
 
-    async def read(self, messages: list[Message]) -> Conversation:
-        """Encodes `messages`. A calibration's instruction is first added to them, in place, as it was when fitting."""
-        texts = [part for part in messages[-1].content if isinstance(part, TextPart)]
-        if texts:
+    async def read(self, prompt: Prompt) -> Conversation:
+        """Encodes `prompt`, once the queue has room for it. Until then it holds only its compressed files.
+
+        A calibration's instruction is first added to the last question, in place, as it was when fitting.
+        """
+        question = next((own.content for own in reversed(prompt.messages) if own.role == "user"), [])
+        if texts := [part for part in question if isinstance(part, TextPart)]:
             texts[-1].text = self.scoring.policy.instructed(texts[-1].text)
-        with self.metrics.seconds.labels("preprocessing").time():
-            return await self.intake.read(messages)
+        files = await self.intake.files(prompt)
+        self._unprepared += 1
+        try:
+            async with self._preparing:
+                await self.worker.until_smaller_than(self.settings.limits.queue_memory << 20)
+                with self.metrics.seconds.labels("preprocessing").time():
+                    return await self.intake.encode(prompt, files)
+        finally:
+            self._unprepared -= 1

@@ -16,14 +16,17 @@ class Limits:
     """Each field is an option of `uqkernels serve`."""
 
     max_bytes: int = _limit(20 << 20, "bytes in a request, and in a fetched image")
-    max_images: int = _limit(8, "images in a request")
+    max_messages: int = _limit(4096, "messages in a request")
+    max_images: int = _limit(8, "images in a request, each page of a document being one")
     max_pixels: int = _limit(25_000_000, "pixels in all of a request's images")
-    max_prompt_tokens: int = _limit(8192, "tokens in a prompt")
-    max_tokens: int = _limit(1024, "tokens in an answer")
+    max_prompt_tokens: int = _limit(8192, "tokens in a prompt; larger photos are scaled to fit")
+    max_tokens: int = _limit(1024, "tokens in an answer, whatever a request asks for")
     max_batch: int = _limit(8, "sequences that run together, and so the largest n")
     max_requests: int = _limit(64, "requests held at once, running or queued; the next gets 429")
     read_timeout: int = _limit(30, "seconds to receive a request, or fetch an image")
+    write_timeout: int = _limit(30, "seconds to wait for a client that has stopped reading")
     upstream_timeout: int = _limit(600, "seconds of silence from the upstream")
+    queue_memory: int = _limit(256, "MiB of prepared images in the queue; later requests wait unprepared")
     feature_cache: int = _limit(256, "MiB of vision features kept for repeated images")
 
 

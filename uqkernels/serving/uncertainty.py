@@ -138,6 +138,14 @@ class Policy:
         if self.calibration is not None:
             self.calibration.adopt("system", text)
 
+    def check_template_args(self, arguments: Mapping[str, Any]) -> None:
+        """Refuses arguments for the chat template, the server's own included, that the calibration was not fitted with.
+
+        The functions of a forced call are no setting: they are part of the question.
+        """
+        if self.calibration is not None:
+            self.calibration.adopt("template_args", {x: y for x, y in arguments.items() if x != "tools"} or None)
+
     def temperature(self, asked: float | None) -> float | None:
         """The temperature to use. None leaves it to the checkpoint, which a calibrated server never does."""
         return 0.0 if asked is None and self.calibration is not None else asked

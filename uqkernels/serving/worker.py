@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from uqkernels.fields.shape import Shape
 from uqkernels.serving.decoding import Choice
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.uncertainty import Wanted
+
+_CLOSING_SECONDS = 0.3  # for the model's thread to end, which it cannot do in the middle of a forward pass
 
 
 class Mailbox:
@@ -36,6 +39,7 @@ class Job:
     mailbox: Mailbox = field(default_factory=Mailbox)
     queued_at: float = field(default_factory=time.perf_counter)
     cancelled: bool = False
+    size: int = 0  # the bytes that it holds while it is queued
 
 
 @dataclass(eq=False)
@@ -50,6 +54,7 @@ class Generation(Job):
     conversation: Conversation
     choices: list[Choice]
     wanted: Wanted | None  # None for no score
+    shape: Shape | None = None  # the JSON that each answer must be
 
 
 class Worker:
@@ -60,9 +65,22 @@ class Worker:
         self._queue: collections.deque[Job] = collections.deque()
         self._changed = threading.Condition()
         self._closed = False
-        metrics.queue_depth.set_function(lambda: len(self._queue))
+        self._event_loop, self._shrunk = asyncio.get_running_loop(), asyncio.Event()
         self.thread = threading.Thread(target=self._loop, name="uqkernels-model", daemon=True)
         self.thread.start()
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    async def until_smaller_than(self, size: int) -> None:
+        """Waits until the queued jobs hold fewer bytes than `size`."""
+        while True:
+            self._shrunk.clear()
+            with self._changed:
+                if sum(job.size for job in self._queue) < size:
+                    return
+            await self._shrunk.wait()
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -74,9 +92,10 @@ class Worker:
             job.cancelled = True
             if job in self._queue:
                 self._queue.remove(job)
+                self._shrunk.set()
 
-    async def call(self, work: Callable[[], Any]) -> Any:
-        self.submit(errand := Errand(work))
+    async def call(self, work: Callable[[], Any], size: int = 0) -> Any:
+        self.submit(errand := Errand(work, size=size))
         try:
             return await errand.mailbox.receive()
         finally:
@@ -86,7 +105,7 @@ class Worker:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self.thread.join()
+        self.thread.join(_CLOSING_SECONDS)
 
     def _take(self) -> list[Any]:
         with self._changed:
@@ -98,6 +117,7 @@ class Worker:
             while self._queue and isinstance(job := self._queue[0], Generation) and len(job.choices) <= room:
                 jobs.append(self._queue.popleft())
                 room -= len(job.choices)
+            self._event_loop.call_soon_threadsafe(self._shrunk.set)
             return jobs
 
     def _loop(self) -> None:
