@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from uqkernels.vauq.api import generate, observe, prepare, score
     from uqkernels.vauq.calibration import Calibration
     from uqkernels.vauq.config import VAUQConfig, preset
+    from uqkernels.vauq.configured import ConfiguredModel, load
     from uqkernels.vauq.heatmap import heatmap
     from uqkernels.vauq.parts import Part, Parts
     from uqkernels.view.api import show
@@ -37,6 +38,7 @@ else:
             "vauq.api": ["generate", "observe", "prepare", "score"],
             "vauq.calibration": ["Calibration"],
             "vauq.config": ["VAUQConfig", "preset"],
+            "vauq.configured": ["ConfiguredModel", "load"],
             "vauq.heatmap": ["heatmap"],
             "vauq.parts": ["Part", "Parts"],
             "view.api": ["show"],
@@ -50,6 +52,7 @@ __all__ = [
     "Answer",
     "Calibration",
     "Claim",
+    "ConfiguredModel",
     "InputError",
     "Part",
     "Parts",
@@ -62,6 +65,7 @@ __all__ = [
     "fields_question",
     "generate",
     "heatmap",
+    "load",
     "observe",
     "ops",
     "prepare",

@@ -55,12 +55,6 @@ def test_quantised_cache(model):
         observed(model, **{CACHE: hf.Cache(layers=[QuantizedLayer() for _ in range(4)])})
 
 
-def test_quantised_weights(model):
-    model.hf_quantizer = type("Quantizer", (), {"quantization_config": None})()
-    with pytest.raises(uq.UnsupportedError, match="quantised weights"):
-        observed(model)
-
-
 def test_layers_on_two_devices(model):
     model.get_decoder().layers[3].to("meta")
     with pytest.raises(uq.UnsupportedError, match="several devices"):

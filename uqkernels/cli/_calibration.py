@@ -32,9 +32,7 @@ def adopt(args: argparse.Namespace) -> Calibration | None:
         args.model = args.model or DEFAULT_MODEL
         return None
     calibration = Calibration.load(args.calibration)
-    args.model = args.model or calibration.settings["model"]
-    if args.model == calibration.settings["model"]:
-        args.revision = args.revision or calibration.settings["revision"]
-    for name in ("dtype", "resolution", "system", "instruction", *OPTIONAL_SETTINGS):
-        setattr(args, name, calibration.adopt(name, getattr(args, name, None)))
+    names = ("revision", "dtype", "resolution", "system", "instruction", *OPTIONAL_SETTINGS)
+    args.model, options = calibration.adopt_model(args.model, {name: getattr(args, name, None) for name in names})
+    vars(args).update(options)
     return calibration

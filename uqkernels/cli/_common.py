@@ -18,7 +18,7 @@ import wrapt
 from PIL import Image
 from rich.console import Console
 
-from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES
+from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.loading import LoadedModel
@@ -84,7 +84,12 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEF
         "--model", type=model_name, default=default, help="a hub name or a folder (default: %(default)s)"
     )
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
-    group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    group.add_argument(
+        "--device", help="such as cpu or cuda:1, or auto to use all the GPUs (default: a GPU if there is one)"
+    )
+    group.add_argument(
+        "--quantize", choices=QUANTISATIONS, help="quantise the weights as they load, with bitsandbytes (NF4 or int8)"
+    )
     group.add_argument(
         "--dtype", choices=DTYPE_NAMES, help="precision (default: float32 on a CPU, the checkpoint's on a GPU)"
     )
@@ -107,7 +112,7 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEF
 
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """The model's options, as the keyword arguments of `loading.load`."""
-    names = ("device", "dtype", "revision", "resolution", "system", "template_args")
+    names = ("device", "dtype", "quantize", "revision", "resolution", "system", "template_args")
     return {"name": args.model, **{name: getattr(args, name) for name in names}}
 
 

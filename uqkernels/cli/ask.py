@@ -120,12 +120,10 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _prompt(args: argparse.Namespace, loaded: LoadedModel, images: list[Image.Image]) -> FittedPrompt:
-    """The photos are scaled down if they would leave the model's context no room for the answer."""
     from uqkernels.hf.models.loading import Turn
-    from uqkernels.hf.models.scaling import encode_within
+    from uqkernels.hf.models.scaling import encode_for_answer
 
-    context = getattr(loaded.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
-    return encode_within(loaded, [Turn("user", [*images, args.question])], context - args.max_new_tokens)
+    return encode_for_answer(loaded, [Turn("user", [*images, args.question])], args.max_new_tokens)
 
 
 def _answer(

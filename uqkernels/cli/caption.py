@@ -22,7 +22,7 @@ from uqkernels.tlc.config import DESCRIPTION_TOKENS, SOFTMAX_THRESHOLD, threshol
 _SETTINGS = (
     "confidence", "estimator", "reduce", "concepts", "beams", "length_penalty", "max_new_tokens", "threshold",
     "abstain", "itm", "prompt", "model", "revision", "dtype", "resolution", "system", "sentences", "drafts",
-    "no_noun_filter", "template_args",
+    "no_noun_filter", "template_args", "quantize",
 )  # fmt: skip
 _FORMAT = lines.LineFormat(
     "caption",

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     data = read_cases(args.pairs, args.images)
     if args.itm:
         unused = ("confidence", "estimator", "reduce", "prompt", "features", "resolution", "system", "template_args")
-        _captioning.refuse_options(args, unused, "--itm")
+        _captioning.refuse_options(args, (*unused, "quantize"), "--itm")
         with status(f"Loading {args.model}"):
             from uqkernels.hf.models.captioner import MatchingHead
 

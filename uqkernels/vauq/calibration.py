@@ -25,7 +25,7 @@ UNITS = ("answer", "claim", "field")
 # What a calibration fixes besides VAUQ's own settings. All but `weights` are options of the commands.
 SETTINGS = ("model", "revision", "weights", "dtype", "resolution", "system", "instruction")
 # Stored only where they are in force. The first release would ignore them, so they make a file version 2.
-OPTIONAL_SETTINGS = ("template_args",)
+OPTIONAL_SETTINGS = ("template_args", "quantize")
 _ENTROPY_FLOOR = 1e-4
 
 
@@ -169,6 +169,13 @@ class Calibration:
         if given is not None and given != fitted:
             raise self._conflict(name, fitted, given)
         return fitted
+
+    def adopt_model(self, name: str | None, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The model to load, and `options` after `adopt`. The model may be a copy under another name."""
+        name, revision = name or self.settings["model"], options["revision"]
+        adopted = {key: self.adopt(key, given) for key, given in options.items() if key != "revision"}
+        own = self.settings["revision"] if name == self.settings["model"] else None
+        return name, {**adopted, "revision": revision or own}
 
 
 def as_calibration(calibration: "Calibration | str | os.PathLike[str]") -> Calibration:

@@ -7,6 +7,7 @@ import torch
 
 from uqkernels.hf.definition import definition
 from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.hf.models.quantisation import rounding
 from uqkernels.images import drawn_shapes
 from uqkernels.vauq import api
 
@@ -17,7 +18,7 @@ _FIELDS = ("token_entropy", "token_logprob", "token_masked_entropy", "token_mask
 
 def check_model(loaded: LoadedModel) -> list[dict[str, Any]]:
     """One result for each per-token field of `uq.generate` and `uq.score`, with the model's preset."""
-    model = loaded.model
+    model, tolerance = loaded.model, _TOLERANCE[rounding(loaded.model)]
     inputs = loaded.prompts([[drawn_shapes()]], ["What shapes are in this image?"])
     (generated,) = api.generate(model, inputs, max_new_tokens=8, do_sample=False, num_beams=1, disable_compile=True)
     (given,) = api.score(model, inputs, [generated.token_ids])
@@ -31,5 +32,5 @@ def check_model(loaded: LoadedModel) -> list[dict[str, Any]]:
             ours, stock = (np.asarray(getattr(x, field)) for x in (answer, expected))
             scale = stock.max(initial=1e-30) if field == "image_attention" else 1.0
             error = float(np.abs(ours - stock).max(initial=0.0) / scale)
-            results.append({"call": name, "field": field, "ok": error <= _TOLERANCE[model.dtype], "error": error})
+            results.append({"call": name, "field": field, "ok": error <= tolerance, "error": error})
     return results

@@ -99,13 +99,14 @@ def score_trace(trace: Trace, config: VAUQConfig, texts: Texts | None = None) ->
     return answers if texts is None else texts.complete(answers, replayed.extra)
 
 
-def _calibrated_config(anatomy: Anatomy, config: VAUQConfig | None, calibration: Calibration) -> VAUQConfig:
+def calibrated_config(anatomy: Anatomy, config: VAUQConfig | None, calibration: Calibration) -> VAUQConfig:
     """The fitted settings, once it is known that the calibration is for this model and agrees with `config`."""
     model = describe_model(anatomy.model)
     calibration.adopt("dtype", model["dtype"])
     if model["weights"] != calibration.settings["weights"]:
         raise InputError(
             f"the calibration was fitted to {calibration.settings['model']}, and this model has other weights"
+            + (f": it was quantised to {bits}" if (bits := calibration.settings.get("quantize")) else "")
         )
     if config is not None:
         resolve(anatomy, config)
@@ -144,7 +145,7 @@ class ScoringPlan:
                 reason = f"is for each {calibration.unit}" if calibration.rules else "asks the question again"
                 raise InputError(f"this calibration {reason}, so it needs processor=, the model's processor")
             claims = claims or bool(calibration.rules)
-            config = _calibrated_config(anatomy, config, calibration)
+            config = calibrated_config(anatomy, config, calibration)
         config, layers = resolve(anatomy, config)
         probes = calibration is not None and calibration.state_layer is not None
         spec = CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)

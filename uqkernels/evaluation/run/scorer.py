@@ -96,7 +96,7 @@ class Scorer:
         }
         # Only where they are in force, so that results from before these options resume.
         more = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
-        more |= {"template_args": loaded.template_args}
+        more |= {"template_args": loaded.template_args, "quantize": loaded.quantize}
         self.settings |= {name: x for name, x in (more | {"date_order": options.date_order}).items() if x}
         self.method_settings = {method.name: settings_of(method) for method in methods}
         load_methods(methods, loaded.model.device)

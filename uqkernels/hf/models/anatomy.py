@@ -9,6 +9,7 @@ from transformers import GenerationMixin
 
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.backend import NAME
+from uqkernels.hf.models.quantisation import shares_one_scale
 
 # The keyword that takes the cache was renamed within the supported range.
 _GENERATION_INPUTS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
@@ -108,10 +109,11 @@ def examine(model: Any) -> Anatomy:
             f'{anatomy.name} runs under "{text._attn_implementation}" attention: load it with '
             f'attn_implementation="{NAME}", or call model.set_attn_implementation("{NAME}")'
         )
-    if getattr(model, "hf_quantizer", None) is not None and not getattr(
-        model.hf_quantizer.quantization_config, "dequantize", 0
-    ):
-        raise anatomy.refuse("quantised weights")
+    if any(map(shares_one_scale, anatomy.decoder.modules())):
+        raise anatomy.refuse(
+            "activations that are quantised with one scale for all the rows of a pass, as by quantize_dynamic, so "
+            "that a token's logits depend on what it is computed with: quantise only the weights, or scale each token"
+        )
     places = set(getattr(model, "hf_device_map", {}).values())
     if len(places) > 1 or len({parameter.device for parameter in anatomy.decoder.parameters()}) > 1:
         raise anatomy.refuse("layers spread over several devices")

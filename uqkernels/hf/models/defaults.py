@@ -2,6 +2,7 @@
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DTYPE_NAMES = ("float32", "bfloat16", "float16")
+QUANTISATIONS = ("4bit", "8bit")
 CAPTION_INSTRUCTION = "Caption the image in a few words."
 DESCRIPTION_INSTRUCTION = "Describe this image in detail."
 # The helper models of the sampling baselines.

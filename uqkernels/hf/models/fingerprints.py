@@ -2,15 +2,21 @@
 
 A name cannot do that: local folders are overwritten, and adapters change weights under the same name. Each of
 the three hashes is stored in users' files, so none of them may ever change.
+
+A quantised layer counts only by its scheme, since the bytes of its weights depend on the device and on whether it has
+run yet. So two quantised models that differ only in those layers have the same hashes.
 """
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uqkernels.hf.models.anatomy import unwrap
+from uqkernels.hf.models.placement import input_device, stored_weight
+from uqkernels.hf.models.quantisation import scheme
 
 
 def digest(*parts: Any) -> str:
@@ -31,21 +37,41 @@ def _sample(weight: Tensor, count: int = 256) -> Tensor:
     return flat[:: len(flat) // count | 1]
 
 
+def _schemes(model: nn.Module) -> dict[str, str]:
+    return {name: own for name, layer in model.named_modules() if (own := scheme(layer))}
+
+
+def _weights(model: nn.Module, schemes: dict[str, str]) -> Iterator[Tensor]:
+    """The values of each parameter outside the quantised layers, with tied ones once."""
+    parameters, tied = dict(model.named_parameters()), getattr(model, "all_tied_weights_keys", None) or {}
+    for name, parameter in parameters.items():
+        source = parameters.get(tied.get(name, ""))
+        if name.rpartition(".")[0] in schemes or (source is not None and (source.is_meta or parameter.is_meta)):
+            continue  # offloading unties weights
+        yield stored_weight(model, name) if parameter.is_meta else parameter
+
+
 def describe_model(model: Any) -> dict[str, str]:
     """The `dtype` and the hash of all `weights`, for results and calibrations. A copy or a new name keeps both."""
     model = unwrap(model)
-    values = torch.cat([_sample(weight, 8).to(model.device, torch.float32) for weight in model.parameters()])
+    schemes, device = _schemes(model), input_device(model)
+    values = torch.cat([_sample(weight, 8).to(device, torch.float32, copy=True) for weight in _weights(model, schemes)])
     # Sorted, since transformers renames and reorders modules between versions.
-    return {"dtype": str(model.dtype).removeprefix("torch."), "weights": digest(values.cpu().sort().values)}
+    weights = digest(values.cpu().sort().values, *sorted(set(schemes.values())))
+    return {"dtype": str(model.dtype).removeprefix("torch."), "weights": weights}
 
 
 def sign_fingerprint(model: Any) -> str:
     """A hash of the weights' signs, for TLC-L, whose estimators serve a checkpoint in any dtype."""
-    return digest(sorted({digest(_sample(weight).signbit()) for weight in model.parameters() if weight.dim() == 2}))
+    weights = _weights(model, _schemes(model))
+    return digest(sorted({digest(_sample(weight).signbit()) for weight in weights if weight.dim() == 2}))
 
 
 def vision_fingerprint(model: Any, tower: nn.Module, *settings: Any) -> str:
     """A hash of `settings` and of the weights in `tower` that are not the decoder's, for stored vision features."""
-    language = {id(weight) for weight in model.get_decoder().parameters()}
-    weights = [weight for weight in tower.parameters() if id(weight) not in language] or list(tower.parameters())
-    return digest(*settings, *map(_sample, weights))
+    language, schemes = {id(weight) for weight in model.get_decoder().parameters()}, _schemes(tower)
+    plain = {name: x for name, x in tower.named_parameters() if name.rpartition(".")[0] not in schemes}
+    names = [name for name, weight in plain.items() if id(weight) not in language] or list(plain)
+    return digest(
+        *settings, *(_sample(stored_weight(tower, name)).clone() for name in names), *sorted({*schemes.values()})
+    )

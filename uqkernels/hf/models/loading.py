@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,9 @@ from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.models.chat import ChatTemplate, has_reasoning, template_variables
 from uqkernels.hf.models.chat import Turn as Turn
-from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES
+from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS
+from uqkernels.hf.models.placement import input_device
+from uqkernels.hf.models.quantisation import bitsandbytes_config
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPE_NAMES}
 
@@ -35,6 +38,7 @@ class LoadedModel:
         system: the system prompt of a conversation that has none.
         template_args: variables for the chat template, such as `{"enable_thinking": False}`.
         skip_reasoning: end a thinking model's prompt with an empty block of reasoning. See `for_answer`.
+        quantize: how `load` was told to quantise the weights. None for a checkpoint that is loaded as it is.
     """
 
     model: Any
@@ -43,6 +47,7 @@ class LoadedModel:
     system: str | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     skip_reasoning: bool = False
+    quantize: str | None = None
 
     @property
     def tokenizer(self) -> Any:
@@ -113,7 +118,7 @@ class LoadedModel:
             return_tensors="pt",
             **self.image_options(),
         )
-        return inputs.to(self.model.device, self.model.dtype)
+        return inputs.to(input_device(self.model), self.model.dtype)
 
     def prompts(self, images: Sequence[Sequence[Image.Image]], questions: Sequence[str]) -> Any:
         """`encode` for prompts that each have their images, then their question."""
@@ -166,6 +171,28 @@ def _stop_at_end_of_turn(loaded: LoadedModel) -> None:
             loaded.model.generation_config.eos_token_id = [*missing, *ends]
 
 
+def _weight_options(name: str, config: Any, device: str | None, dtype: str | None, quantize: str | None) -> Any:
+    """The device, and the arguments of `from_pretrained` that say in what form the weights are loaded, and where."""
+    for what, given, known in (("dtype", dtype, DTYPE_NAMES), ("quantize", quantize, QUANTISATIONS)):
+        if given is not None and given not in known:
+            raise InputError(f"{what} must be one of {', '.join(known)}, not {given!r}")
+    place = pick_device(None if device == "auto" else device)
+    options: dict[str, Any] = {"dtype": DTYPES[dtype] if dtype else torch.float32 if place.type == "cpu" else "auto"}
+    is_quantised = getattr(config, "quantization_config", None) is not None
+    if quantize and is_quantised:
+        raise InputError(f"{name} is quantised already, so it cannot be quantised to {quantize}: load it as it is")
+    if quantize or is_quantised or device == "auto":  # quantised weights cannot be moved once they are loaded
+        if not all(map(importlib.util.find_spec, ["accelerate", *(["bitsandbytes"] if quantize else [])])):
+            raise InputError(
+                'quantised weights and the device "auto" need an extra: pip install ".[quantize]" in a clone'
+            )
+        options["device_map"] = "auto" if device == "auto" else {"": place}
+    if quantize:
+        computes_in = (config.dtype or torch.bfloat16) if options["dtype"] == "auto" else options["dtype"]
+        options["quantization_config"] = bitsandbytes_config(quantize, computes_in)
+    return place, options
+
+
 def load(
     name: str = DEFAULT_MODEL,
     *,
@@ -175,19 +202,22 @@ def load(
     resolution: int | str | None = None,
     system: str | None = None,
     template_args: Mapping[str, Any] | None = None,
+    quantize: str | None = None,
     attention: str | None = NAME,
 ) -> LoadedModel:
-    """By default on a GPU if there is one, in the checkpoint's dtype there and in float32 on a CPU."""
-    place = pick_device(device)
+    """By default on a GPU if there is one, in the checkpoint's dtype there and in float32 on a CPU.
+
+    The device "auto" spreads the layers over all the GPUs, and offloads to the host's memory those that do not fit.
+    """
     config = load_config(name, revision)
+    place, weights = _weight_options(name, config, device, dtype, quantize)
     if type(config) not in AutoModelForImageTextToText._model_mapping:
         raise UnsupportedError(f"{name} is a {config.model_type} model, which does not turn images into text")
-    precision = DTYPES[dtype] if dtype else torch.float32 if place.type == "cpu" else "auto"
     try:
         processor = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
         _check_template_args(name, processor, template_args or {})
         model = AutoModelForImageTextToText.from_pretrained(
-            name, revision=revision, dtype=precision, attn_implementation=attention, trust_remote_code=False
+            name, revision=revision, attn_implementation=attention, trust_remote_code=False, **weights
         )
     except KeyError as error:  # GIT and a few others look the backend up in a table of their own
         if error.args != (NAME,):
@@ -197,6 +227,7 @@ def load(
         raise
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name}: {_first_line(error)}") from None
-    loaded = LoadedModel(model.to(place).eval(), processor, resolution, system, dict(template_args or {}))
+    model = model if "device_map" in weights else model.to(place)
+    loaded = LoadedModel(model.eval(), processor, resolution, system, dict(template_args or {}), quantize=quantize)
     _stop_at_end_of_turn(loaded)
     return loaded

@@ -63,3 +63,9 @@ def encode_within(loaded: LoadedModel, turns: Sequence[Turn], max_tokens: int) -
         note=f"{subject} scaled to at most {side} pixels a side, which took the prompt from {unscaled.tokens} tokens "
         f"to {found.tokens}: the limit is {max_tokens}"
     )
+
+
+def encode_for_answer(loaded: LoadedModel, turns: Sequence[Turn], answer_tokens: int) -> FittedPrompt:
+    """The photos are scaled down if they would leave the model's context no room for the answer."""
+    context = getattr(loaded.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
+    return encode_within(loaded, turns, context - answer_tokens)
