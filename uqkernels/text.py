@@ -131,6 +131,21 @@ def align(tokenizer: Any, ids: Iterable[int], keep: Collection[str] = ()) -> Ali
     return Aligned(text, offsets)
 
 
+def final_start(text: str, thinking: bool = False, reasoning: tuple[str, str] = REASONING) -> int | None:
+    """Where the answer proper starts, after any reasoning. None if the text ends inside the reasoning.
+
+    `thinking` says that the prompt opened the reasoning, so that the text starts inside it.
+    """
+    opening, closing = reasoning
+    _, closed, rest = text.rpartition(closing)
+    return None if opening in rest or (thinking and not closed) else len(text) - len(rest)
+
+
+def final_text(text: str, thinking: bool = False) -> str:
+    """What follows any reasoning, without space around it. It is empty if the reasoning was cut off."""
+    return "" if (start := final_start(text, thinking)) is None else text[start:].strip()
+
+
 def opens_reasoning(tokenizer: Any, prompt_ids: Sequence[int]) -> bool:
     """Whether a prompt ends with `<think>`, as some chat templates have it, so that the answer starts as reasoning."""
     return align(tokenizer, prompt_ids[-16:], keep=REASONING).text.rstrip().endswith(REASONING[0])

@@ -1,53 +1,181 @@
-"""Compares short answers as text: the form in which two are equal, and which option of a question one names."""
+"""Compares short answers as text: whether two say the same, and which option of a question one names.
 
-import re
+>>> same("The U.S.A.", "usa"), same("Two.", "2.0"), same("$5", "5"), same("$5", "€5"), same("y = -x", "y = x")
+(True, True, True, False, False)
+
+Case, articles and punctuation are ignored, and numbers count by value. Whatever changes the meaning stays: vowel
+marks, signs, exponents and mathematical symbols.
+"""
+
 import string
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from typing import NamedTuple
+
+import regex
 
 LETTERS = string.ascii_uppercase
+MINUS = "\N{MINUS SIGN}"
+
 _NUMBER_WORDS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty"
 )
 _NUMBERS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
-# A minus sign belongs to a number unless it joins it to what stands before, as in "3-4" or "F-16".
-_NUMBER = r"(?:(?<![\w.])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-_DECIMAL_COMMA = re.compile(r"(?<![\d,.])(\d+),(\d{1,2}|\d{4,})(?![\d]|[,.]\d)")
-_TOKEN = re.compile(rf"(?P<number>{_NUMBER})|[^\W\d_]+|(?<=\d)[/:,](?=\d)|[<>]|(?<=[^\W\d])[+#]+")
-_LEAD_IN = re.compile(r"^\W*(?:the\s+)?(?:(?:final|correct)\s+)?(?:answer|option)(?:\s+is\b\s*:?|\W*?:)[\s*]*", re.I)
+_ARTICLES = ("a", "an", "the")
+_SPELLINGS = {
+    "<=": "≤", ">=": "≥", "!=": "≠", "⩽": "≤", "⩾": "≥", "+/-": "±", "->": "→", "\u2044": "/", "\u2215": "/",
+    "\u00d7": "*", "\u22c5": "*", "\u2019": "'", "\u2032\u2032": '"', "\u2032": "'", "\u201c": '"', "\u201d": '"',
+    "i\u0307": "i",
+}  # fmt: skip
+
+# These come before NFKC, which would make 102 of 10², and 11/2 of 1½.
+_BEFORE_NFKC = (
+    (r"[\u2070\u00b9\u00b2\u00b3\u2071-\u207f]+", r"^\g<0>"),
+    (r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e\u2080-\u2089])", " "),
+    (r"(?<=\d)[\u00a0\u2009\u202f](?=\d{3}(?!\d))(?<!\d{4}.)", ""),  # a narrow space between thousands
+    (r"[\p{Cf}\p{Variation_Selector}]", ""),
+)
+_AFTER_NFKC = (
+    (r"\p{Dash}", "-"),
+    (r"(?<=(?<!\p{L})(?:[kcm]?m|ft|in))\^(?=[23])", ""),  # m² is often typed as m2
+    (r"(?<=^|[=<>≤≥≠(\[{^,+/]\s*)-(?=[\p{L}\p{Sc}\d(√]|\.\d)|(?<=[=<>≤≥≠(^]\s*)-\s+", MINUS),
+)
+_IN_AN_ANSWER = (
+    (r"^=|(?<=\p{L})'|'(?=\p{L})|(?<=\d)'(?=\d{3}(?!\d))|(?<![\w)]\s*)\+(?=\d)", ""),
+    (r"""(?<!\w)(["'])([^"']*)\1""", r" \2 "),  # quotation marks, which are not feet or inches
+    (r"\b(?:\p{L}\. ){1,20}\p{L}\.|\b(?:\p{L}{1,2}\.){1,20}\p{L}\b", lambda found: regex.sub("[. ]", "", found[0])),
+    (r"(?<![\w.)])-(?=\p{Sc}?\.?\d)|(?<=\p{Sc})-|(?<=\s)-(?=\p{L}\b(?<!\w{2}\s-.))", MINUS),
+    (r"(?<=\b(?:\p{L}|ab|\d+))-(?=[.,;]|$)", MINUS),  # a grade, a blood group or a debit
+    (r"(?<=\b(?:\p{L}|\d+)\s?)\*(?=\s?(?:\p{L}\b|\d))", " x "),
+    # In a tuple, a comma separates: (1,2) is not 1.2.
+    (rf"[(\[{{][\d.{MINUS}]+(?:,(?!0\d)[\d.{MINUS}]+)+[)\]}}]", lambda found: found[0].replace(",", ", ")),
+)
+_NOTATIONS = (  # each with what stands between its thousands
+    (r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d+)?", ","),
+    (r"[1-9]\d{0,2}(?:\.\d{3})+,\d+|\d+,\d+", "."),
+)
+_TOKEN = regex.compile(
+    r"(?P<dotted>\d+(?:\.\d+){2,})"  # a date or a version
+    rf"|(?P<sign>{MINUS})?(?:(?P<before>\p{{Sc}}) ?(?P<sign>{MINUS})?)?"
+    r"(?P<number>(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3}(?!\w))?)(?P<after> ?(?:\p{Sc}(?! ?\d)|[%‰°])|['\"])?"
+    r"|(?P<word>[\p{L}\p{M}\p{Nl}\p{No}]+)|(?P<picture>\p{So}+)"
+    r"|(?<=\d):(?=\d)|(?<=\b(?:\p{L}|\d+)\s?)/(?=\s?(?:\p{L}\b|\d))|(?<=\p{L})#|[\p{Sc}^]|(?![~|])\p{Sm}"
+)
+_LEAD_IN = regex.compile(
+    r"^\W*(?:the\s+)?(?:(?:final|correct)\s+)?(?:answer|option)(?:\s+is\b\s*:?|\W*?:)[\s*]*", regex.I
+)
 # "B", "(b)", "B." or "B) a cat"; not the article in "A cat".
-_LETTER = re.compile(r"[\s*]*(?:option\s+)?[(\[]?([a-z])(?:[)\]]|[.:,](?!\w)|[\s*]*$|\s*\n|\s+-\s)", re.I)
-_LISTED = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(\S.*)", re.M)
+_LETTER = regex.compile(r"[\s*]*(?:option\s+)?[(\[]?([a-z])(?:[)\]]|[.:,](?!\w)|[\s*]*$|\s*\n|\s+-\s)", regex.I)
+_LISTED = regex.compile(r"^[ \t]*\(?([A-Z])[.):](?:[ \t]+(.*))?$", regex.M)
+
+
+class Token(NamedTuple):
+    """A word, a number in its shortest form, or a symbol.
+
+    `unit` is a sign that goes with it, such as $, % or ♠. It may be left out, but not changed: $5 is 5, and is not €5.
+    """
+
+    text: str
+    unit: str = ""
+
+
+def _rewritten(text: str, rules: Sequence[tuple[str, object]]) -> str:
+    for pattern, replacement in rules:
+        text = regex.sub(pattern, replacement, text)
+    return text
+
+
+def fold(text: str) -> str:
+    """`text` in lower case, with one spelling of each character. A dash that can only be a sign becomes `MINUS`."""
+    text = " ".join(unicodedata.normalize("NFKC", _rewritten(text, _BEFORE_NFKC)).casefold().split())
+    for spelling, usual in _SPELLINGS.items():
+        text = text.replace(spelling, usual)
+    return _rewritten(text, _AFTER_NFKC)
+
+
+def _with_plain_numbers(text: str) -> str:
+    """Write 1,234.5 and 1.234,5 as 1234.5. A comma before three digits separates thousands, unless it follows 0."""
+    for notation, separator in _NOTATIONS:
+        pattern = rf"(?<!\d[,.]?)(?:{notation})(?![,.]?\d)"
+        text = regex.sub(pattern, lambda found, mark=separator: found[0].replace(mark, "").replace(",", "."), text)
+    return text
+
+
+def _shortest(number: str) -> str:
+    digits = format(Decimal(number), "f")
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def _scan(text: str) -> Iterator[Token]:
+    for found in _TOKEN.finditer(text):
+        if found["dotted"]:
+            yield from (Token(_shortest(part)) for part in found[0].split("."))
+        elif found["number"]:
+            unit = (found["before"] or "") + (found["after"] or "").strip()
+            yield Token(("-" if found["sign"] else "") + _shortest(found["number"]), unit)
+        else:
+            yield Token("", found[0]) if found["picture"] else Token(_NUMBERS.get(found[0], found[0]))
+
+
+def tokens(text: str) -> list[Token]:
+    """The words, numbers and symbols of an answer, without a leading "Answer:"."""
+    text = _with_plain_numbers(_rewritten(fold(_LEAD_IN.sub("", text)), _IN_AN_ANSWER))
+    kept: list[Token] = []
+    for token in _scan(text):
+        if token.text[:1].isalnum() and kept and kept[-1].text in _ARTICLES:  # not the last word of "vitamin A"
+            kept.pop()
+        if token.text:
+            kept.append(token)
+        elif kept:
+            kept[-1] = Token(kept[-1].text, kept[-1].unit + token.unit)
+    return kept or [Token(piece) for piece in text.split()]
 
 
 def normalise(text: str) -> tuple[str, ...]:
-    """Split text into words and numbers, dropping case, articles and punctuation but not signs or fractions."""
-    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\N{FRACTION SLASH}", "/")
-    text = re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", _LEAD_IN.sub("", text).casefold())
-    text = re.sub(r"-[$€£]", "-", text)
-    text = _DECIMAL_COMMA.sub(r"\1.\2", text)
-    tokens = []
-    for found in _TOKEN.finditer(text):
-        if found["number"]:
-            digits = format(Decimal(found[0].replace(",", "")), "f")
-            tokens.append(digits.rstrip("0").rstrip(".") if "." in digits else digits)
-        else:
-            tokens.append(_NUMBERS.get(found[0], found[0]))
-    kept = [token for token in tokens if token not in ("a", "an", "the")]
-    return tuple(kept or tokens or text.split())
+    """The tokens' texts, by which to group answers."""
+    return tuple(token.text for token in tokens(text))
+
+
+def agree(ours: Sequence[Token], theirs: Sequence[Token]) -> bool:
+    """Whether two runs of tokens say the same."""
+    return len(ours) == len(theirs) and all(
+        a.text == b.text and (a.unit == b.unit or not a.unit or not b.unit) for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def same(answer: str, other: str) -> bool:
+    return agree(tokens(answer), tokens(other))
+
+
+def contains(answer: str, part: str) -> bool:
+    """Whether `answer` has the tokens of `part`, side by side."""
+    said, wanted = tokens(answer), tokens(part)
+    return bool(wanted) and any(agree(said[start : start + len(wanted)], wanted) for start in range(len(said)))
 
 
 def chosen(answer: str, choices: Sequence[str]) -> int | None:
-    """Which choice `answer` names, by its letter or its text. A digit is never an index."""
-    letter = _LETTER.match(_LEAD_IN.sub("", answer))
+    """Which choice `answer` names, by its letter or its text. A digit is never an index.
+
+    A capital is a choice's letter even if another choice has it as its text. A small letter is then that text.
+    """
+    bare = _LEAD_IN.sub("", answer)
+    letter = _LETTER.match(bare)
+    if letter and letter[1].islower() and bare.strip(" .") in choices:
+        return choices.index(bare.strip(" ."))
     if letter and (index := LETTERS.find(letter[1].upper())) in range(len(choices)):
         return index
-    return next((i for i, choice in enumerate(choices) if normalise(choice) == normalise(answer)), None)
+    said = tokens(answer)
+    if not (found := [index for index, choice in enumerate(choices) if said and agree(said, tokens(choice))]):
+        return None
+    exact = [index for index in found if said == tokens(choices[index])]
+    # "5" does not choose between $5 and €5.
+    return exact[0] if exact else found[0] if len({choices[index] for index in found}) == 1 else None
 
 
 def listed_choices(question: str) -> list[str]:
     """The options that a question lists on lines of their own, as "A. red" or "(A) red". Empty if it has none."""
-    letters, choices = zip(*found, strict=True) if (found := _LISTED.findall(question)) else ((), ())
-    return [choice.strip() for choice in choices] if len(letters) > 1 and LETTERS.startswith("".join(letters)) else []
+    found = _LISTED.findall(question)
+    in_order = len(found) > 1 and LETTERS.startswith("".join(letter for letter, _ in found))
+    return [choice.strip() for _, choice in found] if in_order else []

@@ -47,6 +47,10 @@ pytestmark = pytest.mark.smoke
         ("-5 kg", "5 kg", False),
         ("04MAR2018", "04 MAR 2018", True),
         ("US$5", "5", True),
+        ("\u20135", "-5.00", True),
+        ("10²", "102", False),
+        ("y = -x", "y = x", False),
+        ("LOT 1851 -A", "LOT 1851-A", True),
     ],
 )
 def test_values(said, truth, same):

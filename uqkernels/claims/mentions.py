@@ -9,7 +9,7 @@ from uqkernels.claims import english
 from uqkernels.claims.claim import Kind
 from uqkernels.errors import InputError
 from uqkernels.json_leaves import find_leaves
-from uqkernels.text import REASONING, Range, sentences, words
+from uqkernels.text import Range, final_start, sentences, words
 
 SHORT_ANSWER_WORDS = 4
 # A quotation mark after a digit means inches, and an apostrophe inside a word opens nothing.
@@ -36,13 +36,6 @@ class Mention:
     stop: int
     kind: Kind
     name: str = ""
-
-
-def final_start(text: str, thinking: bool) -> int:
-    """Where the answer proper starts, after any reasoning. It is the text's end if the reasoning was cut off."""
-    opening, closing = REASONING
-    _, closed, rest = text.rpartition(closing)
-    return len(text) if opening in rest or (thinking and not closed) else len(text) - len(rest)
 
 
 def _trimmed(text: str, start: int, stop: int) -> Range:
@@ -114,7 +107,8 @@ def find_mentions(text: str, thinking: bool = False, cut_off: bool = False, shor
         cut_off: the text may end in the middle of a JSON value.
         short: take an answer of a few words as one claim, and so a yes, a no or a letter that opens a longer one.
     """
-    first = final_start(text, thinking)
+    if (first := final_start(text, thinking)) is None:
+        return []
     if (fields := _fields(text, first, cut_off)) or _JSON_OPENING.match(text, first):  # broken JSON claims nothing
         return fields
     start, stop = _trimmed(text, first, len(text))

@@ -16,7 +16,7 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import labels, layouts
 from uqkernels.evaluation.datasets.data import COLUMNS, DataSet
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
-from uqkernels.evaluation.datasets.values import DATE_ORDERS
+from uqkernels.evaluation.datasets.quantities import DATE_ORDERS
 from uqkernels.evaluation.run.runner import Run, Summary, stored_methods
 from uqkernels.fields.shape import answer_tokens, document_resolution
 from uqkernels.files import require_file

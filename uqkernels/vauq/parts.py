@@ -6,7 +6,7 @@ from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.json_leaves import find_leaves
-from uqkernels.text import REASONING, align, words
+from uqkernels.text import REASONING, align, final_start, words
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
 
@@ -78,12 +78,11 @@ class Parts:
         An answer that was cut off during its reasoning is refused. If the prompt itself opened the reasoning, that
         cannot be told from the answer's text: `Answer.thinking` says so, or else pass `thinking=True`.
         """
-        opening, closing = self._reasoning
-        _, closed, rest = self.text.rpartition(closing)
-        if opening in rest or (not closed and (thinking or self._answer.thinking)):
+        first = final_start(self.text, thinking or self._answer.thinking, self._reasoning)
+        if first is None:
             raise InputError("the answer was cut off during its reasoning")
-        if not rest.strip():
-            raise InputError("the answer has no text after its reasoning" if closed else "the answer has no text")
+        if not (rest := self.text[first:]).strip():
+            raise InputError("the answer has no text after its reasoning" if first else "the answer has no text")
         start = len(self.text) - len(rest.lstrip())
         return self.span(start, start + len(rest.strip()))
 

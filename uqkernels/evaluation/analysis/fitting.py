@@ -14,10 +14,10 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.analysis import abstention, compare, cut_offs, metrics
 from uqkernels.evaluation.analysis.labelled import Labelled
 from uqkernels.evaluation.analysis.risk_models import Evidence, Trained, train
-from uqkernels.evaluation.datasets.labels import normalise
 from uqkernels.evaluation.run import results
 from uqkernels.vauq.calibration import Calibration, fitted_settings, reask_features
 from uqkernels.vauq.config import VAUQConfig
+from uqkernels.wording import normalise
 
 _MIN_ITEMS, _MIN_EACH = 50, 10
 _MOST_KINDS = 12

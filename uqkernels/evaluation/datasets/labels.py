@@ -1,9 +1,13 @@
 """Decides whether an answer is right by comparing its text with the accepted answers."""
 
-from uqkernels.evaluation.datasets.items import Item
-from uqkernels.wording import chosen, normalise
+import re
 
-MATCHES = ("exact", "anls", "contains")
+from uqkernels import wording
+from uqkernels.evaluation.datasets import quantities
+from uqkernels.evaluation.datasets.items import Item
+from uqkernels.text import final_text
+
+MATCHES = ("exact", "anls", "contains", "pope")
 
 
 def anls(answer: str, truth: str) -> float:
@@ -14,29 +18,52 @@ def anls(answer: str, truth: str) -> float:
     return Levenshtein.normalized_similarity(a, b)
 
 
-def _contains(said: tuple[str, ...], part: tuple[str, ...]) -> bool:
-    return bool(part) and any(said[i : i + len(part)] == part for i in range(len(said)))
+def _figures(text: str) -> list[wording.Token]:
+    """The numbers, months and symbols in `text`. One wrong character in these is no typo."""
+    every = (token._replace(text=str(quantities.MONTHS.get(token.text, token.text))) for token in wording.tokens(text))
+    return [token for token in every if not re.match(r"[^\W\d]", token.text)]
 
 
-def matches(answer: str, truth: str, match: str) -> bool:
-    """Whether `answer` is `truth` by the rule `match`, which is one of `MATCHES`."""
-    said = normalise(answer)
+def _close(answer: str, truth: str, date_order: str | None) -> bool | None:
+    if quantities.is_quantity(truth):
+        return quantities.same_quantity(answer, truth, date_order)
+    return anls(answer, truth) > 0.5 and wording.agree(_figures(answer), _figures(truth))
+
+
+def pope_answer(answer: str) -> str:
+    """POPE's rule: "no" if the first sentence has the word "no" or "not", and otherwise "yes"."""
+    return "no" if re.search(r"(?<![\w-])(no|not)(?!\w|-\w)", answer.partition(".")[0], re.I) else "yes"
+
+
+def _any(verdicts: list[bool | None]) -> bool | None:
+    return True if True in verdicts else None if None in verdicts else False
+
+
+def matches(answer: str, truth: str, match: str, date_order: str | None = None) -> bool | None:
+    """Whether `answer` is `truth` by the rule `match`. None if that depends on the order of a date's day and month."""
+    if match == "pope":
+        return bool(answer.strip()) and wording.same(pope_answer(answer), truth)
     if "<AND>" in truth:  # MM-Vet: every part, in any order, each in any of its spellings
-        parts = (part.split("<OR>") for part in truth.split("<AND>"))
-        return all(any(_contains(said, normalise(one)) for one in part) for part in parts)
-    return any(
-        said == normalise(one)
-        or (match == "anls" and anls(answer, one) > 0.5)
-        or (match == "contains" and _contains(said, normalise(one)))
-        for one in truth.split("<OR>")
+        return all(any(wording.contains(answer, one) for one in part.split("<OR>")) for part in truth.split("<AND>"))
+    return _any(
+        [
+            wording.same(answer, one)
+            or (match == "contains" and wording.contains(answer, one))
+            or (match == "anls" and _close(answer, one, date_order))
+            for one in truth.split("<OR>")
+        ]
     )
 
 
-def is_correct(item: Item, answer: str, match: str | None = None) -> bool | None:
-    """The answer's label, or None if the item has no label and no true answer. `match` overrides the item's rule."""
+def is_correct(item: Item, answer: str, match: str | None = None, date_order: str | None = None) -> bool | None:
+    """The label of what `answer` says after any reasoning, or None if the item has no label and no true answer.
+
+    `match` overrides the item's own rule.
+    """
     if item.correct is not None or not item.answers:
         return item.correct
+    answer = final_text(answer)
     if item.choices:
-        index = chosen(answer, item.choices)
+        index = wording.chosen(answer, item.choices)
         return index is not None and item.choices[index] in item.answers
-    return any(matches(answer, truth, match or item.match) for truth in item.answers)
+    return _any([matches(answer, truth, match or item.match, date_order) for truth in item.answers])
