@@ -22,6 +22,8 @@ _LINES = {
     "div_2": "Div-2              {:.1f}%",
     "re_4": "Re-4               {:.1f}%",
     "cider": "CIDEr              {:.1f}",
+    "bleu_1": "BLEU-1             {:.1f}",
+    "bleu_4": "BLEU-4             {:.1f}",
 }
 
 
@@ -31,7 +33,7 @@ def register(subparsers: Any) -> None:
         "captions",
         type=Path,
         metavar="CAPTIONS",
-        help="JSON Lines, JSON or CSV, with caption and either image_id or image",
+        help="JSON Lines, JSON, CSV or Excel, with caption and either image_id or image",
     )
     parser.add_argument(
         "--truth", type=Path, required=True, action="append", metavar="FILE",
@@ -44,7 +46,7 @@ def register(subparsers: Any) -> None:
         help="count a word only where it is a noun, as the TLC paper does (default: the published CHAIR rule, "
         'by which "an orange cat" names an orange)',
     )
-    parser.add_argument("--references", type=Path, metavar="FILE", help="COCO captions, for CIDEr")
+    parser.add_argument("--references", type=Path, metavar="FILE", help="COCO captions, for CIDEr and BLEU")
     parser.add_argument("--training", type=Path, metavar="FILE", help="COCO captions, for the share of novel ones")
     add_json_option(parser)
     parser.set_defaults(run=run)
@@ -61,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     concepts, every = _captioning.read_concepts(args), read_captions(args.captions)
     rows = [row for row in every if row.caption is not None]
     if not rows:
-        raise InputError(f"every caption in {args.captions} is null")
+        raise InputError(f"every caption in {args.captions} is null or failed")
     captions, annotations = [row.caption or "" for row in rows], Annotations.read(args.truth)
     truths = annotations.truth([annotations.find(row.image_id, row.file) for row in rows], concepts)
     training = None
@@ -73,14 +75,15 @@ def run(args: argparse.Namespace) -> None:
         "abstained": len(every) - len(rows),
         **chair.chair(tallies),
         **chair.diversity(captions, training),
-        "cider": None,
+        **dict.fromkeys(("cider", "bleu_1", "bleu_2", "bleu_3", "bleu_4")),
     }
     if args.references is not None:
         known = _with_captions(args.references)
         images = [known.find(row.image_id, row.file) for row in rows]
         if bare := next((image for image in images if image not in known.references), None):
             raise InputError(f"{args.references} has no caption for image {bare}")
-        report["cider"] = chair.cider(captions, [known.references[image] for image in images])
+        references = [known.references[image] for image in images]
+        report |= {"cider": chair.cider(captions, references), **chair.bleu(captions, references)}
 
     if args.json:
         print_json(report)

@@ -102,8 +102,8 @@ def out_of_fold(data: Claims, splits: list[metrics.Split], seed: int = 0, every_
     return doubts
 
 
-def _shortfall(data: Claims) -> str | None:
-    return metrics.shortfall(data.wrong, data.groups, _MIN_CLAIMS, _MIN_IMAGES)
+def _shortfall(data: Claims, unit: str = "claim") -> str | None:
+    return metrics.shortfall(data.wrong, data.groups, _MIN_CLAIMS, _MIN_IMAGES, unit)
 
 
 def _gather(labelled: Labelled) -> tuple[Claims, np.ndarray]:
@@ -118,7 +118,7 @@ def _gather(labelled: Labelled) -> tuple[Claims, np.ndarray]:
     for kind in sorted(set(kinds) & DEFAULT.rules.keys()):
         ((commonest, _),) = Counter(frozenset(own) for own in signals[kinds == kind]).most_common(1)
         own = (kinds == kind) & np.array([one.keys() == commonest for one in signals])
-        if note := _shortfall(data[own]):
+        if note := _shortfall(data[own], "field" if kind == "field" else "claim"):
             notes.append(f"{note} (of the kind {kind!r})")
         else:
             usable |= own

@@ -34,7 +34,7 @@ def _thinned(x: np.ndarray, y: np.ndarray) -> list[list[float]]:
 def _part(data: Labelled, chosen: np.ndarray, curves: bool) -> dict[str, Any]:
     wrongs, all_groups, baseline = data.wrong, data.groups, data.scores(data.baseline)
     part: dict[str, Any] = {"items": int(chosen.sum()), "wrong": int(wrongs[chosen].sum()), "methods": {}}
-    if note := metrics.shortfall(wrongs[chosen], all_groups[chosen]):
+    if note := metrics.shortfall(wrongs[chosen], all_groups[chosen], unit=data.unit):
         return part | {"note": note}
     for name in dict.fromkeys(name for row in data.rows for name in row["scores"]):
         scores = data.scores(name)
@@ -42,7 +42,7 @@ def _part(data: Labelled, chosen: np.ndarray, curves: bool) -> dict[str, Any]:
         wrong, scores, groups = wrongs[has], scores[has], all_groups[has]
         figures: dict[str, Any] = {"items": len(wrong)}
         part["methods"][name] = figures
-        if note := metrics.shortfall(wrong, groups):
+        if note := metrics.shortfall(wrong, groups, unit=data.unit):
             figures["note"] = note if len(wrong) else "no scores"
             continue
         risk = scores if data.is_probability(name) else metrics.as_probability(wrong, scores, groups)
@@ -51,6 +51,8 @@ def _part(data: Labelled, chosen: np.ndarray, curves: bool) -> dict[str, Any]:
         )
         seconds, errors = [x for x in costs if x is not None], metrics.risk_coverage(wrong, scores)
         figures |= ranking(wrong, scores, baseline[has], groups, data.baseline) | {
+            "aupr": metrics.aupr(wrong, scores),
+            "aupr_right": metrics.aupr(~wrong, -scores),
             "aurc": float(errors.mean()),
             "calibration_error": metrics.calibration_error(wrong, risk),
             "calibration_floor": metrics.calibration_floor(risk)["mean"],
@@ -111,7 +113,7 @@ def compare(
     }
 
 
-HEADINGS = ("Method", "Items", "AUROC (95%)", "Gain over entropy (95%)", "AURC", "ECE (chance)", "Added ms")
+HEADINGS = ("Method", "Items", "AUROC (95%)", "Gain over entropy (95%)", "AUPR", "AURC", "ECE (chance)", "Added ms")
 
 
 def headings(baseline: str) -> list[str]:
@@ -138,6 +140,7 @@ def table(part: dict[str, Any], baseline: str = "entropy") -> list[list[str]]:
             else [
                 with_interval(x),
                 "" if name == baseline else with_interval(x, difference=True),
+                f"{100 * x['aupr']:.1f}" if "aupr" in x else "",
                 f"{100 * x['aurc']:.1f}",
                 f"{100 * x['calibration_error']:.1f} ({100 * x['calibration_floor']:.1f})",
                 "" if x["seconds"] is None else f"{1000 * x['seconds']:,.0f}",
@@ -153,7 +156,8 @@ def headline(part: dict[str, Any]) -> str:
 
 LEGEND = (
     "AUROC is the chance, in percent, that a wrong answer scores higher than a right one: 50 is guessing. Gain over "
-    "entropy is the method's AUROC minus entropy's. Intervals come from resampling whole images. AURC is the error "
+    "entropy is the method's AUROC minus entropy's. Intervals come from resampling whole images. AUPR is the average "
+    "precision in finding wrong answers: guessing gives the share that is wrong. AURC is the error "
     "rate among the k most trusted answers, averaged over all k: lower is better. ECE is the calibration error, with "
     "what a perfectly calibrated score would show by chance in brackets; a raw score is first turned into a "
     "probability by cross-validation. Added ms is the time that the method adds to answering one item."

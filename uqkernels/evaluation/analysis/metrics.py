@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse, stats
 from scipy.sparse.csgraph import connected_components
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import GroupKFold
 
 MIN_ITEMS, MIN_EACH, FOLDS = 20, 5, 5
@@ -24,16 +24,18 @@ def image_groups(images: Sequence[Sequence[Hashable]]) -> np.ndarray:
     return connected_components(graph, directed=False)[1][: len(images)]
 
 
-def shortfall(wrong: np.ndarray, groups: np.ndarray, items: int = MIN_ITEMS, each: int = MIN_EACH) -> str | None:
+def shortfall(
+    wrong: np.ndarray, groups: np.ndarray, items: int = MIN_ITEMS, each: int = MIN_EACH, unit: str = "answer"
+) -> str | None:
     """The reason why these items are too few for a figure, or None if they are enough."""
     if not len(wrong):
         return "no labelled items"
     if wrong.all() or not wrong.any():
-        return f"one class only: all {len(wrong)} answers are {'wrong' if wrong.all() else 'right'}"
+        return f"one class only: all {len(wrong)} {unit}s are {'wrong' if wrong.all() else 'right'}"
     counts = [len(set(groups[side])) for side in (wrong, ~wrong)]
     if len(wrong) < items or min(counts) < each:
         return (
-            f"too few items: {len(wrong)}, with wrong answers on {counts[0]} images and right ones on {counts[1]}; "
+            f"too few items: {len(wrong)}, with wrong {unit}s on {counts[0]} images and right ones on {counts[1]}; "
             f"it takes {items}, and {each} images of each"
         )
     return None
@@ -47,6 +49,11 @@ def folds(groups: np.ndarray, seed: int = 0) -> list[Split]:
 
 def auroc(wrong: np.ndarray, scores: np.ndarray) -> float:
     return float(roc_auc_score(wrong, scores))
+
+
+def aupr(wrong: np.ndarray, scores: np.ndarray) -> float:
+    """The area under the precision-recall curve, as average precision. Guessing gives the share of `wrong`."""
+    return float(average_precision_score(wrong, scores))
 
 
 def weighted_auroc(wrong: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:

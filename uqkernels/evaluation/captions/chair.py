@@ -1,4 +1,4 @@
-"""Measures of a set of captions: CHAIR (Rohrbach et al., 2018), the TLC paper's diversity measures, and CIDEr."""
+"""Measures of a set of captions: CHAIR (Rohrbach et al., 2018), the TLC paper's diversity measures, CIDEr and BLEU."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -57,9 +57,19 @@ def diversity(captions: Sequence[str], training: Iterable[str] | None = None) ->
     }
 
 
+def _for_scorer(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[dict[int, list[str]]]:
+    """The references and the captions as pycocoevalcap takes them. We split the words: its tokeniser needs Java."""
+    sides = references, [[caption] for caption in captions]
+    return [{index: [" ".join(_words(text)) for text in own] for index, own in enumerate(side)} for side in sides]
+
+
 def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """pycocoevalcap's CIDEr times 100, on lower-case words: its own tokeniser needs Java."""
+    """pycocoevalcap's CIDEr, times 100."""
     scorer = require("pycocoevalcap.cider.cider").Cider()
-    truth = {index: [" ".join(_words(text)) for text in own] for index, own in enumerate(references)}
-    found = {index: [" ".join(_words(text))] for index, text in enumerate(captions)}
-    return 100 * float(scorer.compute_score(truth, found)[0])
+    return 100 * float(scorer.compute_score(*_for_scorer(captions, references))[0])
+
+
+def bleu(captions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """pycocoevalcap's BLEU-1 to BLEU-4 over the whole set, times 100."""
+    scores, _ = require("pycocoevalcap.bleu.bleu").Bleu(4).compute_score(*_for_scorer(captions, references), verbose=0)
+    return {f"bleu_{length}": 100 * score for length, score in enumerate(scores, 1)}
