@@ -27,6 +27,7 @@ from uqkernels.hf.models.loading import LoadedModel, load
 
 FILES = ("objects", "aokvqa")
 SUBSET, SEED = 150, 0
+AUTHORS_SUBSET = 100  # the "authors" stage takes this many of the subset, from its start
 _COMMON: dict[str, Any] = {"replays": ["exact", "cached"], "alpha": 0.1, "max_new_tokens": 16, "seed": SEED}
 _ONE = Options([range(10, 25)], [0.6], **_COMMON)
 _GRID = Options([range(10, 25), range(21, 27)], [0.6, 0.2, 0.4, 0.8, 1.0], **_COMMON)
@@ -54,7 +55,8 @@ def measure(loaded: LoadedModel, data: Path, work: Path, stage: str, seconds: fl
     options, names, batch_size = STAGES[stage]
     files = {work / f"{name}.jsonl": list(DataSet(str(data / f"{name}.jsonl"))) for name in FILES}
     if stage != "all":
-        files = {work / f"{stage}.jsonl": subset([item for own in files.values() for item in own])}
+        chosen = subset([item for own in files.values() for item in own])
+        files = {work / f"{stage}.jsonl": chosen[:AUTHORS_SUBSET] if stage == "authors" else chosen}
     methods = [METHODS[name]() for name in names]
     scorer = Scorer(loaded, options, methods, features=FeatureStore(work / "features"), clock=time.process_time)
 

@@ -11,3 +11,7 @@ class InputError(UQKernelsError, ValueError):
 
 class UnsupportedError(UQKernelsError, NotImplementedError):
     """The request is well formed, but we cannot compute it correctly."""
+
+
+class InputWarning(UserWarning):
+    """A file was read, but perhaps not as its author meant."""

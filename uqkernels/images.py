@@ -9,6 +9,7 @@ Every fault in a file is an InputError, and the limits are checked before any pi
 """
 
 import contextlib
+import hashlib
 import io
 import itertools
 import math
@@ -151,23 +152,35 @@ def _document(file: IO[bytes], formats: Sequence[str] | None) -> _Raster | _Pdf:
 
         pillow_heif.register_heif_opener()
     Image.init()
+    known = None if formats is None else [name for name in formats if name in Image.OPEN]
     try:
         # Given a path in place of the file, Pillow maps it into memory and scrambles a TIFF that is on its side.
-        return _Raster(Image.open(file, formats=formats and [name for name in formats if name in Image.OPEN]))
+        return _Raster(Image.open(file, formats=known))
     except UnidentifiedImageError:
         if b"%PDF-" in head and "PDF" in (formats or ["PDF"]):
             return _Pdf(file)
         raise
 
 
+def open_source(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
+    return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
+
+
+def file_hash(source: str | os.PathLike[str] | bytes) -> str | None:
+    """A hash of a file's bytes, by which stored work notices that it changed. None if it cannot be read again."""
+    if not isinstance(source, bytes) and not (os.path.isfile(source) and os.access(source, os.R_OK)):
+        return None
+    with open_source(source) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
 def _opened(source: Source, name: str, formats: Sequence[str] | None) -> Iterator[_Raster | _Pdf]:
     try:
         with contextlib.ExitStack() as stack:
-            if isinstance(source, str | os.PathLike):
-                source = stack.enter_context(open(source, "rb"))
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            file = file if file.seekable() else io.BytesIO(file.read())
+            if isinstance(source, str | os.PathLike | bytes):
+                source = stack.enter_context(open_source(source))
+            file = source if source.seekable() else io.BytesIO(source.read())
             file.seek(0)
             yield _document(file, formats)
     except InputError:

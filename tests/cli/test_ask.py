@@ -155,7 +155,7 @@ def test_control_characters_do_not_reach_the_terminal(folder, capsys, kind):
     claim = uq.Claim(text, 0, len(text), 0.9, True, kind, text, {}, [0], [])
     _answer_report.show(replace(answer, text=text, claims=[claim], doubt=0.9, doubt_weights=text), {"scoring": 1.0})
     out = capsys.readouterr().out
-    assert out.count("a\ufffd[2Jb\ufffd\ufffd") >= 3 and not set(out) & set("\x1b\x9b\r")
+    assert out.count(r"a\x1b[2Jb\x9b\r") >= 3 and not set(out) & set("\x1b\x9b\r")
 
 
 def test_markup_in_an_answer_stays_text(ask):

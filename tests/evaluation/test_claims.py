@@ -57,7 +57,7 @@ def test_fields_are_labelled_by_value_and_equal_the_api(run, receipt, tmp_path, 
     assert "1 dates have no label" in command(*again, "--max-new-tokens", 3)
     assert "date_order" in run([receipt], "--date-order", "dmy", status=2)
     assert run([receipt], "--date-order", "dmy", out="other.jsonl")[0]["fields"]["day"]["correct"] is True
-    assert "other data" in run([receipt | {"fields": TRUE | {"shop": "ABD"}}], status=2)
+    assert "other data" in run([receipt | {"fields": TRUE | {"owner": "ABD"}}], status=2)
 
 
 def test_only_the_items_with_fields_are_held_to_json(run, tmp_path):

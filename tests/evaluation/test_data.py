@@ -57,7 +57,9 @@ def test_csv_as_people_save_it(tmp_path, text):
         ({"answer": "a", "correct": "maybe"}, "true or false"),
         ({"choices": ["a", "b"], "answers": [1]}, "neither one of the choices"),
         ({"choices": "a; b"}, "must be a list"),
-        ({"answers": "['a' 'b']"}, "must be a list"),
+        ({"answers": "['a' 'b' ... 'z']"}, "must be a list"),
+        ({"answers": "#N/A"}, "spreadsheet's error"),
+        ({"answers": "[cat, dog]"}, "must be a list"),
         ({"boxes": [[1, 2, 3]]}, "four numbers"),
         ({"boxes": [[0.1, 0.2, 0.3, 0.4]]}, "in pixels"),
         ({"Question": "Why?"}, "letter case"),
@@ -71,14 +73,15 @@ def test_a_bad_record_names_its_line_and_cause(tmp_path, change, reason):
 @pytest.mark.parametrize(
     ("name", "content", "reason"),
     [
-        ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("a.csv", b"image,question\na.png,\x81\x8d\n", "save it as UTF-8"),
         ("a.csv", b'image,question\na.png,"Why?\n', "not valid CSV"),
         ("a.csv", b"image,question\na.png,Why, then?\n", "more cells"),
         ("a.csv", b"image,prompt\na.png,Why?\n", "--column question="),
         ("a.jsonl", b'{"image": "a.png", "question": "Why?"}', "--images"),
         ("a.jsonl", b"\n", "is empty"),
         ("a.parquet", b"text", "as Parquet"),
-        ("a.xlsx", b"", "cannot tell the format"),
+        ("a.xlsx", b"", "as an Excel workbook"),
+        ("a.xls", b"", "cannot tell the format"),
     ],
 )
 def test_a_file_with_nothing_to_score_is_refused(tmp_path, name, content, reason):

@@ -9,12 +9,12 @@ checked. That keeps `--help`, and the message for a mistyped path, under a secon
 
 import argparse
 import importlib
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from uqkernels import __version__
 from uqkernels.cli._common import quiet_libraries
+from uqkernels.cli._terminal import complain, plain_warnings
 from uqkernels.errors import InputError, UQKernelsError
 
 _COMMANDS = ("ask", "run", "eval", "fit", "doctor", "caption", "tlc", "match", "chair", "bench", "serve")
@@ -38,9 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parser.parse_args(argv)
         quiet_libraries()
-        return args.run(args) or 0
+        with plain_warnings():
+            return args.run(args) or 0
     except (UQKernelsError, OSError) as error:
-        print("uqkernels:", " ".join(str(error).split()), file=sys.stderr)
+        complain(error)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,30 +1,25 @@
 """What `uqkernels ask` prints: the answer with its doubtful claims marked, those claims' doubts, and the scores."""
 
-import re
-
 from rich.table import Table
 from rich.text import Text
 
 from uqkernels.claims.claim import Claim
 from uqkernels.cli import _common
+from uqkernels.cli._terminal import printable
 from uqkernels.vauq.answer import Answer
 
 _DOUBTFUL = "bold red"
 
 
-def printable(text: str) -> str:
-    """`text` at the same length, without the control characters that a terminal would act on."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
-
-
 def _marked(answer: Answer) -> Text:
     """The answer with its doubtful claims in brackets. Unlike colour, brackets survive a pipe."""
-    marked, text, at = Text(), printable(answer.text or ""), 0
+    marked, text, at = Text(), answer.text or "", 0
     for claim in answer.claims or ():
         if claim.doubtful:
-            marked.append(text[at : claim.start]).append(f"[{text[claim.start : claim.stop]}]", style=_DOUBTFUL)
+            before, own = (printable(x, lines=True) for x in (text[at : claim.start], text[claim.start : claim.stop]))
+            marked.append(before).append(f"[{own}]", style=_DOUBTFUL)
             at = claim.stop
-    return marked.append(text[at:])
+    return marked.append(printable(text[at:], lines=True))
 
 
 def _grid(*columns: str) -> Table:
@@ -76,7 +71,7 @@ def show(answer: Answer, seconds: dict[str, float]) -> None:
     console, claims = _common.console(), answer.claims or []
     doubtful = [claim for claim in claims if claim.doubtful]
     # In JSON, brackets would read as arrays, so the table alone says which fields are doubtful.
-    console.print(printable(answer.text or "") if answer.fields else _marked(answer), soft_wrap=True)
+    console.print(printable(answer.text or "", lines=True) if answer.fields else _marked(answer), soft_wrap=True)
     if answer.truncated:
         console.print(f"The answer was cut off after {len(answer.token_ids)} tokens: raise --max-new-tokens.")
     console.print()

@@ -6,8 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from uqkernels import tlc
-from uqkernels.cli._captioning import one_line
-from uqkernels.cli._common import console
+from uqkernels.cli._terminal import console, printable
 
 
 def record(result: "tlc.Reranking", rejected: "list[list[tlc.Span]]") -> dict[str, Any]:
@@ -39,7 +38,7 @@ def description_record(description: "tlc.Description") -> dict[str, Any]:
 
 
 def _listed(spans: list[dict[str, Any]]) -> str:
-    return ", ".join(f"{one_line(span['text'])} {span['confidence']:.3g}" for span in spans)
+    return ", ".join(f"{printable(span['text'])} {span['confidence']:.3g}" for span in spans)
 
 
 def show(record: dict[str, Any]) -> None:
@@ -47,7 +46,7 @@ def show(record: dict[str, Any]) -> None:
     if record["caption"] is None:
         out.print(f"No caption: every beam names a concept below the threshold of {record['threshold']:.3g}.")
     else:
-        out.print(one_line(record["caption"]), style="bold", soft_wrap=True)
+        out.print(printable(record["caption"]), style="bold", soft_wrap=True)
         if "itm" in record:
             verdict = f"preferred by the matching head, at {record['itm']:.3g}"
         elif record["accepted"]:
@@ -61,7 +60,7 @@ def show(record: dict[str, Any]) -> None:
     if record["rejected"]:
         table = Table("Beam", "Rejected for", "Caption", box=None, pad_edge=False)
         for beam in record["rejected"]:
-            table.add_row(str(beam["index"] + 1), _listed(beam["spans"]), one_line(beam["caption"]))
+            table.add_row(str(beam["index"] + 1), _listed(beam["spans"]), printable(beam["caption"]))
         out.print()
         out.print(table)
 
@@ -71,7 +70,7 @@ def show_description(record: dict[str, Any]) -> None:
     if record["caption"] is None:
         out.print("No description: no draft of the first sentence passes.")
     else:
-        out.print("\n".join(map(one_line, record["caption"].splitlines())), style="bold", soft_wrap=True)
+        out.print("\n".join(map(printable, record["caption"].splitlines())), style="bold", soft_wrap=True)
         redrafted = sum(own["index"] > 0 for own in sentences)
         out.print(f"\nSentences  {sum(own['caption'] is not None for own in sentences)}, {redrafted} of them redrafted")
         out.print(f"Threshold  {record['threshold']:.3g}")
@@ -81,7 +80,7 @@ def show_description(record: dict[str, Any]) -> None:
     table = Table("Sentence", "Rejected for", "Draft", box=None, pad_edge=False)
     for number, own in enumerate(sentences, 1):
         for draft in own["rejected"]:
-            table.add_row(str(number), _listed(draft["spans"]), one_line(draft["caption"]))
+            table.add_row(str(number), _listed(draft["spans"]), printable(draft["caption"]))
     if table.rows:
         out.print()
         out.print(table)

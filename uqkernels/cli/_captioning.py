@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,19 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from uqkernels import tlc
-from uqkernels.cli._common import Default, add_json_option, add_model_options, model_arguments, positive, status
-from uqkernels.errors import InputError
+from uqkernels.cli._common import (
+    Default,
+    add_json_option,
+    add_model_options,
+    add_pages_option,
+    model_arguments,
+    positive,
+    status,
+)
+from uqkernels.errors import InputError, InputWarning
 from uqkernels.files import require_file
 from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
+from uqkernels.images import COMMON_SUFFIXES
 from uqkernels.tlc import Concepts, TLCConfig
 from uqkernels.tlc.config import CONFIDENCES, MAX_NEW_TOKENS, REDUCTIONS
 
@@ -63,7 +73,10 @@ def add_concepts_option(parser: Any, *names: str) -> None:
 
 
 def add_search_options(parser: argparse.ArgumentParser, length_note: str = "") -> None:
-    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="a photo, or a folder of them")
+    parser.add_argument(
+        "images", nargs="+", type=Path, metavar="IMAGE", help="a photo or a document, or a folder of them"
+    )
+    add_pages_option(parser)
     add_confidence_options(parser)
     add_concepts_option(parser, "--concepts", "--synonyms")
     parser.add_argument(
@@ -131,20 +144,22 @@ def open_captioner(args: argparse.Namespace, estimator: "tlc.Estimator | None" =
 
 
 def list_images(paths: Sequence[Path]) -> list[Path]:
+    """The files that are named, and the images in the folders that are. A warning counts whatever else those hold."""
     readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    readable.update(COMMON_SUFFIXES)
     images = []
     for path in paths:
         if not path.exists():
             raise InputError(f"there is no image at {path}")
-        inside = [path]
-        if path.is_dir():
-            inside = sorted(p for p in path.iterdir() if p.suffix.lower() in readable and p.name[0] != ".")
+        if not path.is_dir():
+            images.append(path)
+            continue
+        visible = sorted(entry for entry in path.iterdir() if entry.name[0] != ".")
+        inside = [entry for entry in visible if entry.suffix.lower() in readable and not entry.is_dir()]
         if not inside:
             raise InputError(f"there is no image in {path}")
+        if skipped := sorted(set(visible) - set(inside)):
+            message = f"skipping {len(skipped)} entries of {path} that are not image files, such as {skipped[0].name}"
+            warnings.warn(message, InputWarning, stacklevel=2)
         images += inside
     return images
-
-
-def one_line(text: str) -> str:
-    """`text` as one line with no control characters, for a terminal."""
-    return "".join(letter if letter.isprintable() else "\ufffd" for letter in " ".join(text.split()))

@@ -16,9 +16,12 @@ import rich.markup
 import rich.progress
 import wrapt
 from PIL import Image
-from rich.console import Console
 
+from uqkernels.cli._terminal import console as console
+from uqkernels.cli._terminal import printable
+from uqkernels.errors import InputError
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS
+from uqkernels.images import Pages, parse_pages
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.loading import LoadedModel
@@ -35,6 +38,7 @@ def _quiet_transformers(module: Any) -> None:
 def quiet_libraries() -> None:
     """Silence the libraries' warnings, without importing transformers for a command that never uses it."""
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `read_image` refuses such an image itself
+    warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # a damaged tag that does not stop the reading
     logging.getLogger("torch.utils._pytree").disabled = True  # it warns about torchao, wherever that is installed
     wrapt.register_post_import_hook(_quiet_transformers, "transformers.utils.logging")
 
@@ -72,6 +76,18 @@ def model_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and not os.path.exists(text):
         raise argparse.ArgumentTypeError(f"cannot load a model from {text}: it is neither a folder nor a hub name")
     return text
+
+
+def _pages(text: str) -> Pages:
+    try:
+        return parse_pages(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_pages_option(parser: Any, default: str = "all") -> None:
+    meaning = f"the pages to read of each PDF or TIFF, such as 2, 1,3-5 or 4- (default: {default})"
+    parser.add_argument("--pages", type=_pages, metavar="PAGES", help=meaning)
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -163,14 +179,9 @@ def print_json(value: dict[str, Any]) -> None:
     print(json.dumps(finite(value)))
 
 
-def console(stderr: bool = False) -> Console:
-    """A console with markup off, so that a model's or a user's text is printed as it is. Style with `rich.text`."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-
-
 def status(message: str) -> Any:
     """A spinner on standard error, where that is a terminal."""
-    return console(stderr=True).status(rich.markup.escape(message))
+    return console(stderr=True).status(rich.markup.escape(printable(message)))
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

@@ -1,7 +1,6 @@
-"""What `run`, `eval` and `fit` share: guarding an output file, and printing text that came from a file."""
+"""What `run`, `eval` and `fit` share: some options, and how their tables are printed."""
 
 import argparse
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 
 from rich.table import Table
 
-from uqkernels.cli import _common
+from uqkernels.cli import _common, _outputs
+from uqkernels.cli._terminal import printable, say
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
 from uqkernels.vauq.calibration import UNITS
@@ -40,22 +40,11 @@ def check_inputs(paths: Sequence[Path]) -> None:
         require_file(path)
 
 
-def check_output(path: Path, inputs: Sequence[Path]) -> None:
-    """Refuse an output whose folder is missing, or that would overwrite results."""
-    if not path.parent.is_dir():
-        raise InputError(f"there is no folder {path.parent} to write {path.name} in")
-    if path.suffix == ".jsonl" or (path.exists() and any(x.exists() and path.samefile(x) for x in inputs)):
+def check_output(args: argparse.Namespace, path: Path, what: str, mark: bytes) -> None:
+    """Refuse to write over results, or over a file that lacks the `mark` of its kind."""
+    _outputs.check(args, path, what, _outputs.starts_with_mark(mark), args.results)
+    if path.suffix == ".jsonl" and not args.overwrite:
         raise InputError(f"{path} is a name for results, which this would overwrite")
-
-
-def _printable(text: str) -> str:
-    """`text` without control characters, through which a file could take over the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
-
-
-def say(text: str, style: str | None = None, gap: bool = False) -> None:
-    end = "\n\n" if gap else "\n"
-    _common.console().print(_printable(text), style=style, end=end, soft_wrap=not sys.stdout.isatty())
 
 
 def say_left_out(counts: Mapping[str, int]) -> None:
@@ -70,7 +59,7 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table.add_column(heading, justify="right" if index else "left")
     for row in rows:
         if len(row) == len(headings):
-            table.add_row(*map(_printable, row))
+            table.add_row(*map(printable, row))
     console.width = console.width if sys.stdout.isatty() and console.width >= 80 else 200
     for column in table.columns:
         column.overflow = "fold"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import os
 import time
 from collections.abc import Sequence
@@ -10,13 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from uqkernels.claims.claim import Claim
-from uqkernels.cli import _answer_report, _calibration, _common, _vauq
+from uqkernels.cli import _answer_report, _calibration, _common, _outputs, _vauq
+from uqkernels.cli._terminal import printable
 from uqkernels.errors import InputError
 from uqkernels.fields.shape import Shape, document_resolution
-from uqkernels.images import read_image
+from uqkernels.files.writing import write_file
+from uqkernels.images import COMMON_SUFFIXES, read_pages
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import check_depth
@@ -25,15 +29,17 @@ if TYPE_CHECKING:
     from uqkernels.hf.models.loading import LoadedModel
     from uqkernels.hf.models.scaling import FittedPrompt
 
-_PHOTO_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+_HEAT_MAP_FORMATS = ("PNG", "JPEG", "WEBP")
+_MARK = "uqkernels"  # in a picture or a page that we wrote, and so may replace
 
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("ask", help="answer a question about photos, and say which words to doubt")
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="one or more photos")
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="one or more photos or documents")
     meaning = "in quotes, after the photos; optional with --fields or --schema"
     # With nargs="?", a question that follows an option would be refused.
     parser.add_argument("question", metavar="QUESTION", help=meaning).required = False
+    _common.add_pages_option(parser)
     parser.add_argument("--answer", metavar="TEXT", help="score this answer in place of generating one")
     parser.add_argument(
         "--max-new-tokens",
@@ -58,6 +64,7 @@ def register(subparsers: Any) -> None:
         "--heatmap", type=Path, metavar="FILE", help="draw where the answer looked, and what VAUQ hid, over the photo"
     )
     pictures.add_argument("--claim", metavar="TEXT", help="aim --heatmap at the claim with these words, or this field")
+    _outputs.add_overwrite_option(pictures)
     _vauq.add_vauq_options(parser)
     _calibration.add_option(parser)
     _common.add_model_options(parser)
@@ -66,7 +73,7 @@ def register(subparsers: Any) -> None:
 
 
 def _names_an_image(argument: str) -> bool:
-    return Path(argument).suffix.lower() in _PHOTO_SUFFIXES and " " not in argument
+    return Path(argument).suffix.lower() in COMMON_SUFFIXES and " " not in argument
 
 
 def _settle_question(args: argparse.Namespace) -> Shape | None:
@@ -90,29 +97,33 @@ def _settle_question(args: argparse.Namespace) -> Shape | None:
     return shape
 
 
-def _check_output(args: argparse.Namespace, path: Path, what: str) -> None:
-    if not path.parent.is_dir():
-        raise InputError(f"there is no folder {path.parent} to write {what} in")
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, and {what} needs a file's name")
-    for given in filter(None, [*args.images, args.schema, args.calibration]):
-        if path.exists() and path.samefile(given):
-            raise InputError(f"{what} would overwrite {given}")
+def _is_heat_map(path: Path) -> bool:
+    with contextlib.suppress(Exception), Image.open(path, formats=_HEAT_MAP_FORMATS) as image:
+        return image.getexif().get(ExifTags.Base.Software) == _MARK
+    return False
+
+
+def _save_heat_map(picture: Image.Image, path: Path) -> None:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = _MARK
+    picture.save(file := io.BytesIO(), Image.registered_extensions()[path.suffix.lower()], exif=exif)
+    write_file(path, file.getvalue())
 
 
 def _check(args: argparse.Namespace) -> None:
     """Refuse whatever can be refused before the model is loaded."""
     if not 0 <= args.temperature < float("inf"):
         raise InputError(f"--temperature must be 0 or more, not {args.temperature}")
+    inputs = [*args.images, args.schema, args.calibration]
     if args.heatmap is not None:
-        if Image.registered_extensions().get(args.heatmap.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
+        if Image.registered_extensions().get(args.heatmap.suffix.lower()) not in _HEAT_MAP_FORMATS:
             raise InputError(f"the heat map's name, {args.heatmap}, must end in .png, .jpg or .webp")
-        _check_output(args, args.heatmap, "the heat map")
+        _outputs.check(args, args.heatmap, "the heat map", _is_heat_map, inputs)
     elif args.claim is not None:
         raise InputError("--claim says what --heatmap draws, so give --heatmap FILE too")
     if args.html is not None:
-        _check_output(args, args.html, "the page")
-        if args.html.suffix.lower() in _PHOTO_SUFFIXES:
+        _outputs.check(args, args.html, "the page", _outputs.starts_with_mark(f'content="{_MARK}"'.encode()), inputs)
+        if args.html.suffix.lower() in COMMON_SUFFIXES:
             raise InputError(f"the page's name, {args.html}, is that of an image: give it one that ends in .html")
     if args.layers is not None:
         config = _common.load_config(args)
@@ -163,7 +174,7 @@ def _find_claim(claims: Sequence[Claim], wanted: str) -> Claim:
     ]
     if not matches:
         known = ", ".join(dict.fromkeys(claim.name if claim.kind == "field" else claim.text for claim in claims))
-        raise InputError(f"the answer has no claim {wanted!r}; it has {_answer_report.printable(known) or 'none'}")
+        raise InputError(f"the answer has no claim {wanted!r}; it has {printable(known) or 'none'}")
     return matches[0]
 
 
@@ -187,7 +198,7 @@ def _print(
         return
     _answer_report.show(answer, seconds)
     if missing:
-        _common.console().print(f"\nMissing from the answer: {_answer_report.printable(', '.join(missing))}")
+        _common.console().print(f"\nMissing from the answer: {printable(', '.join(missing))}")
     if calibration is not None and verdict.get("abstain"):
         _common.console().print(
             f"\nHold this answer back: its risk is above the threshold, {calibration.threshold:.1%}."
@@ -201,18 +212,18 @@ def _draw(args: argparse.Namespace, loaded: LoadedModel, images: list[Image.Imag
     if args.html is not None:
         view_of(loaded, images, answer, args.question).save(args.html)
     if args.claim is not None:
-        heatmap.draw_claim(loaded, images, _find_claim(answer.claims or [], args.claim)).save(args.heatmap)
+        _save_heat_map(heatmap.draw_claim(loaded, images, _find_claim(answer.claims or [], args.claim)), args.heatmap)
     elif args.heatmap is not None:
-        heatmap.draw_answer(loaded, images, answer).save(args.heatmap)
+        _save_heat_map(heatmap.draw_answer(loaded, images, answer), args.heatmap)
     written = [f"{name}: {path}" for name, path in (("Page", args.html), ("Heat map", args.heatmap)) if path]
     if written and not args.json:
-        _common.console().print("", *written, sep="\n", soft_wrap=True)
+        _common.console().print("", *map(printable, written), sep="\n", soft_wrap=True)
 
 
 def run(args: argparse.Namespace) -> None:
     _vauq.vauq_config(args)
     shape = _settle_question(args)
-    images = [read_image(path) for path in args.images]
+    images = [page for path in args.images for page in read_pages(path, pages=args.pages)]
     calibration = _calibration.adopt(args)
     _check(args)
     if calibration is not None:

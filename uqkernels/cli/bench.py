@@ -10,7 +10,7 @@ from uqkernels.cli import _common, _methods, _vauq
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
 from uqkernels.hf.models import defaults
-from uqkernels.images import drawn_shapes, read_image
+from uqkernels.images import drawn_shapes, read_pages
 
 if TYPE_CHECKING:
     from uqkernels.evaluation.speed.requests import Requests
@@ -32,6 +32,7 @@ def register(subparsers: Any) -> None:
         "--rounds", type=_common.positive, default=5, metavar="N", help="timed rounds, after a warm-up (default: 5)"
     )
     _common.add_json_option(parser)
+    _common.add_pages_option(parser, "its only one")
     _methods.add_options(parser, "time only these, of exact, cached, three_passes and the baselines", repeatable=False)
     _vauq.add_vauq_options(parser, replay=False)
     _common.add_model_options(parser)
@@ -43,7 +44,7 @@ def _requests(args: argparse.Namespace) -> "Requests":
     from uqkernels.hf.models import loading, random_llava
 
     if args.shape is None:
-        image = drawn_shapes() if args.image is None else read_image(args.image)
+        image = drawn_shapes() if args.image is None else read_pages(args.image, pages=args.pages, max_pages=1)[0]
         return Requests(_common.load_model(args), image, args.question)
     if args.image is not None or args.model != defaults.DEFAULT_MODEL:
         raise InputError("--shape makes its own model and images: give it no --model and no IMAGE")

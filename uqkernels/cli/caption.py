@@ -2,21 +2,26 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from uqkernels import tlc
 from uqkernels.cli import _caption_reports as reports
-from uqkernels.cli import _captioning
+from uqkernels.cli import _captioning, _outputs
 from uqkernels.cli._common import Default, finite, positive, print_json, progress, status
+from uqkernels.cli._terminal import console, say
 from uqkernels.errors import InputError
+from uqkernels.evaluation.captions import store
 from uqkernels.files import lines
 from uqkernels.hf.models.defaults import DESCRIPTION_INSTRUCTION
-from uqkernels.images import read_image
+from uqkernels.images import measure_pages, read_pages
 from uqkernels.tlc.config import DESCRIPTION_TOKENS, SOFTMAX_THRESHOLD, threshold_of
 
+Record = dict[str, Any]
 # The options that decide a caption. Each row of `--out` stores those that are not None, and a resumed run must match
 # them. So a new option needs a default of None, or earlier files would stop resuming.
 _SETTINGS = (
@@ -24,12 +29,6 @@ _SETTINGS = (
     "abstain", "itm", "prompt", "model", "revision", "dtype", "resolution", "system", "sentences", "drafts",
     "no_noun_filter", "template_args", "quantize",
 )  # fmt: skip
-_FORMAT = lines.LineFormat(
-    "caption",
-    first_key="image",
-    recognises=lambda row: isinstance(row.get("image"), str) and isinstance(row.get("settings"), dict),
-    version=1,
-)
 
 
 def register(subparsers: Any) -> None:
@@ -64,6 +63,7 @@ def register(subparsers: Any) -> None:
         metavar="FILE",
         help="write a JSON line for each image, which `chair` reads; run it again to resume",
     )
+    _outputs.add_overwrite_option(parser, "start --out afresh, whatever it holds")
     _captioning.add_captioner_options(parser)
     parser.set_defaults(run=run)
 
@@ -96,59 +96,87 @@ def run(args: argparse.Namespace) -> None:
     )
     threshold_of(config)
     if len(images) == 1:
-        read_image(images[0])  # before the weights are loaded
+        measure_pages(images[0], pages=args.pages)  # before the weights are loaded
     if args.out is None:
-        with _describing(args, config) as describe, status("Searching"):
-            record = describe(images[0])
-        (print_json if args.json else reports.show_description if args.sentences else reports.show)(record)
-        return
-
-    settings = {name: str(value) for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    _captioned(args.out, settings)  # so that no lock file is left beside a file that is not ours
-    with lines.locked(args.out):
-        done, end = _captioned(args.out, settings)
-        todo = [path for path in dict.fromkeys(images) if str(path) not in done]
-        with _describing(args, config) as describe, lines.appending(args.out, end) as write:
-            for path in progress(todo, "Captioning"):
-                write([finite(describe(path)) | {"settings": settings, "version": _FORMAT.version}])
-    if args.json:
-        print_json({"out": str(args.out), "added": len(todo)})
+        _show(args, config, images[0])
     else:
-        print(f"Added {len(todo)} captions to {args.out}, which held {len(done)}")
+        _store(args, config, list({store.place(path): path for path in images}.values()))
+
+
+def _pages(args: argparse.Namespace, path: Path, done: Collection[int] = ()) -> list[tuple[Record, Image.Image]]:
+    """The chosen pages that are not `done`, each with the start of its record. A lone first page has no number."""
+    numbers = list(measure_pages(path, pages=args.pages))
+    wanted = [number for number in numbers if number not in done]
+    images = read_pages(path, pages=[range(number, number + 1) for number in wanted]) if wanted else []
+    heads = ({"image": str(path), **({} if numbers == [1] else {"page": number})} for number in wanted)
+    return list(zip(heads, images, strict=True))
+
+
+def _show(args: argparse.Namespace, config: tlc.TLCConfig, path: Path) -> None:
+    pages = _pages(args, path)
+    with _describing(args, config) as describe, status("Searching"):
+        records = [head | describe(image) for head, image in pages]
+    if args.json:
+        print_json(records[0] if len(records) == 1 else {"image": str(path), "pages": records})
+        return
+    for index, record in enumerate(records):
+        if "page" in record:
+            console().print("\n" * bool(index) + f"Page {record['page']}", style="underline")
+        (reports.show_description if args.sentences else reports.show)(record)
+
+
+def _store(args: argparse.Namespace, config: tlc.TLCConfig, images: list[Path]) -> None:
+    _outputs.refuse_inputs(args.out, "--out", [*images, args.estimator, args.concepts])
+    settings = {name: str(value) for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    file, added, errors = store.CaptionFile(args.out, settings), 0, []
+    if not args.overwrite:
+        file.read()  # so that no lock file is left beside a file that is not ours
+    with lines.locked(args.out):
+        if not args.overwrite:
+            file.read()
+        done = file.pages_done(images)
+        with _describing(args, config) as describe:
+            file.drop_errors(images)
+            with lines.appending(args.out, file.end) as write:
+                for path in progress(images, "Captioning"):
+                    try:
+                        pages = _pages(args, path, done[path])
+                    except InputError as error:
+                        errors.append(str(error))
+                        write([file.stamp(path, {"image": str(path), "error": str(error)})])
+                        continue
+                    for head, image in pages:
+                        write([file.stamp(path, finite(head | describe(image)))])
+                    added += len(pages)
+    if len(errors) == len(images):
+        raise InputError(f"every image failed; {errors[0]}")
+    if args.json:
+        print_json({"out": str(args.out), "added": added, "failed": len(errors)})
+        return
+    say(f"Added {added} captions to {args.out}, which held {len(file.captions)}")
+    if errors:
+        say(f"{len(errors)} failed, and the next run tries them again. The first was: {errors[0]}")
 
 
 @contextlib.contextmanager
-def _describing(args: argparse.Namespace, config: tlc.TLCConfig) -> Iterator[Callable[[Path], dict[str, Any]]]:
-    """Load the models, and yield a function from an image's path to its record."""
+def _describing(args: argparse.Namespace, config: tlc.TLCConfig) -> Iterator[Callable[[Image.Image], Record]]:
+    """Load the models, and yield a function from an image to its record."""
     from uqkernels.hf.models.captioner import MatchingHead
 
     head = args.itm and MatchingHead.load(args.itm, device=args.device, dtype=args.dtype)
     with _captioning.open_captioner(args, config.estimator) as captioner:
 
-        def describe(path: Path) -> dict[str, Any]:
-            image = read_image(path)
+        def describe(image: Image.Image) -> Record:
             given = (captioner.model, captioner.inputs([image]), config)
             options = {"tokenizer": captioner.processor, "max_new_tokens": args.max_new_tokens}
             if args.sentences:
-                return {"image": str(path), **reports.description_record(*tlc.describe(*given, **options))}
+                return reports.description_record(*tlc.describe(*given, **options))
             (result,) = tlc.caption(*given, **options)
             if not head:
-                return {"image": str(path), **reports.record(result, result.rejected)}
+                return reports.record(result, result.rejected)
             scores = head.score(image, [beam.text or "" for beam in result.beams])
             best = scores.index(max(scores))
             chosen = replace(result, caption=result.beams[best], index=best, accepted=True)
-            return {"image": str(path), **reports.record(chosen, []), "threshold": None, "itm": scores[best]}
+            return {**reports.record(chosen, []), "threshold": None, "itm": scores[best]}
 
         yield describe
-
-
-def _captioned(out: Path, settings: dict[str, str]) -> tuple[set[str], int]:
-    """The images that `out` already has, and the offset at which their rows end. Refuses other settings."""
-    done, end = set(), 0
-    for row, end in _FORMAT.scan(out) if out.is_file() else ():  # noqa: B007
-        stored = row["settings"]
-        if changed := [name for name in sorted(stored | settings) if stored.get(name) != settings.get(name)]:
-            option = changed[0].replace("_", "-").replace("-args", "-arg")
-            raise InputError(f"{out} holds captions made with another --{option}: name another file")
-        done.add(row["image"])
-    return done, end

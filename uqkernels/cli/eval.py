@@ -4,8 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from uqkernels.cli import _common, _results
+from uqkernels.cli import _common, _outputs, _results
+from uqkernels.cli._terminal import say
 from uqkernels.evaluation._extra import require
+from uqkernels.files.writing import write_file
 
 
 def register(subparsers: Any) -> None:
@@ -26,22 +28,23 @@ def register(subparsers: Any) -> None:
         help="suggest a cut-off at which at most this share of what is kept is wrong (default: 0.1)",
     )
     parser.add_argument("--report", "--out", type=Path, metavar="FILE", help="write an HTML page, with the curves")
+    _outputs.add_overwrite_option(parser)
     _common.add_json_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     if args.report is not None:
-        _results.check_output(args.report, args.results)
+        _results.check_output(args, args.report, "the report", b"<title>Uncertainty report</title>")
     _results.check_inputs(args.results)
     require("sklearn")
     from uqkernels.evaluation.analysis import compare, cut_offs, labelled, report
 
     with _common.status("Comparing"):
-        data = labelled.read_labelled(args.results, free=["instruction"], unit=args.unit)
+        data = labelled.read_labelled(args.results, free=["instruction"], unit=args.unit, compare_methods=True)
         figures = compare.compare(data, args.by, args.report is not None, args.score, args.max_error)
         if args.report is not None:
-            args.report.write_text(report.render(data, figures), encoding="utf-8", errors="replace")
+            write_file(args.report, report.render(data, figures))
     if args.json:
         for method in figures["methods"].values():
             method.pop("curves", None)
@@ -49,16 +52,16 @@ def run(args: argparse.Namespace) -> None:
         return
     parts = {"All": figures} | {f"{args.by} = {value}": part for value, part in figures["parts"].items()}
     for title, part in parts.items():
-        _results.say(f"{title}: {compare.headline(part)}", style="bold")
+        say(f"{title}: {compare.headline(part)}", style="bold")
         if "note" in part:
-            _results.say(f"No figures, with {part['note']}.", gap=True)
+            say(f"No figures, with {part['note']}.", gap=True)
         else:
             _results.show_table(compare.headings(data.baseline), compare.table(part, data.baseline))
     if found := figures["cut_offs"]:
         _results.show_cut_offs(data.unit, found["score"], found["rows"])
-        _results.say(cut_offs.advice(found["suggested"], args.max_error), gap=True)
+        say(cut_offs.advice(found["suggested"], args.max_error), gap=True)
     if figures["methods"]:
-        _results.say(compare.legend(data.unit, data.baseline), style="dim")
+        say(compare.legend(data.unit, data.baseline), style="dim")
     _results.say_left_out(figures["left_out"])
     if args.report is not None:
-        _results.say(f"Report: {args.report}")
+        say(f"Report: {args.report}")

@@ -4,20 +4,20 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from uqkernels.cli import _common
+from uqkernels.cli import _common, _outputs
 from uqkernels.cli._results import (
     add_unit_option,
     check_inputs,
     check_output,
-    say,
     say_left_out,
     share,
     show_cut_offs,
     show_table,
 )
+from uqkernels.cli._terminal import say
 from uqkernels.errors import InputError
 from uqkernels.evaluation._extra import require
-from uqkernels.vauq.calibration import Calibration
+from uqkernels.vauq.calibration import FORMAT, Calibration
 
 _NAMES = {
     "risk": "risk",
@@ -45,6 +45,7 @@ def register(subparsers: Any) -> None:
         metavar="FILE",
         help="the calibration (default: %(default)s)",
     )
+    _outputs.add_overwrite_option(parser)
     add_unit_option(parser)
     parser.add_argument(
         "--max-error",
@@ -151,7 +152,7 @@ def _show_threshold(calibration: Calibration, score: str) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.unit != "answer" and (args.replay or args.by):
         raise InputError("--replay and --by go with --unit answer: claims and fields are fitted as `run` scored them")
-    check_output(args.out, args.results)
+    check_output(args, args.out, "the calibration", f'"{FORMAT}"'.encode())
     check_inputs(args.results)
     require("sklearn")
     from uqkernels.evaluation.analysis import claim_fitting, fitting, labelled

@@ -8,6 +8,7 @@ from rich.table import Column, Table
 
 from uqkernels.cli import _captioning
 from uqkernels.cli._common import console, print_json, progress, status
+from uqkernels.cli._terminal import printable
 from uqkernels.evaluation.captions import matching
 from uqkernels.evaluation.datasets.matching_data import read_cases
 from uqkernels.tlc.config import REDUCTIONS
@@ -17,7 +18,7 @@ def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("match", help="measure how often a true image-caption pair outscores a false one")
     parser.add_argument(
         "pairs", type=Path, metavar="PAIRS",
-        help="JSON Lines with image, caption and negative_caption; Winoground's examples.jsonl; or svo_probes.csv",
+        help="a file with image, caption and negative_caption; Winoground's examples.jsonl; or svo_probes.csv",
     )  # fmt: skip
     parser.add_argument("--images", type=Path, metavar="FOLDER", help="where the images are, if not beside PAIRS")
     _captioning.add_confidence_options(parser)
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     headers = ["Cases", *(f"{name.capitalize()} %" for name in measures)]
     table = Table("Kind", *(Column(header, justify="right") for header in headers), box=None, pad_edge=False)
     for kind, row in [*report["kinds"].items(), ("all", report)]:
-        table.add_row(_captioning.one_line(kind), str(row["cases"]), *(f"{row[name]:.1f}" for name in measures))
+        table.add_row(printable(kind), str(row["cases"]), *(f"{row[name]:.1f}" for name in measures))
     console().print(table)
     for reason, count in data.skipped.items():
         print(f"Skipped, {reason}: {count}")

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels.cli import _calibration, _captioning, _common, _methods, _results, _vauq
+from uqkernels.cli import _calibration, _captioning, _common, _methods, _outputs, _vauq
+from uqkernels.cli._terminal import complain, say
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import labels, layouts
-from uqkernels.evaluation.datasets.data import COLUMNS, DataSet
+from uqkernels.evaluation.datasets.data import COLUMNS, DataSet, Survey
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
 from uqkernels.evaluation.datasets.quantities import DATE_ORDERS
 from uqkernels.evaluation.run.runner import Run, Summary, stored_methods
@@ -38,10 +39,13 @@ def _renaming(text: str) -> tuple[str, str]:
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("run", help="answer and score a data set; run it again to resume or add methods")
-    parser.add_argument("data", metavar="DATA", help="JSON Lines, JSON, CSV, Parquet, or a Hugging Face data set")
+    parser.add_argument(
+        "data", metavar="DATA", help="JSON Lines, JSON, CSV, Excel, Parquet, or a Hugging Face data set"
+    )
     parser.add_argument(
         "--out", type=Path, required=True, metavar="FILE", help="the results: one JSON line for each item"
     )
+    _outputs.add_overwrite_option(parser, "start --out afresh, whatever it holds")
     parser.add_argument(
         "--batch-size", type=_common.positive, default=8, metavar="N", help="items scored together (default: 8)"
     )
@@ -66,13 +70,16 @@ def register(subparsers: Any) -> None:
         **several,
     )
     group.add_argument("--images", type=Path, metavar="FOLDER", help="where image paths start (default: DATA's folder)")
+    _common.add_pages_option(group)
     group.add_argument(
         "--box-format",
         choices=("xywh", "xyxy"),
         default="xywh",
         help="how boxes are written, in pixels (default: xywh)",
     )
-    group.add_argument("--subset", metavar="NAME", help="a Hugging Face data set's configuration")
+    group.add_argument(
+        "--subset", metavar="NAME", help="a Hugging Face data set's configuration, or a workbook's sheet"
+    )
     group.add_argument("--split", metavar="NAME", help="its split (default: the only one, or test)")
     group.add_argument("--limit", type=_common.positive, metavar="N", help="only the first N items")
 
@@ -212,19 +219,35 @@ def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_
 
 def _show(summary: Summary, out: Path) -> None:
     right = f"{summary.correct} of {summary.labelled} labelled answers are right" if summary.labelled else "no labels"
-    _results.say(f"{summary.items} items in {out}: {right}.")
+    say(f"{summary.items} items in {out}: {right}.")
     if summary.fields:
-        _results.say(f"{summary.correct_fields} of {summary.fields} labelled fields are right.")
+        say(f"{summary.correct_fields} of {summary.fields} labelled fields are right.")
     if summary.missing_fields:
-        _results.say(f"{summary.missing_fields} fields are missing from their answers (see --max-new-tokens).")
+        say(f"{summary.missing_fields} fields are missing from their answers (see --max-new-tokens).")
     if summary.ambiguous_dates:
-        _results.say(
+        say(
             f"{summary.ambiguous_dates} dates have no label, since it depends on whether the day or the month comes "
             "first. --date-order says which."
         )
+    if summary.dropped_boxes:
+        say(f"{summary.dropped_boxes} boxes were dropped, since they are empty or lie outside their images.")
+    if summary.relabelled:
+        say(f"{summary.relabelled} earlier rows took their new labels or columns from the data.")
     if summary.failed:
-        _results.say(
-            f"{summary.failed} failed, and the next run tries them again. The first was {summary.first_failure}"
+        say(f"{summary.failed} failed, and the next run tries them again. The first was {summary.first_failure}")
+
+
+def _warn_of_labels(args: argparse.Namespace, data: Survey) -> None:
+    """Say so before the model is loaded, if hours of scoring would end with labels that are of no use."""
+    if data.given and not data.labelled and not args.truth and "answer" not in dict(args.column):
+        complain(
+            "warning: the 'answer' column is scored in place of the model's answer, and nothing labels it. "
+            "If it holds the true answers, pass --column answers=answer"
+        )
+    if 4 * data.for_a_judge > data.labelled and args.judge is None and args.match is None:
+        complain(
+            "warning: these references need a judge. Matching their text will label most right answers as wrong: "
+            "pass --judge URL --judge-model NAME"
         )
 
 
@@ -232,23 +255,29 @@ def run(args: argparse.Namespace) -> None:
     if args.calibration is not None:
         require_file(args.calibration, "calibration")
     corners = args.box_format == "xyxy"
-    data = DataSet(args.data, args.layout, dict(args.column), args.images, corners, args.subset, args.split, args.limit)
-    total, args.most_fields = data.survey()
+    data = DataSet(
+        args.data, args.layout, dict(args.column), args.images, corners, args.subset, args.split, args.limit, args.pages
+    )
+    survey = data.survey()
+    args.most_fields = survey.most_fields
     if args.out.is_dir() or (args.out.exists() and Path(args.data).exists() and args.out.samefile(args.data)):
         raise InputError(f"--out must name a file for the results, and {args.out} is a folder or the data itself")
-    args.stored_methods = stored_methods(args.out)
+    _outputs.refuse_inputs(args.out, "--out", [args.calibration, args.concepts, *args.truth])
+    args.stored_methods = {} if args.overwrite else stored_methods(args.out)
+    _warn_of_labels(args, survey)
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
     with (
         _scoring(args) as scoring,
         rich.progress.Progress(*columns, console=_common.console(stderr=True)) as bar,
     ):
-        task = bar.add_task("Scoring", total=total)
+        task = bar.add_task("Scoring", total=survey.items)
         summary = Run(
             args.out,
             data,
             *scoring,
             args.batch_size,
             lambda done: bar.update(task, completed=done),
+            args.overwrite,
         ).finish()
     if summary.failed == summary.items:
         raise InputError(f"every item failed; {summary.first_failure}")

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels import tlc
-from uqkernels.cli import _captioning
+from uqkernels.cli import _captioning, _outputs
 from uqkernels.cli._common import positive, print_json, progress
+from uqkernels.cli._terminal import say
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import Annotations
-from uqkernels.images import read_image
+from uqkernels.images import read_pages
 from uqkernels.tlc.recipe import Recipe
 
 # The fields of `Recipe` that are options, each with its type and help.
@@ -37,6 +38,7 @@ def register(subparsers: Any) -> None:
         "--images", type=Path, metavar="FOLDER", help="where the images are (default: images/ beside CAPTIONS)"
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the estimator, as safetensors")
+    _outputs.add_overwrite_option(parser)
     parser.add_argument(
         "--work", type=Path, metavar="FOLDER", help="where to keep features and checkpoints (default: FILE.work)"
     )
@@ -69,9 +71,8 @@ def register(subparsers: Any) -> None:
 def run_train(args: argparse.Namespace) -> None:
     recipe = Recipe(**{name: getattr(args, name) for name in _RECIPE})
     examples = Annotations.read([args.captions]).examples(args.images or args.captions.parent / "images")
-    if args.out.is_dir():
-        raise InputError(f"--out must name a file, and {args.out} is a folder")
-    if args.out.exists():
+    _outputs.refuse_inputs(args.out, "--out", [args.captions])
+    if args.out.is_file() and args.out.stat().st_size and not args.overwrite:
         tlc.Estimator.load(args.out)  # only an estimator may be replaced
     args.out.parent.mkdir(parents=True, exist_ok=True)
     work = args.work or args.out.with_name(args.out.name + ".work")
@@ -91,7 +92,7 @@ def run_train(args: argparse.Namespace) -> None:
         return
     print(f"{len(labels):,} items from {len(items.by_image):,} images, {statistics.fmean(labels):.0%} of them correct")
     print(f"Loss {losses[0]:.3f} at first, {loss:.3f} after {len(losses):,} steps")
-    print(f"Saved {args.out}; {work} can be removed")
+    say(f"Saved {args.out}; {work} can be removed")
 
 
 def _concepts_of(span: "tlc.Span", config: tlc.TLCConfig) -> list[str]:
@@ -110,11 +111,11 @@ def run_threshold(args: argparse.Namespace) -> None:
     confidence, correct = [], []
     with _captioning.open_captioner(args, config.estimator) as captioner:
         for path, truth in progress(list(zip(images, truths, strict=True)), "Captioning"):
-            (result,) = tlc.caption(
-                captioner.model, captioner.inputs([read_image(path)]), config,
+            results = tlc.caption(
+                captioner.model, captioner.inputs(read_pages(path, pages=args.pages)), config,
                 tokenizer=captioner.processor, max_new_tokens=args.max_new_tokens,
             )  # fmt: skip
-            for span in result.beams[0].spans:
+            for span in (span for result in results for span in result.beams[0].spans):
                 for concept in _concepts_of(span, config):
                     confidence.append(span.confidence)
                     correct.append(concept in truth)

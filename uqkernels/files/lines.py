@@ -19,6 +19,8 @@ from typing import Any
 import filelock
 
 from uqkernels.errors import InputError
+from uqkernels.files.decoding import open_json
+from uqkernels.files.writing import naming, real_path
 
 Row = dict[str, Any]
 
@@ -39,30 +41,41 @@ class LineFormat:
     recognises: Callable[[Row], bool]
     version: int
 
+    def _rows(self, lines: Iterable[bytes], path: Path) -> Iterator[tuple[Row, int]]:
+        offset, opening = 0, f'{{"{self.first_key}":'.encode()
+        for number, line in enumerate(lines, 1):
+            offset += len(line)
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                # After a power cut, the last block may be zeros.
+                start = (line if number == 1 else line.rstrip(b"\0"))[: len(opening)]
+                if not line.endswith(b"\n") and opening.startswith(start):
+                    return
+                row = None
+            if not isinstance(row, dict) or not self.recognises(row):
+                raise InputError(
+                    f"{path}, line {number}, is not a result of `uqkernels {self.command}`: name another file"
+                )
+            if (version := row.get("version", self.version)) != self.version:
+                raise InputError(f"{path} has format version {version}, and this release reads {self.version}")
+            yield row, offset
+
     def scan(self, path: Path) -> Iterator[tuple[Row, int]]:
         """Yield each row with the byte offset of its end. A last line that a kill cut short is left out."""
-        offset, opening = 0, f'{{"{self.first_key}":'.encode()
         with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                offset += len(line)
-                if not line.strip():
-                    continue
-                try:
-                    row = json.loads(line)
-                except (ValueError, RecursionError):
-                    if not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
-                        return
-                    row = None
-                if not isinstance(row, dict) or not self.recognises(row):
-                    raise InputError(
-                        f"{path}, line {number}, is not a result of `uqkernels {self.command}`: name another file"
-                    )
-                if (version := row.get("version", self.version)) != self.version:
-                    raise InputError(f"{path} has format version {version}, and this release reads {self.version}")
-                yield row, offset
+            yield from self._rows(file, path)
 
     def read(self, path: Path) -> Iterator[Row]:
-        return (row for row, _ in self.scan(path))
+        """The rows of a file that will not be added to, and so may have been saved again in another encoding."""
+        with open_json(path) as file:
+            yield from (row for row, _ in self._rows((line.encode() for line in file), path))
+
+
+def encode(rows: Iterable[Row]) -> bytes:
+    return b"".join(json.dumps(row, allow_nan=False).encode() + b"\n" for row in rows)
 
 
 @contextlib.contextmanager
@@ -71,7 +84,8 @@ def locked(path: Path) -> Iterator[None]:
     if path.exists() and not path.is_file():
         raise InputError(f"cannot write lines to {path}: it is not an ordinary file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
+    target = real_path(path)  # a link and its target share one lock
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), blocking=False)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -88,15 +102,17 @@ def appending(path: Path, end: int) -> Iterator[Callable[[Iterable[Row]], None]]
 
     `end` is the last offset that `LineFormat.scan` gave, under the same lock.
     """
-    with path.open("a+b") as file:
+    with path.open("a+b", buffering=0) as file:
         file.truncate(end)
         file.seek(max(end - 1, 0))
         if file.read(1) not in (b"", b"\n"):  # a whole row that lacks only its newline
             file.write(b"\n")
 
         def write(rows: Iterable[Row]) -> None:
-            file.write(b"".join(json.dumps(row, allow_nan=False).encode() + b"\n" for row in rows))
-            file.flush()
-            os.fsync(file.fileno())
+            with naming(path):
+                left = encode(rows)
+                while left:
+                    left = left[file.write(left) :]
+                os.fsync(file.fileno())
 
         yield write

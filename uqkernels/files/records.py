@@ -1,4 +1,4 @@
-"""The one reader of JSON, JSON Lines and CSV, for every command.
+"""The one reader of JSON, JSON Lines, CSV and Excel files, for every command.
 
     for where, value in read_records(Path("questions.csv"), header="question"):
         print(where, named_fields(value))       # line 2 {'image': 'cat.png', 'question': 'What is this?'}
@@ -7,19 +7,26 @@ A fault in the whole file raises InputError. A fault in one record does not: the
 record's value, so that `run` can note it and go on. `read_fields` is for callers that stop at the first fault.
 """
 
-import contextlib
 import csv
+import io
 import itertools
 import json
+import re
 import reprlib
-from collections.abc import Iterable, Iterator
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from uqkernels.errors import InputError
+from uqkernels.errors import InputError, InputWarning
+from uqkernels.files.decoding import open_json, read_text
+from uqkernels.files.sheets import Cells, delimited_rows, workbook_rows
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".csv", ".tsv")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_WORKBOOK_SUFFIXES)
+_JSON_START = re.compile(r"\s*(\[\s*)?\{")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _HEADER_WITHIN_CHARACTERS = 10_000
@@ -32,24 +39,21 @@ class Record(NamedTuple):
     value: Any
 
 
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Open a user's text file. This is the one place where bytes become text."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
-    except FileNotFoundError:
-        raise InputError(f"there is no file at {path}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json.loads` alone would silently keep the last of two equal names."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise InputError(f"the name {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is there twice")
+    return fields
 
 
 def _parse(text: str) -> Any:
     """`json.loads`, whose every failure is a JSONDecodeError."""
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError:
         raise
+    except InputError as error:
+        raise json.JSONDecodeError(str(error), text, 0) from None
     except (RecursionError, ValueError) as error:
         reason = "nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"
         raise json.JSONDecodeError(reason, text, 0) from None
@@ -57,7 +61,7 @@ def _parse(text: str) -> Any:
 
 def read_json(path: Path) -> Any:
     """The content of a file that is one JSON value."""
-    with open_text(path) as file:
+    with open_json(path) as file:
         try:
             return _parse(file.read())
         except json.JSONDecodeError as error:
@@ -93,62 +97,93 @@ def column_name(name: Any) -> str:
     return str(name).strip().lower()
 
 
-def _find_header(lines: Iterable[str], column: str) -> tuple[int, str] | None:
-    """The index of the first line that has `column` among other cells, and the separator that shows it."""
-    for (index, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
-        reader = csv.reader([line[:_HEADER_WITHIN_CHARACTERS]], delimiter=separator, skipinitialspace=True)
-        cells = [column_name(cell) for cell in next(reader, [])]
-        if column in cells and sum(map(bool, cells)) > 1:
-            return index, separator
+def _is_header(cells: Iterable[str], column: str) -> bool:
+    names = [column_name(cell) for cell in cells]
+    return column in names and sum(map(bool, names)) > 1
+
+
+def _table(rows: Iterable[Cells], path: Path, separator: str | None = None) -> Iterator[Record]:
+    """The rows under the header, which is the first. Empty rows and repeats of the header are skipped."""
+    header = next(rows := iter(rows)).cells
+    names = [column_name(name) for name in header if name.strip()]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise InputError(f"{path} has two columns named {min(repeated)!r}")
+    for number, cells, fault in rows:
+        if not fault and (cells == header or not "".join(cells).strip()):
+            continue
+        if separator and "".join(cells[len(header) :]).strip():
+            fault = f"it has more cells than the header: text with {separator!r} needs quotes"
+        padded = cells if separator else itertools.chain(cells, itertools.repeat(""))  # a workbook stores no empty cell
+        fields = {name: cell for name, cell in zip(header, padded, strict=False) if name.strip()}
+        yield Record(f"{'line' if separator else 'row'} {number}", InputError(fault) if fault else fields)
+
+
+def _delimited(lines: list[str], path: Path, columns: Sequence[str]) -> Iterator[Record] | None:
+    top = [line[:_HEADER_WITHIN_CHARACTERS] for line in lines[:_HEADER_WITHIN_LINES]]
+    for column, (index, line), separator in itertools.product(columns, enumerate(top), _SEPARATORS):
+        if _is_header(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []), column):
+            return _table(delimited_rows(lines[index:], separator, index + 1, path), path, separator)
     return None
 
 
-def _table(lines: Iterator[str], path: Path, column: str, advice: str) -> Iterator[Record]:
-    """The rows under the header. A title above it, empty rows and repeats of the header are skipped."""
-    top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    if (found := _find_header(top, column)) is None:
-        raise InputError(f"{path} has no header with a {column!r} column{advice}")
-    above, separator = found
-    reader = csv.reader(itertools.chain(top[above:], lines), delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        header = next(reader)
-        names = [column_name(name) for name in header if name.strip()]
-        if repeated := {name for name in names if names.count(name) > 1}:
-            raise InputError(f"{path} has two columns named {min(repeated)!r}")
-        for cells in reader:
-            if cells == header or not "".join(cells).strip():
-                continue
-            value: Any = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
-            if "".join(cells[len(header) :]).strip():
-                value = InputError(f"it has more cells than the header: text with {separator!r} needs quotes")
-            yield Record(f"line {above + reader.line_num}", value)
-    except csv.Error as error:
-        raise InputError(f"{path}, line {above + reader.line_num}, is not valid CSV: {error}") from None
+def _workbook(path: Path, columns: Sequence[str], sheet: str | None) -> Iterator[Record] | None:
+    sheets = workbook_rows(path)
+    if sheet is not None and sheet not in sheets:
+        raise InputError(f"{path} has no sheet {sheet!r}: it has {', '.join(sheets)}")
+    for column in columns:
+        tables: dict[str, list[Cells]] = {}
+        for name, rows in sheets.items():
+            found = (index for index, row in enumerate(rows[:_HEADER_WITHIN_LINES]) if _is_header(row.cells, column))
+            if sheet in (None, name) and (start := next(found, None)) is not None:
+                tables[name] = rows[start:]
+        if tables:
+            first, *others = tables
+            if others:
+                message = f"{path}: the sheet {first!r} was read, and not {', '.join(map(repr, others))}"
+                warnings.warn(message, InputWarning, stacklevel=2)
+            return _table(tables[first], path)
+    return None
 
 
-def read_records(path: Path, header: str, advice: str = "") -> Iterator[Record]:
-    """Yield a file's records. JSON Lines and CSV are read a line at a time.
+def _json_records(lines: Iterator[str], path: Path) -> Iterator[Record]:
+    top = []
+    for line in lines:
+        top.append(line)
+        if line.strip():
+            break
+    lines = itertools.chain(top, lines)
+    is_one_value = path.suffix.lower() == ".json" or "".join(top).lstrip().startswith("[")
+    return _json("".join(lines), path) if is_one_value else _json_lines(lines)
 
-    A name that ends in .csv or .tsv is a table, unless the file holds JSON objects. Any other name is JSON or JSON
-    Lines. The file is read once from start to end, so it may be a pipe.
+
+def read_records(
+    path: Path, header: str | Sequence[str], advice: str = "", sheet: str | None = None
+) -> Iterator[Record]:
+    """Yield a file's records. JSON Lines is read a line at a time, and the other formats whole.
+
+    A name that ends in one of `TABLE_SUFFIXES` is a table, unless the file holds JSON. Any other name is JSON or JSON
+    Lines. A text file is read once from start to end, so it may be a pipe.
 
     Args:
-        header: a column that a table must have, in lower case. The header row and the separator are found by it.
+        header: a column that a table must have, in lower case, or several of which it must have one. The header row
+            and the separator are found by it, so a title may stand above the header.
         advice: the end of the error's message when no row has that column.
+        sheet: a workbook's sheet. The default is the first that has the header.
     """
-    with open_text(path) as file:
-        top = []
-        for line in file:
-            top.append(line)
-            if line.strip():
-                break
-        lines, first, suffix = itertools.chain(top, file), "".join(top).lstrip()[:1], path.suffix.lower()
-        if suffix in TABLE_SUFFIXES and first != "{":
-            yield from _table(lines, path, header, advice)
-        elif suffix == ".json" or first == "[":
-            yield from _json("".join(lines), path)
-        else:
-            yield from _json_lines(lines)
+    columns, suffix = [header] if isinstance(header, str) else header, path.suffix.lower()
+    if suffix not in TABLE_SUFFIXES:
+        with open_json(path) as file:
+            yield from _json_records(file, path)
+        return
+    if suffix in _WORKBOOK_SUFFIXES:
+        records = _workbook(path, columns, sheet)
+    else:
+        text = read_text(path)
+        lines = io.StringIO(text).readlines()
+        records = _json_records(iter(lines), path) if _JSON_START.match(text) else _delimited(lines, path, columns)
+    if records is None:
+        raise InputError(f"{path} has no header with a {columns[0]!r} column{advice}")
+    yield from records
 
 
 def named_fields(value: Any) -> dict[str, Any]:
@@ -194,7 +229,7 @@ class Fields:
         return (Fields(value, f"{self.where}, {name}[{index}]") for index, value in enumerate(values))
 
 
-def read_fields(path: Path, header: str, advice: str = "") -> list[Fields]:
+def read_fields(path: Path, header: str | Sequence[str], advice: str = "") -> list[Fields]:
     """All of `read_records`, refusing a file that is empty or has one unreadable record."""
     records = [Fields(value, f"{path}, {where}") for where, value in read_records(path, header, advice)]
     if not records:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from uqkernels.claims import english, lexicon
 from uqkernels.claims.mentions import is_english
 from uqkernels.errors import InputError
+from uqkernels.files.decoding import read_text
 from uqkernels.text import sentences
 
 _COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant,
@@ -108,10 +109,7 @@ class Concepts:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Concepts":
         """Read one concept a line: its name, then its synonyms, between commas, semicolons or tabs."""
-        try:
-            lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text") from None
+        lines = read_text(Path(path)).splitlines()
         table: dict[str, list[str]] = {}
         for line in lines:
             if line.lstrip().startswith(("{", "[")):

@@ -13,16 +13,19 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
+from uqkernels.files.records import read_json
+from uqkernels.files.writing import write_file
 from uqkernels.hf.branches import given_captions
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.features import write_tensors
 from uqkernels.hf.models.fingerprints import digest, sign_fingerprint
+from uqkernels.images import file_hash
 
 _VERSION = 1
 
@@ -37,6 +40,7 @@ class Example(NamedTuple):
     name: str
     image: Callable[[], Image.Image]
     references: Sequence[str]
+    file: Path | None = None  # the image's, so that a work folder can notice that it changed
 
 
 class TrainingItem(NamedTuple):
@@ -91,7 +95,7 @@ class TrainingItems:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = json.loads((folder / "manifest.json").read_text())
+        self.manifest = read_json(folder / "manifest.json")
         self._files = [folder / f"{index}.safetensors" for index in self.manifest["images"]]
         self.by_image: list[list[TrainingItem]] = []
         for path in self._files:
@@ -135,22 +139,34 @@ class TrainingItems:
         }
         _claim(folder, manifest)
         missing = [index for index in manifest["images"] if not (folder / f"{index}.safetensors").exists()]
+        for index in sorted(set(manifest["images"]) - set(missing)):
+            _check_unchanged(folder / f"{index}.safetensors", examples[index])
         for index in progress(missing, "Extracting features"):
             prompts = SharedPrompts(model, captioner.inputs([examples[index].image()]), features=True)
-            write_tensors(folder / f"{index}.safetensors", _extract(prompts, references[index], steps[index]), {})
+            tensors, file = _extract(prompts, references[index], steps[index]), examples[index].file
+            write_tensors(folder / f"{index}.safetensors", tensors, {"image": (file and file_hash(file)) or ""})
         return cls(folder)
 
 
 def _claim(folder: Path, manifest: dict[str, Any]) -> None:
     path = folder / "manifest.json"
     if path.exists():
-        earlier = json.loads(path.read_text())
+        earlier = read_json(path)
         if other := next((key for key in manifest if earlier.get(key) != manifest[key]), None):
             raise InputError(f"{folder} holds features that differ in their {other}: remove it, or name another")
         return
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.glob("*.safetensors")):
         raise InputError(f"{folder} holds other files: name an empty folder for the features")
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(manifest))
-    partial.replace(path)
+    write_file(path, json.dumps(manifest))
+
+
+def _check_unchanged(features: Path, example: Example) -> None:
+    """Features from the first release have no hash of their image, and are trusted."""
+    try:
+        with safe_open(features, "pt") as file:
+            stored = (file.metadata() or {}).get("image")
+    except SafetensorError:
+        raise InputError(f"{features} is damaged: remove it, and it will be made again") from None
+    if stored and example.file and stored != file_hash(example.file):
+        raise InputError(f"{example.file} has changed since {features.parent} was made: remove that, or name another")

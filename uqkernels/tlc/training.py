@@ -1,6 +1,7 @@
 """Training TLC-L. A step depends only on the seed and its number, so a resumed run gives the same weights."""
 
 import functools
+import io
 import math
 import random
 import time
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
+from uqkernels.files.writing import write_file
 from uqkernels.hf.models.fingerprints import digest
 from uqkernels.tlc.estimator import Estimator
 from uqkernels.tlc.items import Progress, TrainingItem, TrainingItems, silent
@@ -92,7 +94,7 @@ def _train(
             raise InputError(f"the loss is {losses[-1]} at step {step}: try a lower learning rate, or float32")
         if step == steps - 1 or time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
             state = {"estimator": estimator.state_dict(), "optimizer": optimizer.state_dict(), "losses": losses}
-            torch.save(state, path.with_suffix(".partial"))
-            path.with_suffix(".partial").replace(path)
+            torch.save(state, packed := io.BytesIO())
+            write_file(path, packed.getvalue())
             saved_at = time.monotonic()
     return estimator.eval(), losses

@@ -15,6 +15,8 @@ from typing import Any, get_args
 from uqkernels.claims.claim import Claim, Kind
 from uqkernels.claims.doubt import DoubtWeights, Rule
 from uqkernels.errors import InputError
+from uqkernels.files.records import read_json
+from uqkernels.files.writing import write_file
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.config import VAUQConfig
 
@@ -116,12 +118,12 @@ class Calibration:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
+        if not os.path.exists(path):
+            raise InputError(f"there is no calibration at {path}")
         try:
-            content = json.loads(Path(path).read_bytes())
-        except FileNotFoundError:
-            raise InputError(f"there is no calibration at {path}") from None
-        except ValueError:
-            content = None
+            content = read_json(Path(path))
+        except InputError as error:
+            raise InputError(f"{path} is not a calibration file: {str(error).replace(str(path), 'it', 1)}") from None
         if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
             raise InputError(f"{path} is not a calibration file: `uqkernels fit` writes one")
         if (version := content.pop("version", None)) not in (1, VERSION):
@@ -148,7 +150,7 @@ class Calibration:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in self.to_json().items())
-        Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+        write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
     def abstains(self, answer: Answer) -> bool:
         """Whether to hold `answer` back, so as to keep the error among the others within `max_error`."""

@@ -14,7 +14,7 @@ from uqkernels.claims.claim import Claim
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
-from uqkernels.images import read_image
+from uqkernels.images import read_pages
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.parts import Part
 from uqkernels.view.spotlight import spotlights
@@ -28,7 +28,7 @@ _BOX_COLOUR = "#ffc933"
 
 
 def _fetched(processor: Any, path: str | os.PathLike[str]) -> Image.Image:
-    read_image(path)  # for its errors and its limits
+    read_pages(path, pages=[range(1, 2)])  # for its errors and its limits
     image = processor.image_processor.fetch_images(os.fspath(path))
     return (to_pil_image(image) if isinstance(image, Tensor) else image).convert("RGB")
 

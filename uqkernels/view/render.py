@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -17,6 +16,7 @@ from PIL import Image, ImageOps
 
 from uqkernels.claims.claim import Claim
 from uqkernels.errors import InputError
+from uqkernels.files.writing import write_file
 from uqkernels.vauq.answer import Answer
 from uqkernels.view.spotlight import spotlights
 
@@ -110,7 +110,7 @@ class View:
         return _page("saved.html", ["page.css", "view.css"], ["view.js"], **self._values()).html
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html(), encoding="utf-8")
+        write_file(path, self.html())
 
     def _repr_html_(self) -> str:
         return _render("notebook.html", style=_asset("view.css"), script=_asset("view.js"), **self._values())

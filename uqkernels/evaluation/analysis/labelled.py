@@ -101,13 +101,19 @@ def _labelled_rows(path: Path, unit: str, left_out: Counter[str]) -> Iterator[Ro
 
 
 def read_labelled(
-    paths: Sequence[Path], features: bool = False, free: Iterable[str] = (), unit: str = "answer"
+    paths: Sequence[Path],
+    features: bool = False,
+    free: Iterable[str] = (),
+    unit: str = "answer",
+    compare_methods: bool = False,
 ) -> Labelled:
     """Pool results files, refusing those whose settings differ in a way that changes what the scores mean.
 
     `features` keeps the probe's inputs, which are large. `free` names more settings in which the files may differ.
+    With `compare_methods`, each method must have one set of settings.
     """
     data, seen, ignored = Labelled(unit=unit), set(), {*_FREE, *free}
+    methods: dict[str, Any] = {}
     for path in paths:
         own = set()
         for row in _labelled_rows(path, unit, data.left_out):
@@ -117,6 +123,9 @@ def read_labelled(
             a, b = ({name: x for name, x in one.items() if name not in ignored} for one in (settings, data.settings))
             if a != b:
                 raise InputError(f"{path} was made under other settings: {results.differences(a, b)}")
+            for name, used in row.get("methods", {}).items() if compare_methods else ():
+                if (first := methods.setdefault(name, used)) != used:
+                    raise InputError(f"{path} has {name} under other settings: {results.differences(used, first)}")
             if (key := (row.get("item"), *row.get("images", ()))) in seen and key[0]:
                 raise InputError(f"{path} repeats the item {row.get('id')} of an earlier file")
             own.add(key)

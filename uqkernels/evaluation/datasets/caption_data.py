@@ -2,13 +2,14 @@
 
 import functools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from uqkernels.errors import InputError
+from uqkernels.errors import InputError, InputWarning
 from uqkernels.files import require_file
 from uqkernels.files.records import Fields, column_name, read_fields, read_json
 from uqkernels.images import read_image
@@ -44,11 +45,15 @@ class Captioned(NamedTuple):
 
 def read_captions(path: Path) -> list[Captioned]:
     """Read records with `caption` and either `image_id`, as in COCO's results, or `image`, as `caption` writes."""
+    every = read_fields(path, header="caption")
+    rows = [row for row in every if "caption" in row or "error" not in row]
+    if failed := len(every) - len(rows):
+        warnings.warn(f"{path}: {failed} images that failed to be captioned are left out", InputWarning, stacklevel=2)
     return [
         Captioned(row.get("caption", str, type(None)), None, row.text("image"))
         if "image" in row and "image_id" not in row
         else Captioned(row.get("caption", str, type(None)), read_id(row, "image_id"), None)
-        for row in read_fields(path, header="caption")
+        for row in rows
     ]
 
 
@@ -135,7 +140,8 @@ class Annotations:
             require_file(folder / self.files[image], "image")
         from uqkernels.tlc.items import Example  # after the checks, because it loads torch
 
+        files = {image: folder / self.files[image] for image in self.references}
         return [
-            Example(self.files[image], functools.partial(read_image, folder / self.files[image]), references)
+            Example(self.files[image], functools.partial(read_image, files[image]), references, files[image])
             for image, references in self.references.items()
         ]

@@ -9,6 +9,7 @@ import contextlib
 import datetime
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
@@ -18,9 +19,15 @@ from typing import Any
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Box
 from uqkernels.fields.shape import Shape
-from uqkernels.wording import LETTERS, chosen, normalise
+from uqkernels.wording import LETTERS, chosen
 
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
+_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!")
+_LIST = re.compile(r"""\s*(\[.*\]|\((['"]).*\2\s*,(.*['"])?\))\s*""", re.S)
+# Strings, bare words and punctuation. What NumPy wraps them in, as in array([1], dtype=int8), is no piece.
+_PIECE = re.compile(
+    r""",\s*dtype=[^)]*|(?:array|np\.\w+)(?=\()|(?P<piece>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+|\S)"""
+)
 
 
 def _shown(value: Any) -> str:
@@ -37,14 +44,17 @@ def is_empty(value: Any) -> bool:
 def text(value: Any, name: str) -> str:
     if is_empty(value):
         raise InputError(f"it has no {name!r}")
-    if not isinstance(value, str | int | float):
+    if isinstance(value, datetime.date | datetime.time):  # as Parquet's types arrive
+        value = str(value).removesuffix(" 00:00:00")
+    elif isinstance(value, float | Decimal):  # never with an exponent
+        value = f"{value:f}" if isinstance(value, Decimal) else f"{Decimal(repr(value)):f}".removesuffix(".0")
+    if not isinstance(value, str | int):
         raise InputError(f"{name!r} must be text, not {_shown(value)}")
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
     try:
         str(value).encode()
     except UnicodeEncodeError:
         raise InputError(f"{name!r} holds half of a Unicode surrogate pair") from None
-    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip()
+    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").rstrip("\0").strip()
 
 
 def flag(value: Any, name: str) -> bool:
@@ -53,21 +63,38 @@ def flag(value: Any, name: str) -> bool:
     return found
 
 
+def _python_list(written: str) -> Any:
+    """Read a list as Python or NumPy prints it. NumPy has no commas, and to Python ['a' 'b'] is one string."""
+    pieces = [""]
+    for found in _PIECE.finditer(written):
+        piece = found["piece"] or ""
+        if piece and piece[0] not in "]}),:" and pieces[-1][-1:] not in "[{(,:":
+            pieces.append(",")
+        pieces += ["None" if piece == "nan" else piece] if piece else []
+    return ast.literal_eval("".join(pieces))
+
+
 def listed(value: Any, name: str) -> list[Any]:
-    """A cell as a list. It may hold a list, a list written out in JSON or Python, or a single value."""
-    if not (isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]")):
+    """A cell as a list. It may hold a list, a list written out in JSON, Python or NumPy, or a single value."""
+    if not (isinstance(value, str) and _LIST.fullmatch(value)):
         return [] if is_empty(value) else list(value) if isinstance(value, list | tuple) else [value]
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value)
-    # Python would join NumPy's ['a' 'b'] into one string.
-    if "' '" not in value and "'\n '" not in value:
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return list(ast.literal_eval(value.strip()))
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if ... not in (values := list(_python_list(value))):  # NumPy leaves out the middle of a long list
+            return values
     raise InputError(f'{name!r} must be a list such as ["a", "b"], not {_shown(value)}')
+
+
+def choices(value: Any) -> tuple[str, ...]:
+    """A cell's choices. An empty one stays, so that the others keep their letters."""
+    return tuple("" if is_empty(choice) else text(choice, "choices") for choice in listed(value, "choices"))
 
 
 def texts(value: Any, name: str) -> tuple[str, ...]:
     """A cell as a tuple of texts. An entry may be `{"answer": text}`, as in VQA's files."""
+    if value in _SPREADSHEET_ERRORS:
+        raise InputError(f'{name!r} holds a spreadsheet\'s error: if it is the true answer, write ["{value}"]')
     values = (x["answer"] if isinstance(x, dict) and "answer" in x else x for x in listed(value, name))
     return tuple(text(x, name) for x in values if not is_empty(x))
 
@@ -85,8 +112,6 @@ def fields(value: Any) -> dict[str, str | None]:
 
     def one(name: str) -> str | None:
         truth = value[name] if isinstance(value, dict) else None
-        if isinstance(truth, datetime.date | Decimal):  # as Parquet's types arrive
-            truth = str(truth).removesuffix(" 00:00:00")
         return ("" if isinstance(truth, str) else None) if is_empty(truth) else text(truth, name)
 
     return {name: one(name) for name in names}
@@ -133,9 +158,8 @@ def among(answers: Sequence[str], choices: Sequence[str]) -> tuple[str, ...]:
         raise InputError(f'\'choices\' must be a list of 2 to {len(LETTERS)}, such as ["cat", "dog"]')
 
     def one(answer: str) -> str:
-        same = [choice for choice in choices if normalise(choice) == normalise(answer)]
-        if answer in choices or same:
-            return answer if answer in choices else same[0]
+        if answer in choices:
+            return answer
         if (index := chosen(answer, choices)) is None:
             raise InputError(f"the answer {_shown(answer)} is neither one of the choices nor its letter")
         return choices[index]

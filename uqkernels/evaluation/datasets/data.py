@@ -3,17 +3,46 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import cells, layouts, tables
 from uqkernels.evaluation.datasets.items import Item
-from uqkernels.files.records import column_name, named_fields
+from uqkernels.files.records import Record, column_name, named_fields
+from uqkernels.images import Pages
 
 COLUMNS = ("id", "image", "question", "answers", "choices", "boxes", "answer", "correct", "fields")
 _LONGEST_KEPT = 80  # characters, of another column's value
+_MOST_NAMES = 40  # of columns, in an error
+_SHORT_ANSWER_WORDS = 8
+
+
+@dataclass
+class Survey:
+    """What `run` learns of a data set before it loads the model.
+
+    Attributes:
+        most_fields: the most fields that one item asks for.
+        given: the items that bring an answer to score.
+        labelled: those that have a truth of any kind.
+        for_a_judge: those whose references an answer will hardly ever equal.
+    """
+
+    items: int = 0
+    most_fields: int = 0
+    given: int = 0
+    labelled: int = 0
+    for_a_judge: int = 0
+
+    def add(self, item: Item) -> None:
+        self.items += 1
+        self.most_fields = max(self.most_fields, len(item.fields))
+        self.given += item.answer is not None
+        self.labelled += bool(item.answers or item.fields) or item.correct is not None
+        if item.answers and item.correct is None and not item.choices:
+            self.for_a_judge += item.needs_judge or all(len(x.split()) > _SHORT_ANSWER_WORDS for x in item.answers)
 
 
 @dataclass(frozen=True)
@@ -26,6 +55,7 @@ class DataSet:
         columns: maps one of our `COLUMNS` to the data's own name for it, where they differ.
         images: the folder that relative paths start from; by default the file's own.
         corners: whether plain boxes are [x0, y0, x1, y1], in place of COCO's [x, y, width, height].
+        pages: the pages to show of each document. None means all.
     """
 
     source: str
@@ -36,24 +66,44 @@ class DataSet:
     subset: str | None = None
     split: str | None = None
     limit: int | None = None
+    pages: Pages | None = None
+
+    def _records(self) -> Iterator[Record]:
+        asking = [column_name(self.columns.get(name, name)) for name in ("question", "fields")]
+        # With the last two, a table is found under POPE's names, or though --column has a typo.
+        return tables.records(self.source, [*asking, "question", "question_id"], self.subset, self.split)
 
     def __iter__(self) -> Iterator[Item]:
-        question, fields = (column_name(self.columns.get(name, name)) for name in ("question", "fields"))
-        records = enumerate(tables.records(self.source, (question, fields), self.subset, self.split))
-        return itertools.islice((item for position, x in records for item in self._items(position, *x)), self.limit)
+        items = (item for position, record in enumerate(self._records()) for item in self._items(position, *record))
+        return (replace(item, pages=self.pages) for item in itertools.islice(items, self.limit))
 
-    def survey(self) -> tuple[int, int]:
-        """The number of items, and the most fields that one asks for. Raises InputError if none can be scored."""
-        total, most_fields, usable, first = 0, 0, False, None
+    def _check_renamed_columns(self) -> None:
+        wanted = {column_name(theirs): ours for ours, theirs in self.columns.items()}
+        found: dict[str, None] = {}
+        for _, record in self._records() if wanted else ():
+            found |= dict.fromkeys(map(column_name, record if isinstance(record, dict) else ()))
+            if wanted.keys() <= found.keys():
+                return
+        if found:
+            absent = next(name for name in wanted if name not in found)
+            raise InputError(
+                f"--column {wanted[absent]}={absent}: {self.source} has no such column. "
+                f"It has {', '.join(list(found)[:_MOST_NAMES])}"
+            )
+
+    def survey(self) -> Survey:
+        """Read the whole data set once. Raises InputError if a renamed column is missing, or no item can be scored."""
+        self._check_renamed_columns()
+        found, usable, first = Survey(), False, None
         for item in self:
-            total, most_fields = total + 1, max(most_fields, len(item.fields))
+            found.add(item)
             if not usable:
                 absent = [x for x in item.images if isinstance(x, Path) and not x.exists()]
                 reason = item.error or (absent and f"there is no image at {absent[0]} (--images names their folder)")
                 usable, first = not reason, first or reason
         if not usable:
-            raise InputError(f"no item of {self.source} can be used: {first}" if total else f"{self.source} is empty")
-        return total, most_fields
+            raise InputError(f"no item of {self.source} can be used: {first}" if first else f"{self.source} is empty")
+        return found
 
     def _renamed(self, record: Any) -> layouts.Values:
         row = named_fields(record)
@@ -68,7 +118,7 @@ class DataSet:
             item = Item(_id(row, position), columns=_other_columns(row))
             layout = self.layout or ("plain" if self.columns else layouts.detect(row))
             if layout == "plain" and not (row.get("image") and (row.get("question") or row.get("fields"))):
-                hint = f" (its fields are {', '.join(list(record)[:20])}; --column OURS=THEIRS renames one)"
+                hint = f" (its fields are {', '.join(list(record)[:_MOST_NAMES])}; --column OURS=THEIRS renames one)"
             folder = self.images or (source if source.is_dir() else source.parent)
             return layouts.LAYOUTS[layout](row, item, folder, *([self.corners] if layout == "plain" else []))
         except InputError as error:

@@ -1,12 +1,13 @@
 """One question of a data set."""
 
-import io
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from PIL import Image
+
 from uqkernels.fields.shape import Shape
-from uqkernels.images import read_image
+from uqkernels.images import Pages, file_hash, read_pages
 from uqkernels.wording import LETTERS
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Item:
         match: how this item's data set compares answers, where it has a rule of its own.
         error: why the row could not be read. Such an item is recorded and not scored.
         fields: the fields to ask for, each with its true value or None. `question` may then be empty.
+        pages: the pages to show of each document. None means all.
+        needs_judge: its data set's references are meant for a judge, and not for matching.
     """
 
     id: str | int
@@ -46,6 +49,8 @@ class Item:
     match: str = "exact"
     error: str | None = None
     fields: dict[str, str | None] = field(default_factory=dict)
+    pages: Pages | None = None
+    needs_judge: bool = False
 
     def fingerprint(self) -> str:
         """A hash that results store, to notice a changed item on resuming. Moving the images' folder keeps it."""
@@ -54,6 +59,15 @@ class Item:
         images = [x.name if isinstance(x, Path) else x for x in self.images]
         asked = (self.question, self.choices, self.answers, self.boxes, self.answer, self.correct)
         return digest(self.id, *images, *asked, *self.fields.items())[:16]
+
+    def files_hash(self) -> str:
+        """A hash of the image files and the choice of pages. It spares a resumed run from decoding every image."""
+        from uqkernels.hf.models.fingerprints import digest
+
+        return digest(*map(file_hash, self.images), self.pages)[:16]
+
+    def read_images(self) -> list[Image.Image]:
+        return [page for source in self.images for page in read_pages(source, pages=self.pages)]
 
     def prompt(self, instruction: str | None = None) -> str:
         """The question, its lettered choices if any, and then `instruction` or a request for the choice's letter."""
@@ -67,10 +81,7 @@ class Item:
         from uqkernels.baselines import Question
         from uqkernels.hf.models.fingerprints import digest
 
-        images = [
-            read_image(x) if isinstance(x, Path) else read_image(io.BytesIO(x), "the embedded image")
-            for x in self.images
-        ]
+        images = self.read_images()
         scale = (self.frame or images[0].size) * 2 if self.boxes else ()
         clipped = ([min(max(x / side, 0.0), 1.0) for x, side in zip(box, scale, strict=True)] for box in self.boxes)
         boxes = [(x0, y0, x1, y1) for x0, y0, x1, y1 in clipped if x0 < x1 and y0 < y1]

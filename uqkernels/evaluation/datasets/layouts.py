@@ -36,7 +36,7 @@ def asks_for_fields(row: Values) -> bool:
 
 def _plain(row: Values, item: Item, folder: Path, corners: bool = False) -> list[Item]:
     answers = cells.texts(row.get("answers"), "answers")
-    choices = tuple(cells.text(choice, "choices") for choice in cells.listed(row.get("choices"), "choices"))
+    choices = cells.choices(row.get("choices"))
     answer = None if cells.is_empty(row.get("answer")) else cells.text(row["answer"], "answer")
     correct = None if cells.is_empty(row.get("correct")) else cells.flag(row["correct"], "correct")
     if correct is not None and answer is None:
@@ -84,7 +84,7 @@ def _mmvet(row: Values, item: Item, folder: Path) -> list[Item]:
     kind = ",".join(sorted(re.findall(r"\w+", str(row.get("capability") or ""))))
     images = cells.images(image, folder / "images", folder)
     answers = (cells.text(row.get("answer"), "answer"),)
-    return [Item(item.id, images, question + _FINAL_ANSWER, answers, columns={"kind": kind})]
+    return [Item(item.id, images, question + _FINAL_ANSWER, answers, columns={"kind": kind}, needs_judge=True)]
 
 
 def _visual_cot_item(item: Item, source: str, **known: Any) -> list[Item]:
@@ -120,7 +120,7 @@ def _visual_cot_benchmark(row: Values, item: Item, folder: Path) -> list[Item]:
     path = paths[0].partition("###")[0]
     return _visual_cot_item(
         item,
-        next(iter(Path(path.removeprefix("cot/")).parts[:-1]), ""),
+        item.columns.get("dataset", "").lower() or next(iter(Path(path.removeprefix("cot/")).parts[:-1]), ""),
         images=cells.images(path, folder, folder / "cot"),
         question=question + _FINAL_ANSWER,
         answers=(_question(turns[-1], "value"),),
@@ -129,7 +129,7 @@ def _visual_cot_benchmark(row: Values, item: Item, folder: Path) -> list[Item]:
 
 
 def _cvbench(row: Values, item: Item, folder: Path) -> list[Item]:
-    choices = cells.texts(row.get("choices"), "choices")
+    choices = cells.choices(row.get("choices"))
     return [
         replace(
             item,
@@ -143,6 +143,17 @@ def _cvbench(row: Values, item: Item, folder: Path) -> list[Item]:
     ]
 
 
+def _pope(row: Values, item: Item, folder: Path) -> list[Item]:
+    """The authors' files have `text` and `label`. The hub's copy has `question`, `answer` and `category`."""
+    question, label = ("text", "label") if "label" in row else ("question", "answer")
+    if (truth := cells.text(row.get(label), label).lower()) not in ("yes", "no"):
+        raise InputError(f"{label!r} must be yes or no, not {truth!r}")
+    images = cells.images(row.get("image"), folder, folder / "val2014", folder / "images")
+    kind = {"kind": item.columns["category"]} if "category" in item.columns else {}
+    known: Values = {"images": images, "question": _question(row, question), "answers": (truth,)}
+    return [replace(item, **known, columns=item.columns | kind, match="pope")]
+
+
 LAYOUTS: dict[str, Callable[..., list[Item]]] = {
     "plain": _plain,
     "vilp": _vilp,
@@ -151,6 +162,7 @@ LAYOUTS: dict[str, Callable[..., list[Item]]] = {
     "visualcot": _visual_cot,
     "visualcot-benchmark": _visual_cot_benchmark,
     "cvbench": _cvbench,
+    "pope": _pope,
 }
 _MARKS = {
     "vilp": {"image1", "answer1"},
@@ -159,6 +171,7 @@ _MARKS = {
     "visualcot-benchmark": {"conversations", "question_id"},
     "cvbench": {"prompt", "choices", "answer"},
 }
+_POPE_MARKS = ({"question_id", "text", "label"}, {"question_id", "image_source", "answer"})
 
 
 def detect(row: Values) -> str:
@@ -169,4 +182,6 @@ def detect(row: Values) -> str:
     """
     if row.keys() & {"answers", "correct"}:
         return "plain"
+    if any(marks <= row.keys() for marks in _POPE_MARKS):
+        return "pope"
     return next((name for name, marks in _MARKS.items() if marks <= row.keys()), "plain")

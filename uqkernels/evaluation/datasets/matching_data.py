@@ -9,7 +9,7 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation._extra import require
 from uqkernels.evaluation.captions.matching import Case, Pair
 from uqkernels.evaluation.datasets.caption_data import read_id
-from uqkernels.files.records import TABLE_SUFFIXES, Fields, read_fields
+from uqkernels.files.records import Fields, read_fields
 from uqkernels.tlc.concepts import words
 
 _DETERMINERS = {"a", "an", "the", "his", "its", "their", "my", "your", "our"}
@@ -23,10 +23,10 @@ class Cases(NamedTuple):
 
 
 def read_cases(path: Path, images: Path | None = None) -> Cases:
-    """Read a table as SVO-Probes, and JSON as Winoground or as pairs, by its fields. `images` is their folder."""
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        return _svo_probes(path, images or path.parent / "images")
-    rows = read_fields(path, header="caption")
+    """Read SVO-Probes, Winoground or plain pairs, which their columns tell apart. `images` is their folder."""
+    rows = read_fields(path, ("negative_caption", "caption_0", "pos_triplet"), ", and is not Winoground or SVO-Probes")
+    if "pos_triplet" in rows[0]:
+        return _svo_probes(rows, path, images or path.parent / "images")
     if "caption_0" in rows[0]:
         return Cases("winoground", [_winoground(row, images or path.parent / "images") for row in rows], {})
     return Cases("pairs", [_caption_pair(row, images or path.parent) for row in rows], {})
@@ -40,7 +40,7 @@ def _existing(row: Fields, path: Path) -> Path:
 
 def _kind(row: Fields, name: str) -> str | None:
     value = row.values.get(name)
-    return None if value is None else str(value).strip()
+    return None if value is None else str(value).strip() or None
 
 
 def _caption_pair(row: Fields, folder: Path) -> Case:
@@ -76,13 +76,13 @@ def find_verb(sentence: str, triplets: str) -> tuple[str, int] | None:
 
 
 def _flag(row: Fields, name: str) -> bool:
-    if (value := _FLAGS.get(row.text(name).lower())) is None:
-        raise InputError(f"{row.where}: {name!r} must be True or False, not {row.text(name)!r}")
+    given = str(row.get(name, str, int)).strip()
+    if (value := _FLAGS.get(given.lower())) is None:
+        raise InputError(f"{row.where}: {name!r} must be True or False, not {given!r}")
     return value
 
 
-def _svo_probes(path: Path, folder: Path) -> Cases:
-    rows = read_fields(path, header="pos_triplet", advice=", so it is not SVO-Probes")
+def _svo_probes(rows: list[Fields], path: Path, folder: Path) -> Cases:
     if not folder.is_dir():
         raise InputError(f"there is no folder of images at {folder} (--images names it)")
     files = {file.stem.lstrip("0"): file for file in sorted(folder.iterdir())}

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,22 +58,13 @@ def _hugging_face(source: str, subset: str | None, split: str | None) -> Iterato
     yield from _with_labels(_numbered(data.with_format("arrow").iter(_ROWS_AT_ONCE)), data.features.to_dict())
 
 
-def _text_records(path: Path, question: str, fields: str) -> Iterator[Record]:
-    """A table's header has the column `question`, or else the column `fields`."""
-    own = read_records(path, question, " (--column question=NAME renames one)")
-    try:
-        first = list(itertools.islice(own, 1))
-    except InputError as error:
-        if path.suffix.lower() not in TABLE_SUFFIXES or "has no header" not in str(error):
-            raise
-        own, first = read_records(path, fields, f" or a {question!r} column (--column question=NAME renames one)"), []
-    yield from itertools.chain(first, own)
-
-
 def records(
-    source: str, headers: tuple[str, str], subset: str | None = None, split: str | None = None
+    source: str, headers: Sequence[str], subset: str | None = None, split: str | None = None
 ) -> Iterator[Record]:
-    """Yield the records of a file, a data set's folder or a name on the hub. Either of `headers` marks a CSV's."""
+    """Yield the records of a file, a data set's folder or a name on the hub.
+
+    A table's header row has one of the columns `headers`. `subset` is a hub data set's, or a workbook's sheet.
+    """
     path = Path(source)
     known = path.suffix.lower() in _SUFFIXES
     if path.is_dir() or (not known and not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
@@ -83,4 +74,4 @@ def records(
         raise InputError(f"cannot tell the format of {source}: its name must end in {', '.join(_SUFFIXES)}")
     if path.suffix.lower() == ".parquet":
         return _parquet(path)
-    return _text_records(path, *headers)
+    return read_records(path, headers, " (--column question=NAME renames one)", subset)

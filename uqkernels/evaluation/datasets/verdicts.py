@@ -38,4 +38,4 @@ def verdict(reply: str) -> bool | None:
             stated += [_says_right(found["word"], found["between"]) for found in _ABOUT_THE_ANSWER.finditer(clause)]
             if index == 0 and (found := re.match(rf"(?:not )?{_WORD} (?:because|since|as|but)\b", clause)):
                 alone.append(_says_right(found["word"], found[0]))
-    return (alone or stated or [None])[-1]
+    return next(reversed(alone or stated), None)

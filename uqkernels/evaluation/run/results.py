@@ -5,6 +5,7 @@ Each row carries the settings that made it, so files can be joined or cut with o
 
 import base64
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from uqkernels.files.lines import Row as Row
 VERSION = 1
 FORMAT = LineFormat("run", "id", lambda row: "scores" in row or "error" in row, VERSION)
 read = FORMAT.read
+# `eval` takes rows made by hand too. `run` changes only a file whose every row has its own marks.
+RESUMABLE = replace(FORMAT, recognises=lambda row: FORMAT.recognises(row) and row.keys() >= {"id", "item", "settings"})
 
 
 def pack(values: np.ndarray) -> str:

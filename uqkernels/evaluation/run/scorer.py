@@ -12,16 +12,17 @@ from uqkernels.baselines.method import checked_scores, load_methods, settings_of
 from uqkernels.errors import InputError, UQKernelsError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.judge import Judge
-from uqkernels.evaluation.datasets.labels import is_correct
 from uqkernels.evaluation.datasets.truth import Truth
-from uqkernels.evaluation.run import claim_rows, results
+from uqkernels.evaluation.run import changes, claim_rows, results
 from uqkernels.evaluation.run.grid import score_grid
+from uqkernels.evaluation.run.labelling import Labeller
 from uqkernels.evaluation.run.pictures import pictures
 from uqkernels.evaluation.run.results import Row
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.fingerprints import describe_model, digest
 from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.text import final_text
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
@@ -63,6 +64,7 @@ class Scorer:
     ) -> None:
         self.loaded, self.methods, self.calibration, self.clock = loaded, methods, calibration, clock
         self.options = options = options or Options()
+        self.labeller = Labeller(options.match, options.date_order, options.judge, options.truth)
         self.features = features or FeatureStore(max_bytes=32 << 20)
         anatomy = examine(loaded.model)
         grid = (
@@ -95,18 +97,20 @@ class Scorer:
             "calibration": calibration and digest(calibration.to_json())[:16],
         }
         # Only where they are in force, so that results from before these options resume.
-        more = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
+        more: Row = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
         more |= {"template_args": loaded.template_args, "quantize": loaded.quantize}
         self.settings |= {name: x for name, x in (more | {"date_order": options.date_order}).items() if x}
         self.method_settings = {method.name: settings_of(method) for method in methods}
         load_methods(methods, loaded.model.device)
 
     def __call__(self, items: Sequence[Item], earlier: Sequence[Row | None] | None = None) -> list[Row]:
-        """One row for each item. An item with a row in `earlier` keeps its answer and gains the missing methods."""
+        """One row for each item. An item with a row in `earlier` keeps its answer, and is brought up to date."""
         rows: dict[int, Row] = {}
         groups: dict[Any, dict[int, _Work]] = {}
         for index, (item, row) in enumerate(zip(items, earlier or [None] * len(items), strict=True)):
             row = None if row is None or "error" in row else row
+            if row is not None and changes.needs_labels(item, row):
+                row = self.labeller.relabelled(item, row)
             if row is not None and self.method_settings.keys() <= row["methods"].keys():
                 rows[index] = row
                 continue
@@ -132,6 +136,8 @@ class Scorer:
         if self.options.truth is not None:
             self.options.truth.present(item)  # an image that it does not cover fails before it is answered
         question = item.load(self.options.instruction, self.options.seed)
+        if row is not None and changes.pixel_hashes(question.images) != row["images"]:
+            raise InputError("its image has changed since it was answered")
         if row is not None or item.answer is None:
             return item, question, row and row["token_ids"], row  # type: ignore[return-value]
         return item, question, self._loaded_for(item).answer_ids(question.text, item.answer), None
@@ -195,9 +201,15 @@ class Scorer:
                 "id": item.id,
                 "answer": text,
                 "token_ids": answer.token_ids,
-                "correct": is_correct(item, text, self.options.match),
+                "correct": None,
                 "scores": scored.scores[index],
             }
+            # `text` lacks the marks around reasoning where they are special tokens. `answer.text` has them.
+            whole = (answer.text or text) if item.answer is None else item.answer
+            if (final := final_text(whole, item.answer is None and answer.thinking)) != text.strip():
+                row["final_answer"] = final
+            if dropped := len(item.boxes) - len(question.boxes):
+                row["dropped_boxes"] = dropped
             if self.calibration and answer.risk is not None:
                 row["risk"] = answer.risk
                 if self.calibration.threshold is not None:
@@ -210,13 +222,15 @@ class Scorer:
                 "answers": list(item.answers),
                 "columns": item.columns,
                 "truncated": answer.truncated,
-                "images": [digest(image.size, image.tobytes())[:16] for image in question.images],
+                "images": changes.pixel_hashes(question.images),
+                "files": item.files_hash(),
                 "seconds": {name: round(x, 6) for name, x in (seconds | scored.seconds).items()},
                 "masked_entropy": [values[index] for values in scored.masked_entropy],
                 "methods": {},
                 **self._stamp(item),
                 "features": {name: [results.pack(x[index]) for x in two] for name, two in scored.features.items()},
             }
+            self.labeller.label(item, row, judged=False)
             may_be_wrong = row["correct"] is False or bool(row["correct"] and self.options.judge is not None)
             rows.append(row | pictures(batch, index, answer, with_heatmap=may_be_wrong))
         return rows
@@ -226,18 +240,14 @@ class Scorer:
             return {}
         row: Row = {"doubt_weights": answer.doubt_weights}
         if item.fields:
-            row["fields"] = claim_rows.field_entries(item, answer, self.options.match, self.options.date_order)
-            row["correct"] = claim_rows.all_correct(row["fields"]) if item.correct is None else item.correct
+            row["fields"] = claim_rows.field_entries(item, answer)
         if self.claims:
-            row["claims"] = claim_rows.claim_entries(item, answer, row.get("fields", {}), self.options.truth)
+            row["claims"] = claim_rows.claim_entries(answer, self.options.truth)
         return row
 
     def _judge(self, item: Item, row: Row) -> None:
         """Labels the row by the judge. If the judge is down, the run stops and no item is marked as failed."""
-        if self.options.judge and item.answers and item.correct is None and not item.choices:
-            row["correct"] = self.options.judge(item.question, item.answers, row["answer"])
-        for claim in row.get("claims", ()):
-            if claim["kind"] == "answer" and row["correct"] is not None:  # a short answer is its own one claim
-                claim["correct"] = row["correct"]
+        if self.options.judge:
+            self.labeller.label(item, row)
         if row["correct"] is not False:
             row.pop("heatmap", None)

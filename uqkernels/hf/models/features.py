@@ -20,12 +20,13 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from uqkernels.errors import UnsupportedError
+from uqkernels.files.writing import write_file
 from uqkernels.hf import patching
 from uqkernels.hf.models.fingerprints import digest, vision_fingerprint
 
@@ -173,9 +174,7 @@ class FeatureStore:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """Write a safetensors file whole or not at all, even if the process is killed."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
-    save_file(tensors, partial, metadata)
-    partial.replace(path)
+    write_file(path, save(tensors, metadata))
 
 
 def _owner(model: Any) -> Any:

@@ -1,0 +1,223 @@
+"""What the commands have stored is never mixed with other data, replaced by mistake or lost."""
+
+import contextlib
+import json
+import resource
+import shutil
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.evaluation.conftest import photo, questions, read_lines, write_lines
+from tests.evaluation.test_fit import made_up
+from uqkernels.baselines import Batch
+from uqkernels.evaluation.run.changes import pixel_hashes
+
+
+@contextlib.contextmanager
+def full_disk():
+    """The kernel refuses to write a file past its 100th byte. Python ignores the signal that comes with that."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def two_pages(path):
+    photo(0).save(path, save_all=True, append_images=[photo(1)])
+    return path
+
+
+def as_first_released(path):
+    write_lines(path, [{name: x for name, x in row.items() if name != "files"} for row in read_lines(path)])
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_changed_photo_is_refused_and_one_that_was_only_saved_again_is_not(run, tmp_path, released):
+    data, out = questions(tmp_path, 3), tmp_path / "out.jsonl"
+    run(data)
+    if released:
+        as_first_released(out)
+    content = out.read_bytes()
+    photo(9).save(tmp_path / "1.png")
+    for options in ((), ("--methods", "perplexity")):
+        assert "1.png or the choice of pages has changed" in run(data, *options, status=2)
+    photo(1).save(tmp_path / "1.png", compress_level=0)
+    run(data)
+    assert out.read_bytes() == content
+
+
+def test_run_shows_every_page_or_the_chosen_ones(run, tmp_path):
+    data = [{"image": two_pages(tmp_path / "a.tif").name, "question": "What?"}]
+    assert run(data)[0]["images"] == pixel_hashes([photo(0), photo(1)])
+    assert "has changed" in run(data, "--pages", 2, status=2)
+    assert run(data, "--pages", 2, "--overwrite")[0]["images"] == pixel_hashes([photo(1)])
+
+
+def test_an_image_that_the_first_release_misread_is_scored_again(run, tmp_path):
+    data = [{"image": name, "question": "What?"} for name in ("a.tif", "b.tif")]
+    photo(0).save(tmp_path / "a.tif")
+    Image.new("L", (48, 40)).save(tmp_path / "b.tif")
+    run(data)  # as it saw these two files: the first page alone, and black
+    as_first_released(tmp_path / "out.jsonl")
+    two_pages(tmp_path / "a.tif")
+    Image.fromarray(np.asarray(grey := photo(2).convert("L")) / np.float32(256)).save(tmp_path / "b.tif")
+    first, second = run(data)
+    assert len(first["images"]) == 2 and second["images"] != pixel_hashes([Image.new("RGB", grey.size)])
+
+
+def test_corrected_kinds_and_truths_relabel_without_generating(run, tmp_path, monkeypatch):
+    data = questions(tmp_path, 4, kind="old")
+    data[3] |= {"answer": "<think>x</think> y", "correct": False}
+    before = run(data, "--claims")
+    monkeypatch.setattr(Batch, "generate", None)
+    data[0]["kind"], data[1]["answers"], data[2]["answers"], data[3]["correct"] = "new", [before[1]["answer"]], [], True
+    after = run(data, "--claims")
+    assert [(row["columns"]["kind"], row["correct"]) for row in after] == [
+        ("new", False), ("old", True), ("old", None), ("old", True),
+    ]  # fmt: skip
+    for old, new in zip(before, after, strict=True):
+        assert all(old[name] == new[name] for name in ("answer", "scores", "seconds"))
+        assert all(claim["correct"] is new["correct"] for claim in new["claims"] if claim["kind"] == "answer")
+    assert after[1]["answers"] == data[1]["answers"] and run(data, "--claims") == after
+    del data[3]["correct"]
+    assert [run([*data[:3], data[3] | {"answers": x}], "--claims")[3]["correct"] for x in "xy"] == [False, True]
+    assert "other data" in run([data[0] | {"question": "Why?"}, *data[1:]], "--claims", status=2)
+
+
+def test_a_corrected_field_is_relabelled(run, tmp_path):
+    (item,) = questions(tmp_path, 1, answers=None, answer='{"total": "9.50"}')
+    for truth, label in (("9.60", False), ("9.5", True), (None, None)):
+        (row,) = run([item | {"fields": {"total": truth}}])
+        assert (row["correct"], row["fields"]["total"]["correct"], row["fields"]["total"]["truth"]) == (
+            label,
+            label,
+            truth,
+        )
+
+
+@pytest.fixture
+def results(tmp_path):
+    return write_lines(tmp_path / "results.jsonl", made_up(60, "vauq"))
+
+
+@pytest.mark.parametrize(("name", "out"), [("fit", "questions.json"), ("eval", "questions.csv"), ("eval", "my.html")])
+def test_only_an_empty_file_or_ones_own_kind_is_replaced(command, results, tmp_path, name, out):
+    (out := tmp_path / out).write_text(theirs := '[{"question": "Why?"}]')
+    line = (name, results, "--out", out, *["--no-probe"] * (name == "fit"))
+    assert "--overwrite" in command(*line, status=2) and out.read_text() == theirs
+    command(*line, "--overwrite")
+    ours = out.read_text()
+    for content in (ours + " ", ""):
+        out.write_text(content)
+        command(*line)
+        assert out.read_text() == ours != theirs
+    assert "would overwrite" in command(name, results, "--out", results, "--overwrite", status=2)
+
+
+def test_run_keeps_another_tools_error_lines(run, tmp_path):
+    out = write_lines(tmp_path / "out.jsonl", theirs := [{"id": "q0", "error": None, "response": "a costly answer"}])
+    assert "not a result" in run(questions(tmp_path, 2), status=2) and read_lines(out) == theirs
+    assert len(run(questions(tmp_path, 2), "--overwrite")) == 2
+
+
+@pytest.mark.parametrize(("option", "name"), [("--heatmap", "a.jpg"), ("--heatmap", "a.png"), ("--html", "a.html")])
+def test_ask_replaces_only_its_own_pictures(command, model_folder, tmp_path, option, name):
+    photo(5).save(out := tmp_path / name, "PNG")
+    line = ("ask", two_pages(tmp_path / "a.tif"), "What?", "--model", model_folder, "--max-new-tokens", 1, option, out)
+    assert "--overwrite" in command(*line, status=2) and Image.open(out).tobytes() == photo(5).tobytes()
+    shown = [json.loads(command(*line, *more, "--json")) for more in (["--overwrite"], ["--pages", 2])]
+    assert [len(answer["image_attention"]) for answer in shown] == [32, 16]
+
+
+@pytest.mark.parametrize("line", [("fit", "--no-probe"), ("eval",)])
+def test_a_full_disk_keeps_the_old_file(command, results, tmp_path, line):
+    line = (*line, results, "--out", out := tmp_path / "out")
+    command(*line)
+    content = out.read_bytes()
+    with full_disk():
+        error = command(*line, status=2)
+    assert str(out) in error and error.count("\n") == 1
+    assert out.read_bytes() == content and sorted(tmp_path.iterdir()) == [out, results]
+
+
+def test_a_full_disk_stops_a_run_in_one_line_and_it_resumes(run, tmp_path):
+    data, features = write_lines(tmp_path / "a.jsonl", questions(tmp_path, 4)), tmp_path / "features"
+    (first,) = run(data, "--limit", 1)
+    for options in (("--features", features), (), ("--methods", "perplexity")):
+        with full_disk():
+            error = run(data, *options, status=2)
+        (line,) = (line for line in error.splitlines() if not line.startswith("Scoring"))
+        assert line.startswith("uqkernels: ") and str(tmp_path) in line
+    rows = run(data)
+    assert not list(features.iterdir()) and rows[0] == first and all("scores" in row for row in rows)
+
+
+def test_a_rewritten_file_keeps_its_mode_and_its_link(run, command, results, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    for name in ("out.jsonl", "fit.json"):
+        (tmp_path / "elsewhere" / name).touch(0o600)
+        (tmp_path / name).symlink_to(Path("elsewhere", name))
+    run(data := questions(tmp_path, 2))
+    assert "perplexity" in run(data, "--methods", "perplexity")[0]["scores"]
+    command("fit", results, "--no-probe", "--out", tmp_path / "fit.json")
+    for link in (tmp_path / "out.jsonl", tmp_path / "fit.json"):
+        assert link.is_symlink() and link.stat().st_size and link.stat().st_mode & 0o777 == 0o600
+    with filelock.FileLock(tmp_path / "elsewhere/.out.jsonl.lock"):
+        assert "another run" in run(data, status=2)
+
+
+@pytest.fixture
+def caption(command, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    for seed in range(3):
+        photo(seed).save(f"photos/{seed}.jpg")
+    fixed = ("--model", model_folder, "--beams", 2, "--max-new-tokens", 2, "--out", tmp_path / "out.jsonl")
+    return lambda *arguments, status=0: command("caption", *arguments, *fixed, status=status)
+
+
+def test_a_truncated_photo_gets_an_error_row_and_is_tried_again(caption, command):
+    whole = (broken := Path("photos/1.jpg")).read_bytes()
+    broken.write_bytes(whole[: len(whole) * 3 // 4])
+    for _ in range(2):
+        assert "1 failed" in caption("photos")
+        rows = read_lines(Path("out.jsonl"))
+        assert sorted((row["image"], "error" in row) for row in rows) == [(f"photos/{n}.jpg", n == 1) for n in range(3)]
+    Path("truth.json").write_text('{"0": [], "1": [], "2": []}')
+    assert json.loads(command("chair", "out.jsonl", "--truth", "truth.json", "--json"))["captions"] == 2
+    broken.write_bytes(whole)
+    assert "Added 1" in caption("photos") and ["caption" in row for row in read_lines(Path("out.jsonl"))] == [True] * 3
+
+
+def test_caption_knows_an_image_however_its_path_is_spelt(caption, tmp_path):
+    assert "Added 3" in caption("photos", tmp_path / "photos/0.jpg")
+    assert "Added 0" in caption(tmp_path / "photos") and "Added 0" in caption("photos/../photos")
+    shutil.copytree("photos", "copy")
+    assert "Added 1" in caption("copy/0.jpg")
+    Path("photos").rename("moved")
+    assert "Added 0" in caption("moved")
+    photo(9).save("copy/0.jpg")
+    assert "copy/0.jpg has changed" in caption("copy", status=2) and len(read_lines(Path("out.jsonl"))) == 4
+
+
+def test_caption_reads_documents_and_phones_photos_in_a_folder(caption, capsys):
+    import pillow_heif
+
+    Path("more").mkdir()
+    pillow_heif.from_pillow(photo(0)).save("more/a.HEIC")
+    photo(0).save("more/b.avif")
+    two_pages("more/c.pdf")
+    caption("more", "--pages", 1)
+    assert "Added 1" in caption("more")
+    found = [(Path(row["image"]).name, row.get("page")) for row in read_lines(Path("out.jsonl"))]
+    assert found == [("a.HEIC", None), ("b.avif", None), ("c.pdf", None), ("c.pdf", 2)]
+    Path("more/d.cr3").touch()
+    assert "skipping 1 entries of more that are not image files, such as d.cr3" in caption(
+        "more", "--drafts", 2, status=2
+    )
