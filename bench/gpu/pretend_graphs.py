@@ -21,8 +21,11 @@ def _address(x: Tensor) -> int:
 class Graph(TorchDispatchMode):
     """Stands in for `torch.cuda.CUDAGraph`."""
 
-    def __init__(self) -> None:
+    supports_higher_order_operators = True  # Compiled code wraps an operator that writes to its argument in one.
+
+    def __init__(self, captured: list["Graph"]) -> None:
         super().__init__()
+        self._captured = captured
         self.capturing, self.replays = False, 0
         # Each operator, with its arguments, and the results that it allocated by their place among all its results.
         self.calls: list[tuple[Any, Any, Any, dict[int, Tensor]]] = []
@@ -32,18 +35,23 @@ class Graph(TorchDispatchMode):
         given = {_address(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
         results = enumerate(tree_leaves(result))
         new = {place: x for place, x in results if isinstance(x, Tensor) and _address(x) not in given}
-        if new or func._schema.is_mutable:
+        if new or func._schema.is_mutable:  # Such a wrapper has no schema, and always returns a new tensor.
             self.calls.append((func, args, kwargs or {}, new))
         return result
 
-    @contextlib.contextmanager
-    def capture(self) -> Iterator[None]:
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """So `torch.compile` runs its compiled code in a capture. Only backends that call operators can be replayed."""
+        return True
+
+    def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
+        self._captured.append(self)
         self.capturing = True
-        try:
-            with self:
-                yield
-        finally:
-            self.capturing = False
+        self.__enter__()
+
+    def capture_end(self) -> None:
+        self.__exit__(None, None, None)
+        self.capturing = False
         with torch.inference_mode():  # A real capture computes nothing.
             for x in (x for *_, new in self.calls for x in new.values() if x.is_floating_point()):
                 x.fill_(torch.nan)
@@ -76,17 +84,21 @@ def replacements(wait: Callable[[str], None], graphs: list[Graph]) -> dict[str, 
         def synchronize(self) -> None:
             wait("synchronize")
 
-    def capture(graph: Graph, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def capture(graph: Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
         wait("synchronize")
-        graphs.append(graph)
-        return graph.capture()
+        graph.capture_begin()
+        try:
+            yield
+        finally:
+            graph.capture_end()
 
     return {
         "Stream": Stream,
         "Event": Stream,
         "current_stream": Stream,
         "stream": contextlib.nullcontext,
-        "CUDAGraph": Graph,
+        "CUDAGraph": lambda: Graph(graphs),
         "graph": capture,
         "graph_pool_handle": object,
         "is_current_stream_capturing": lambda: any(graph.capturing for graph in graphs),

@@ -1,5 +1,6 @@
 """What the steps share: the device, CUDA graphs, interleaved timing and the check before each timing."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bench.gpu.stand_ins import cpu_as_gpu
 from bench.timing import Race, seconds
-from uqkernels.ops import _dispatch, flash, reference
+from uqkernels.ops import _dispatch
 
 T = TypeVar("T")
 Work = Callable[[], object]
@@ -34,10 +36,9 @@ class Rig:
     def __init__(self, rehearse: bool) -> None:
         self.rehearse = rehearse
         self.device = "cpu" if rehearse else "cuda"
-        if rehearse:  # Dispatch as on a GPU, with the reference in the place of flash attention.
-            _dispatch._PREFERENCE["cpu"] = _dispatch._PREFERENCE["cuda"]
-            flash._capable = lambda device: True
-            flash._choose = lambda *_: lambda q, k, v, o: reference.attention(q, k, v, o._replace(mass=None))
+        self._pretences = contextlib.ExitStack()  # never closed, since a step is a process
+        if rehearse:
+            self._pretences.enter_context(cpu_as_gpu())
 
     def pick(self, real: T, rehearsal: T) -> T:
         return rehearsal if self.rehearse else real

@@ -14,12 +14,6 @@ from uqkernels import ops
 pytestmark = pytest.mark.smoke
 
 
-@pytest.fixture
-def gpus():
-    with PretendGPUs(2) as pretend:
-        yield pretend
-
-
 def test_a_tensor_knows_its_device(gpus):
     x = torch.arange(4.0).to("cuda:1")
     made = [x * 2, x[1:], x.new_zeros(2), torch.ones_like(x), x.max(0).values, torch.nn.Linear(2, 2).to(1).weight]

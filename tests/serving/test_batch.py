@@ -199,7 +199,7 @@ def test_scoring_a_row_in_mid_generation(family):
     recorder = Recorder(model, examine(model), CaptureSpec((1,) if family == "qwen3_5" else (1, 2)))
 
     def after_step():
-        if (step := len(recorder.tokens)) in (1, 3, 5):
+        if (step := len(recorder.steps)) in (1, 3, 5):
             answers.extend(score_trace(trace_steps(recorder, step, [step // 2]), CONFIG))
 
     recorder.after_step = after_step

@@ -74,6 +74,11 @@ class Alterations:
         self._hooked = list(filter(_hooked, modules))
         self.found = _global_hooks() or _class_patched(model) or any(map(_wrapped, modules))
 
+    @property
+    def possible(self) -> bool:
+        """Whether the user has put any code of their own in the model, whatever it does."""
+        return self.found or bool(self._hooked)
+
     def watching(self) -> contextlib.AbstractContextManager[None]:
         methods = []
         for module in self._hooked:

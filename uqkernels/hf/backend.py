@@ -1,11 +1,12 @@
 """`attn_implementation="uqkernels"`.
 
-The backend keeps no state. Whoever wants to watch or redirect attention passes a `Tap` to the model under
-the keyword `TAP`, which transformers hands down to every attention call. So a tap belongs to one forward
+The backend keeps no state between forward passes. Whoever wants to watch or redirect attention passes a `Tap` to the
+model under the keyword `TAP`, which transformers hands down to every attention call. So a tap belongs to one forward
 pass: other threads never see it, and `torch.compile` takes its tensors as plain inputs.
 """
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +18,8 @@ from uqkernels import ops
 from uqkernels.errors import UnsupportedError
 from uqkernels.hf.arguments import unknown_argument
 from uqkernels.hf.mask import Mask, make_mask
+from uqkernels.ops import _decoding, _dispatch
+from uqkernels.ops._options import AttentionOptions
 
 NAME = "uqkernels"
 TAP = "uqkernels_tap"
@@ -25,7 +28,13 @@ TAP = "uqkernels_tap"
 _PIECE = 1 << 24
 
 
-@dataclass(frozen=True, eq=False)
+@torch.compiler.assume_constant_result
+def has_kernels(device: torch.device) -> bool:
+    """Whether our own kernels run on `device`. Elsewhere the ops are plain PyTorch, and SDPA is much faster."""
+    return _dispatch.triton_runs(device) if _dispatch.is_gpu(device) else device.type == "cpu"
+
+
+@dataclass(eq=False, slots=True)  # Not frozen, which would make it several times slower to build.
 class Call:
     """One layer's attention: q [B, H, Q, D] against k and v [B, Hkv, N, D]."""
 
@@ -58,19 +67,51 @@ class Call:
 
     def run(self, mass: Tensor | None = None, row_weight: Tensor | None = None) -> Tensor:
         """The output, [B, H, Q, D]. `mass` needs a call with no obstacle and no blocks."""
-        mask = self.mask
-        if not isinstance(mask, Mask) or (mass is None and not self._suits_kernels(mask)):
+        q, mask = self.q, self.mask
+        if not isinstance(mask, Mask):
             return self._run_in_pytorch()
+        repeatable = self.sinks is None and row_weight is None and self.bias is None and not self.dropout
+        repeatable = repeatable and not torch.compiler.is_compiling() and mask.shape[2] == 1
+        if repeatable:
+            tensors = (q, self.k, self.v) if mass is None else (q, self.k, self.v, mass)
+            if (out := mask.step.repeat(self.scale, self.softcap, *tensors)) is not None:
+                return out
+        if mass is None:
+            if mask.blocks is not None or self.obstacle() is not None:
+                return self._run_in_pytorch()
+            if not torch.compiler.is_compiling() and mask.filled is not None:
+                return self._run_without_padding(mask)
+            if not mask.causal or not has_kernels(q.device):  # Encoders and vision towers gain nothing from them.
+                return self._run_in_pytorch()
+        if repeatable and _decoding.applies(q):
+            options = AttentionOptions(
+                self.scale, mask.causal, mask.key_mask, mask.kv_len, mass,
+                window=mask.window, positions=mask.positions, softcap=self.softcap,
+            )  # fmt: skip
+            return mask.step.attention(q, self.k, self.v, options)
         return ops.attention(
-            self.q, self.k, self.v,
+            q, self.k, self.v,
             key_mask=mask.key_mask, kv_len=mask.kv_len, causal=mask.causal, scale=self.scale,
             window=mask.window, positions=mask.positions, softcap=self.softcap, sinks=self.sinks,
             mass=mass, row_weight=row_weight,
         )  # fmt: skip
 
-    def _suits_kernels(self, mask: Mask) -> bool:
-        # Encoders and vision towers gain nothing from the kernels, and other devices have only the reference.
-        return mask.causal and mask.blocks is None and self.q.device.type in ("cpu", "cuda") and self.obstacle() is None
+    def _run_without_padding(self, mask: Mask) -> Tensor:
+        """A prefill, with each sequence cut to its own slots. That needs no mask, so flash attention can take it."""
+        batch, heads, rows, size = self.q.shape
+        out, first = None, 0
+        for slots, alike in itertools.groupby(mask.filled or ()):
+            count, real, keys = len(list(alike)), min(rows, len(slots)), slice(slots.start, slots.stop)
+            own, first = slice(first, first + count), first + count
+            plain = Mask((count, 1, real, len(slots)), mask.dtype, mask.device, window=mask.window)
+            q, k, v = self.q[own, :, rows - real :], self.k[own, :, keys], self.v[own, :, keys]
+            part = replace(self, q=q, k=k, v=v, mask=plain).run() if real else q
+            if (count, real) == (batch, rows):
+                return part
+            out = self.q.new_zeros(batch, rows, heads, size).transpose(1, 2) if out is None else out
+            out[own, :, rows - real :] = part
+        assert out is not None
+        return out
 
     def _run_in_pytorch(self) -> Tensor:
         batch, heads, rows, _ = self.q.shape
@@ -80,8 +121,8 @@ class Call:
             if not mask.causal:
                 return self._sdpa(self.q, None if mask.key_mask is None else mask.visible())
             extras = (mask.key_mask, mask.kv_len, mask.window, mask.blocks)
-            if rows == keys and all(extra is None for extra in extras):
-                return self._sdpa(self.q, None, is_causal=True)
+            if rows in (1, keys) and all(extra is None for extra in extras):
+                return self._sdpa(self.q, None, is_causal=rows > 1)
 
         step = max(1, _PIECE // (batch * keys * (1 if fused else heads)))
         pieces = []
@@ -109,8 +150,10 @@ class Call:
         return self.k.repeat_interleave(group, dim=1), self.v.repeat_interleave(group, dim=1)
 
     def _sdpa(self, q: Tensor, mask: Tensor | None, is_causal: bool = False) -> Tensor:
-        # With a mask, `enable_gqa` would send CUDA to the unfused kernel.
-        k, v = (self.k, self.v) if mask is None else self._per_head()
+        # On CUDA, `enable_gqa` leads to the unfused kernel wherever flash attention declines: with a mask, in float32,
+        # and on older GPUs.
+        grouped = mask is None and (not q.is_cuda or (q.element_size() == 2 and has_kernels(q.device)))
+        k, v = (self.k, self.v) if grouped else self._per_head()
         return F.scaled_dot_product_attention(
             q, k, v, mask, self.dropout, is_causal, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1]
         )
@@ -160,18 +203,14 @@ def attention(
         )
     if not query.dtype == key.dtype == value.dtype:  # under autocast, the rotation leaves q and k in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
-    mask = attention_mask
+    mask, (batch, _, rows, size) = attention_mask, query.shape
     if mask is None:  # where there is a mask, it already holds the window
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        shape = (query.shape[0], 1, query.shape[2], key.shape[2])
+        shape = (batch, 1, rows, key.shape[2])
         mask = Mask(shape, query.dtype, query.device, causal, window=sliding_window if causal else None)
-    elif isinstance(mask, Mask) and (mask.shape[0], *mask.shape[2:]) != (
-        len(query),
-        query.shape[2],
-        key.shape[2],
-    ):
+    elif isinstance(mask, Mask) and mask.shape != (batch, 1, rows, key.shape[2]):
         mask = mask.additive()  # the model has reshaped its heads, and counts on broadcasting
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    scale = size**-0.5 if scaling is None else scaling
     layer = getattr(module, "layer_idx", None)
     call = Call(layer, query, key, value, mask, scale, softcap, s_aux, position_bias, dropout)
     tap = kwargs.get(TAP)

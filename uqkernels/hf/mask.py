@@ -1,5 +1,6 @@
 """The backend's attention mask: a description in O(keys) memory, where transformers builds rows x keys."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+from transformers.utils import is_tracing
+
+from uqkernels.ops import _dispatch
+from uqkernels.ops._decoding import DecodeStep
+from uqkernels.ops.flash import FEWEST_ROWS
+from uqkernels.transfers import to_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +33,15 @@ class Mask:
     offset: int = 0  # the column of the sequence that slot 0 holds, once a sliding cache has evicted
     blocks: Tensor | None = None  # [B, N]: slots that share a number, other than -1, see each other both ways
     window_binds_blocks: bool = False
+    # The slots that each sequence fills, where a prefill's `key_mask` and `kv_len` say no more than that.
+    filled: tuple[range, ...] | None = None
 
     ndim = 4
+
+    @functools.cached_property
+    def step(self) -> DecodeStep:
+        """The launches that the layers with this mask share. Compiled code never asks for it."""
+        return DecodeStep()
 
     def visible(self, start: int = 0, stop: int | None = None) -> Tensor:
         """bool, broadcastable to [B, 1, stop - start, N]: what rows `start` to `stop` see."""
@@ -101,21 +115,31 @@ def _causal_pattern(function: Callable[..., Any]) -> dict[str, Any] | None:
         return {}
     if torch.compiler.is_compiling():
         return None
-    for join, overlay, field in (
+    for join, overlay, name in (
         ("and_masks", "sliding_window_overlay", "window"),
         ("or_masks", "blockwise_overlay", "blocks"),
     ):
         parts: Any = _made_by(function, join) or ()
         for base, extra in (parts, parts[::-1]) if len(parts) == 2 else ():
             value, pattern = _made_by(extra, overlay), _causal_pattern(base)
-            if value is not None and pattern is not None and field not in pattern:
-                return {**pattern, field: value, "window_binds_blocks": "blocks" in pattern}
+            if value is not None and pattern is not None and name not in pattern:
+                return {**pattern, name: value, "window_binds_blocks": "blocks" in pattern}
     return None
 
 
 def _slots(x: Tensor, offset: int, count: int, fill: int) -> Tensor:
     """Columns `offset` to `offset + count` of x [B, length]."""
     return F.pad(x[:, offset : offset + count], (0, max(0, offset + count - x.shape[1])), value=fill)
+
+
+def _filled_slots(key_mask: Tensor, kv_len: Tensor | None) -> tuple[range, ...] | None:
+    """Each sequence's visible slots, if only padding on the left and an unfilled end are hidden. It waits once."""
+    visible, *lengths = to_host(key_mask.bool(), *(() if kv_len is None else (kv_len,)))
+    stop = int(lengths[0][0]) if lengths else visible.shape[1]
+    firsts = stop - visible[:, :stop].sum(1)
+    if not visible[:, :stop].equal(torch.arange(stop) >= firsts[:, None]):
+        return None
+    return tuple(range(first, stop) for first in firsts.tolist())
 
 
 def make_mask(
@@ -142,15 +166,21 @@ def make_mask(
         )  # fmt: skip
 
     key_mask = None if attention_mask is None else _slots(attention_mask, kv_offset, kv_length, 0)
-    kv_len = None
+    kv_len = slots = None
     filled = q_offset + q_length - kv_offset
     if causal and (isinstance(filled, Tensor) or filled != kv_length):
         # A static cache. Its masks keep one form, padded or not, so that a compiled step is never retraced.
         kv_len = torch.zeros(batch_size, dtype=torch.int32, device=device).add_(filled)
         if key_mask is None:
             key_mask = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device)
-    elif key_mask is not None and q_length > 1 and not torch.compiler.is_compiling() and key_mask.all():
-        key_mask = None  # one wait per prefill, as under "sdpa", opens the way to flash attention
+    # One wait for each prefill, as under "sdpa", opens the way to flash attention.
+    if key_mask is not None and q_length > 1 and not is_tracing():
+        if causal and q_length >= FEWEST_ROWS and _dispatch.is_gpu(key_mask.device):
+            slots = _filled_slots(key_mask, kv_len)
+            if kv_len is None and slots is not None and not any(own.start for own in slots):
+                key_mask = slots = None
+        elif kv_len is None and key_mask.all():
+            key_mask = None
     if not causal and key_mask is None and kwargs.get("allow_is_bidirectional_skip"):
         return None
 
@@ -160,4 +190,4 @@ def make_mask(
         if q_length > 1 or ("window" in pattern and not pattern["window_binds_blocks"]):
             pattern["blocks"] = _slots(blocks, kv_offset, kv_length, -1)
     shape = (batch_size, 1, q_length, kv_length)
-    return Mask(shape, dtype, torch.device(device), causal, key_mask, kv_len, offset=kv_offset, **pattern)
+    return Mask(shape, dtype, torch.device(device), causal, key_mask, kv_len, offset=kv_offset, filled=slots, **pattern)

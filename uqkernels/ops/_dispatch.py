@@ -7,15 +7,19 @@ A backend is a module with one function for each op, with the signatures in `ref
 import functools
 import importlib
 import importlib.util
+import warnings
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from uqkernels.errors import InputError, UnsupportedError
 
 NAMES = ("reference", "cpu", "triton")
 
-# Fastest first. "flash" stands for flash-attn's and PyTorch's kernels, which only `backend=None` may pick.
-_PREFERENCE = {"cpu": ("cpu", "reference"), "cuda": ("flash", "triton", "reference")}
+# Fastest first. Only `backend=None` may pick "flash", which stands for flash-attn's and PyTorch's kernels, or
+# "pieces", which is the reference in bounded memory.
+_PREFERENCE = {"cpu": ("cpu", "reference"), "cuda": ("flash", "triton", "pieces")}
 
 
 @functools.cache
@@ -24,6 +28,25 @@ def load(name: str) -> ModuleType | None:
     if name == "triton" and importlib.util.find_spec("triton") is None:
         return None
     return importlib.import_module(f"uqkernels.ops.{name}")
+
+
+def is_gpu(device: torch.device) -> bool:
+    return "triton" in _PREFERENCE.get(device.type, ())
+
+
+@functools.cache
+def triton_runs(device: torch.device) -> bool:
+    """Whether Triton's kernels run on this GPU. If they do not, the first call warns."""
+    module = load("triton")
+    reason = "Triton is not installed" if module is None else module.obstacle(device)
+    if reason is not None:
+        _warn_once(reason)
+    return reason is None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"uqkernels is using plain PyTorch on this GPU, so scoring is slower. {reason}", stacklevel=1)
 
 
 def check_name(backend: str | None) -> None:
@@ -38,5 +61,7 @@ def run(op: str, backend: str | None, *args: Any) -> Any:
         module = load(name)
         reason = "Triton is not installed" if module is None else module.unsupported(op, *args)
         if reason is None:
+            if name == "pieces":
+                triton_runs(args[0].device)  # for its warning
             return getattr(module, op)(*args)
     raise UnsupportedError(f"the {backend} backend cannot run {op}: {reason}")

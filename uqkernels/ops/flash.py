@@ -1,8 +1,8 @@
-"""Hands attention with many rows and no hidden key to a library's kernel. Only `backend=None` comes here.
+"""Hands attention with no hidden key to a library's kernel. Only `backend=None` comes here.
 
-flash-attn is used if it is installed. Otherwise we use the kernel that PyTorch's SDPA would pick, which is cuDNN's or
-PyTorch's own flash attention. We call those two through their operators, because SDPA does not return the
-log-sum-exp, which `attention_mass` needs.
+flash-attn is used if it is installed, and otherwise PyTorch's own flash attention. cuDNN's comes last, although SDPA
+may prefer it, because it builds a plan for each new length and prompts seldom have the same length twice. We call
+PyTorch's two through their operators, because SDPA does not return the log-sum-exp, which `attention_mass` needs.
 """
 
 import functools
@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.backends import cuda
-from torch.nn.attention import SDPBackend
 
 from uqkernels.errors import UnsupportedError
 from uqkernels.ops import _dispatch
 from uqkernels.ops._options import AttentionOptions
 
 # Their tiles hold 64 or more rows of one head. Below that ours, which fold a group's heads, waste less.
-_FEWEST_ROWS = 64
+FEWEST_ROWS = 64
 _LARGEST_GRID_AXIS = 65535
 
 _Kernel = Callable[[Tensor, Tensor, Tensor, AttentionOptions], tuple[Tensor, Tensor]]
@@ -64,7 +63,7 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[T
 
 def _pytorch_flash(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
     # Unlike SDPA, this operator aligns the diagonal bottom right; `causal_lower_right` relies on that too.
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=o.causal, scale=o.scale)[:2]
+    return torch._scaled_dot_product_flash_attention(q, k, v, is_causal=o.causal, scale=o.scale)[:2]
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
@@ -77,15 +76,13 @@ def _choose(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> _Kernel | N
     if _flash_attn_func():
         return _flash_attn
     grouped = q.shape[1] != k.shape[1]
-    if (
-        (not o.causal or q.shape[2] == k.shape[2])  # cuDNN aligns the diagonal top left.
-        and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, o.causal, grouped))
-        and torch._fused_sdp_choice(q, k, v, is_causal=o.causal, enable_gqa=grouped) == SDPBackend.CUDNN_ATTENTION.value
-    ):
-        return _cudnn
     # Asked as if not causal, since SDPA refuses the alignment that we want.
-    usable = cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, grouped))
-    return _pytorch_flash if usable else None
+    if cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, grouped)):
+        return _pytorch_flash
+    # cuDNN aligns the diagonal top left. While decoding, it would build a plan for every token.
+    suits = q.shape[2] >= FEWEST_ROWS and (not o.causal or q.shape[2] == k.shape[2])
+    usable = suits and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, o.causal, grouped))
+    return _cudnn if usable else None
 
 
 def _aligned(x: Tensor) -> bool:
@@ -97,10 +94,11 @@ def _aligned(x: Tensor) -> bool:
 def unsupported(op: str, *args: Any) -> str | None:
     if op != "attention":
         return "it has only attention"
-    q, k, v, o = args
+    return f"it is for {FEWEST_ROWS} rows or more" if args[0].shape[2] < FEWEST_ROWS else _obstacle(*args)
+
+
+def _obstacle(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> str | None:
     batch, heads, rows, size = q.shape
-    if rows < _FEWEST_ROWS:
-        return f"it is for {_FEWEST_ROWS} rows or more"
     if o.key_mask is not None or o.kv_len is not None or o.block_table is not None:
         return "it cannot hide keys"
     if o.window is not None and (o.positions is not None or o.window < k.shape[2]):
@@ -116,6 +114,13 @@ def unsupported(op: str, *args: Any) -> str | None:
     if not _capable(q.device):
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
     return None if _choose(q, k, v, o) else "PyTorch's flash and cuDNN attention both decline"
+
+
+def decoding_kernel(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> Callable[..., Tensor] | None:
+    """A function `(q, k, v) -> out` for one row with no mass and tensors like these, or None."""
+    kernel = None if o.mass is not None or _obstacle(q, k, v, o) else _choose(q, k, v, o)
+    o = o._replace(causal=False)  # The last row sees every key.
+    return kernel and (lambda q, k, v: kernel(q, k, v, o)[0])
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:

@@ -101,11 +101,20 @@ def attention_mass(q: Tensor, k: Tensor, lse: Tensor, o: AttentionOptions) -> No
     _add_mass(_probabilities(_scores(q, k, visible, o), visible, lse), visible, o)
 
 
-def _packed_visible(starts: Tensor, segment: Tensor, k_cache: Tensor, o: PackedOptions) -> Tensor:
-    """bool [T, N + T]: which slots of its cached sequence, and then which rows, each row sees."""
+def segments_of_rows(rows: int, o: PackedOptions) -> tuple[Tensor, Tensor]:
+    """Where each segment starts [S + 1], and each row's segment [T]."""
+    starts = o.row_starts.long().clamp(0, rows).cummax(0).values
+    return starts, (torch.arange(rows, device=starts.device)[:, None] >= starts[1:-1]).sum(1)
+
+
+def packed_visible(starts: Tensor, segment: Tensor, k_cache: Tensor, o: PackedOptions, part: slice) -> Tensor:
+    """bool [rows in `part`, N + T]: which slots of its cached sequence, and then which rows, each row sees."""
     keys = key_shape(k_cache, o.block_table)[1]
-    row, slot = torch.arange(len(segment), device=starts.device), torch.arange(keys, device=starts.device)
-    prefix, sequence = o.prefix_len.long().clamp(0, keys)[segment], o.sequence[segment]
+    every, slot = torch.arange(len(segment), device=starts.device), torch.arange(keys, device=starts.device)
+    prefix = o.prefix_len.long().clamp(0, keys)[segment]
+    position = prefix + every - starts[segment] if o.positions is None else o.positions.long()
+    row, prefix, segment = every[part], prefix[part], segment[part]
+    sequence = o.sequence[segment]
     batch = len(k_cache if o.block_table is None else o.block_table)
     cached = (slot < prefix[:, None]) & ((sequence >= 0) & (sequence < batch))[:, None]
     if o.key_mask is not None:
@@ -113,13 +122,12 @@ def _packed_visible(starts: Tensor, segment: Tensor, k_cache: Tensor, o: PackedO
     if o.block_table is not None:
         pages = o.block_table[sequence.clamp(0, batch - 1)]
         cached = cached & ((pages >= 0) & (pages < len(k_cache))).repeat_interleave(k_cache.shape[1], dim=1)
-    own = (row >= starts[segment, None]) & (row <= row[:, None])
+    own = (every >= starts[segment, None]) & (every <= row[:, None])
     if o.row_mask is not None:
         own = own & o.row_mask
     visible = torch.cat([cached, own], dim=1) & ((row >= starts[0]) & (row < starts[-1]))[:, None]
     if o.window is not None:
-        position = prefix + row - starts[segment] if o.positions is None else o.positions.long()
-        visible = visible & (position[:, None] - torch.cat([slot, position]) < o.window)
+        visible = visible & (position[part, None] - torch.cat([slot, position]) < o.window)
     return visible
 
 
@@ -131,23 +139,26 @@ def _mix(p: Tensor, visible: Tensor, values: Tensor) -> Tensor:
 
 @_in_float32
 def packed_attention(
-    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, o: PackedOptions
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, o: PackedOptions, part: slice = slice(None)
 ) -> tuple[Tensor, Tensor]:
-    """Every row is multiplied with every cached sequence and keeps its own, so no index is read on the host."""
+    """Every row is multiplied with every cached sequence and keeps its own, so no index is read on the host.
+
+    `part` picks the rows to compute, for `pieces.py`.
+    """
     rows, heads, _ = q.shape
     keys = key_shape(k_cache, o.block_table)[1]
     batch = len(k_cache if o.block_table is None else o.block_table)
-    row, starts = torch.arange(rows, device=q.device), o.row_starts.long().clamp(0, rows).cummax(0).values
-    segment = (row[:, None] >= starts[1:-1]).sum(1)
+    starts, segment = segments_of_rows(rows, o)
+    visible = packed_visible(starts, segment, k_cache, o, part)
+    row, segment = torch.arange(rows, device=q.device)[part], segment[part]
     sequence = o.sequence[segment, None]
-    visible = _packed_visible(starts, segment, k_cache, o)
 
     def cached(x: Tensor, b: int) -> Tensor:
         one = (x[b : b + 1], None) if o.block_table is None else (x, o.block_table[b : b + 1])
         return _per_head(one[0], heads, one[1])[0]
 
-    queries, own_k, own_v = (_per_head(x.transpose(0, 1)[None], heads, None)[0] for x in (q, k, v))
-    products = queries.new_zeros(heads, rows, keys)
+    queries, own_k, own_v = (_per_head(x.transpose(0, 1)[None], heads, None)[0] for x in (q[part], k, v))
+    products = queries.new_zeros(heads, len(row), keys)
     for b in range(batch):
         products = torch.where(sequence == b, queries @ cached(k_cache, b).mT, products)
     scores = _scaled(torch.cat([products, queries @ own_k.mT], dim=2), visible, o)

@@ -8,7 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uqkernels.ops import _dispatch
 from uqkernels.passes.segments import Reading, Segment
+from uqkernels.transfers import to_device
+
+
+def padded(segments: Sequence[Segment]) -> list[Segment]:
+    """`segments`, followed by others that bring the numbers of rows, segments and lines of mass up to a bucket.
+
+    Rows go up to 16, 32, 64, 96, 128 and then in four steps to each doubling. The other two go up to a power of two.
+    None is 1, for which `torch.compile` would compile again. The added segments see no cached key.
+    """
+    rows, lines = sum(map(len, segments)), sum(len(own.mass_rows) for own in segments)
+    step = 16 if rows <= 32 else max(32, _power_of_two(rows) // 8)
+    spare_lines = [range(0)] * (_power_of_two(lines) - lines if lines else 0)
+    filling = Segment(sequence=0, prefix=0, start=0, tokens=[0] * (-rows % step), mass_rows=spare_lines)
+    empty = [Segment(sequence=0, prefix=0, start=0)] * (_power_of_two(len(segments) + 1) - len(segments) - 1)
+    return [*segments, filling, *empty]
+
+
+def _power_of_two(count: int) -> int:
+    return max(2, 1 << (count - 1).bit_length())
 
 
 class PackedSegments:
@@ -22,35 +42,54 @@ class PackedSegments:
         predicting, targets, state_rows: int64, those of all the segments.
     """
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, keys: int | None = None, tokens: Tensor | None = None
+    ) -> None:
+        """`keys` sets a larger N. `tokens`, which is on the device, replaces the ids of the first rows."""
         self.segments, self.device = segments, device
         self.starts = [0, *itertools.accumulate(map(len, segments))]
         self.rows, self.max_rows = self.starts[-1], max(map(len, segments))
-        self.keys = max(segment.prefix for segment in segments)
-        self.row_starts = self.tensor(self.starts, torch.int32)
-        self.sequence = self.tensor((segment.sequence for segment in segments), torch.int32)
-        self.prefix_len = self.tensor((segment.prefix for segment in segments), torch.int32)
-        self.row_sequence = self.tensor(segment.sequence for segment in segments for _ in range(len(segment)))
-        self.row_column = self.tensor(column for segment in segments for column in segment.columns)
-
-        self.token_ids = self.tensor(token for own in segments for token in (*[0] * len(own.recomputed), *own.tokens))
-
+        self.keys = max(segment.prefix for segment in segments) if keys is None else keys
         placed = list(zip(self.starts, segments, strict=False))
-        self.predicting = self.tensor(start + row for start, segment in placed for row in segment.predicting)
-        self.targets = self.tensor(token for segment in segments for token in segment.targets)
-        self.state_rows = self.tensor(start + row for start, segment in placed for row in segment.state_rows)
-        spans = ((start + rows.start, start + rows.stop) for start, segment in placed for rows in segment.mass_rows)
-        self.mass_rows = self.tensor(spans, torch.int32).view(-1, 2)
+        columns = [segment.columns for segment in segments]
+
+        self.row_starts, self.sequence, self.prefix_len, spans = self.tensors(
+            torch.int32,
+            self.starts,
+            [segment.sequence for segment in segments],
+            [segment.prefix for segment in segments],
+            [start + end for start, own in placed for rows in own.mass_rows for end in (rows.start, rows.stop)],
+        )
+        self.mass_rows = spans.view(-1, 2)
+        wide = self.tensors(
+            torch.int64,
+            [segment.sequence for segment in segments for _ in range(len(segment))],
+            [column for own in columns for column in own],
+            [token for own in segments for token in (*[0] * len(own.recomputed), *own.tokens)],
+            [start + row for start, segment in placed for row in segment.predicting],
+            [token for segment in segments for token in segment.targets],
+            [start + row for start, segment in placed for row in segment.state_rows],
+        )
+        self.row_sequence, self.row_column, self.token_ids, self.predicting, self.targets, self.state_rows = wide
+        if tokens is not None:
+            self.token_ids[: len(tokens)] = tokens
 
         visible = np.ones((len(segments), self.keys), dtype=bool)
         for own, segment in zip(visible, segments, strict=True):
             own[[column for column in segment.hidden if column < segment.prefix]] = False
-        self.key_mask = None if visible.all() else torch.from_numpy(visible).to(device)
-        shown = [column not in segment.hidden for segment in segments for column in segment.columns]
-        self.row_mask = None if all(shown) else self.tensor(shown, torch.bool)
+        shown = [column not in segment.hidden for segment, own in zip(segments, columns, strict=True) for column in own]
+        # On a GPU, leaving out a mask would select another kernel, which would have to be compiled.
+        always = _dispatch.is_gpu(device)
+        self.key_mask = to_device(visible, device) if always or not visible.all() else None
+        self.row_mask = self.tensor(shown, torch.bool) if always or not all(shown) else None
 
     def tensor(self, values: Iterable[Any], dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.tensor(list(values), dtype=dtype, device=self.device)
+        """`values` on the device. The host does not wait for the copy."""
+        return to_device(list(values), self.device, dtype)
+
+    def tensors(self, dtype: torch.dtype, *lists: list[int]) -> tuple[Tensor, ...]:
+        """Several lists in one copy."""
+        return self.tensor(itertools.chain(*lists), dtype).split(list(map(len, lists)))
 
     def candidates(self) -> tuple[Tensor, Tensor]:
         """For each candidate of each segment: its row, as an index into `predicting`, and its token."""

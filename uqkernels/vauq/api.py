@@ -40,7 +40,8 @@ class Observation:
         """Score what `generate` returned, tensor or output object, and release the cache. Call it once."""
         if self._recorder is None:
             raise InputError("this observation is over: answers() works once, and not after a failed block")
-        answers = self._plan.score(tracing.trace_generation(self._recorder, output))
+        exact = self._plan.config.replay == "exact"
+        answers = self._plan.score(tracing.trace_generation(self._recorder, output, exact))
         self._recorder = None
         return answers
 

@@ -56,7 +56,7 @@ class Texts:
         self, trace: Trace, processor: Any, claims: Sequence[ClaimSettings | None], unsent: Sequence[int] = ()
     ) -> None:
         self._trace, self._settings = trace, claims
-        prompts = trace.prompt.ids.tolist()
+        prompts = trace.host_prompt.ids.tolist()
         self._aligned = [
             align(processor, ids, keep=REASONING).drop_end(count).strip()
             for ids, count in zip(trace.token_ids, unsent or [0] * len(prompts), strict=True)

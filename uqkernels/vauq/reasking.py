@@ -16,7 +16,7 @@ def reask_scores(trace: Trace, processor: Any) -> list[float | None]:
     All of them take one pass. An answer gets None if it is not short, or if its question cannot be asked again.
     """
     template, gaze, probes = question_template(trace.anatomy, processor), gaze_of(trace.anatomy), []
-    prompts = zip(trace.layouts, trace.prompt.ids.tolist(), trace.token_ids, trace.truncated, strict=True)
+    prompts = zip(trace.layouts, trace.host_prompt.ids.tolist(), trace.token_ids, trace.truncated, strict=True)
     for layout, prompt_ids, token_ids, truncated in prompts:
         aligned = align(processor, token_ids, keep=REASONING).strip()
         mentions = find_mentions(aligned.text, opens_reasoning(processor, prompt_ids), truncated is not False)

@@ -14,6 +14,7 @@ from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.trace import Trace
+from uqkernels.transfers import to_host
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, entropy_features, reask_features
@@ -53,7 +54,7 @@ def risks(calibration: Calibration, trace: Trace, answers: list[Answer], process
     else:
         entropies = [entropy_features(answer.entropy, answer.masked_entropy) for answer in answers]
         seen = probe_features(trace, calibration.state_layer, calibration.config.replay == "exact")
-        features = torch.cat([torch.tensor(entropies, dtype=torch.float64), *(x.cpu() for x in seen)], 1)
+        features = torch.cat([torch.tensor(entropies, dtype=torch.float64), *to_host(*seen)], 1)
     if calibration.reask:
         reasked = list(map(reask_features, _reasked(trace, answers, processor)))
         features = torch.cat([features, features.new_tensor(reasked)], 1)
@@ -67,13 +68,14 @@ def risks(calibration: Calibration, trace: Trace, answers: list[Answer], process
 def score_trace(trace: Trace, config: VAUQConfig, texts: Texts | None = None) -> list[Answer]:
     """VAUQ for each answer of `trace`, and in the same pass any claims of `texts`. No setting may be None."""
     assert config.layers is not None and config.mask_ratio is not None and config.alpha is not None
-    prompt, exact = trace.prompt, config.replay == "exact"
-    mass = layer_mass(trace, config.layers, exact)
-    core = ops.topk_mask(mass, prompt.is_image, config.mask_ratio)
+    (_, present, is_image), exact = trace.host_prompt, config.replay == "exact"
+    # The replay is planned on the host, and the answers hold the mass, so the core is picked there too.
+    mass = trace.mass_on_host(exact)
+    mass = layer_mass(trace, config.layers, exact).cpu() if mass is None else mass
+    core = ops.topk_mask(mass, is_image, config.mask_ratio)
     replayed = trace.replay(core, exact) if texts is None else trace.replay(core, exact, texts.segments, texts.options)
     per_token = (trace.entropy, trace.logprob, replayed.entropy, replayed.logprob)
-    columns = [x.tolist() for x in per_token]
-    mass, core, is_image, present = (x.cpu() for x in (mass, core, prompt.is_image, prompt.present))
+    columns = [x.tolist() for x in to_host(*per_token)]
 
     answers = []
     for row, ids in enumerate(trace.token_ids):

@@ -56,10 +56,13 @@ def called(monkeypatch):
         square = params.query.shape[2] == params.key.shape[2]
         return torch.backends.cuda.flash_sdp_enabled() and params.enable_gqa and (square or not params.is_causal)
 
+    def can_use_cudnn(params):
+        return torch.backends.cuda.cudnn_sdp_enabled() and params.enable_gqa
+
     monkeypatch.setitem(_dispatch._PREFERENCE, "cpu", ("flash", "reference"))
     monkeypatch.setattr(flash, "_capable", lambda device: True)
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", can_use_flash)
-    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda params: params.enable_gqa)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", can_use_cudnn)
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     flash._flash_attn_func.cache_clear()
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -98,17 +101,18 @@ def test_flash_attn_serves_when_installed(called, monkeypatch, rows, keys, causa
 
 @pytest.mark.smoke
 @every_shape
-@pytest.mark.parametrize("prefers_cudnn", [False, True])
-def test_otherwise_the_kernel_that_sdpa_prefers(called, monkeypatch, prefers_cudnn, rows, keys, causal):
-    real_choice = torch._fused_sdp_choice
-
-    def choice(*args, **kwargs):
-        real_choice(*args, **kwargs)  # for its check of the arguments
-        return (SDPBackend.CUDNN_ATTENTION if prefers_cudnn else SDPBackend.FLASH_ATTENTION).value
-
-    monkeypatch.setattr(torch, "_fused_sdp_choice", choice)
+def test_otherwise_pytorchs_even_where_cudnn_would_do(called, rows, keys, causal):
+    """cuDNN would build a plan for each new length of prompt."""
     check(rows, keys, causal)
-    assert called == ["cudnn" if prefers_cudnn and (rows == keys or not causal) else "pytorch flash"]
+    assert called == ["pytorch flash"]
+
+
+@pytest.mark.smoke
+@every_shape
+def test_cudnn_where_it_is_the_only_one(called, rows, keys, causal):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        check(rows, keys, causal)
+    assert called == (["cudnn"] if rows == keys or not causal else [])
 
 
 def test_a_flash_attn_that_does_not_load_is_passed_over(called, monkeypatch):

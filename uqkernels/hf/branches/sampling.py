@@ -16,6 +16,7 @@ from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.models.loading import end_tokens
 from uqkernels.hf.patching import override
+from uqkernels.transfers import to_device
 
 # Turns off the checkpoint's own sampling settings. Its repetition penalty stays, as it does in a greedy answer.
 _PLAIN = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
@@ -44,7 +45,7 @@ def draw_tokens(
     if top_p < 1:
         scores = TopPLogitsWarper(top_p)(None, scores)
     cumulative = scores.softmax(-1).cumsum(-1)
-    point = uniform.to(scores.device)[:, None] * cumulative[:, -1:]
+    point = to_device(uniform, scores.device)[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp(max=scores.shape[1] - 1)
 
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from uqkernels.hf.backend import TAP
 from uqkernels.hf.engine import head
+from uqkernels.hf.engine.graphs import CompiledPasses
 from uqkernels.hf.engine.inputs import decoder_inputs
 from uqkernels.hf.engine.linear import few_row_products
 from uqkernels.hf.engine.tap import NothingLeftToCompute, PassTap
@@ -29,12 +31,14 @@ _NOTHING_MORE = PassOptions()
 class TransformersEngine:
     """A `passes.segments.Engine` for the batch that one prefill put in the cache.
 
-    `max_rows` bounds the activations that a pass holds. More rows than that take several passes.
+    `max_rows` bounds the activations that a pass holds. More rows than that take several passes. With `compiled`,
+    a pass that suits it runs from a CUDA graph. Nothing here waits for the device.
     """
 
     anatomy: Anatomy
     prompt: RecordedPrompt
     max_rows: int = 8192
+    compiled: CompiledPasses | None = None
 
     @torch.no_grad()
     def run(self, segments: Sequence[Segment], options: PassOptions = _NOTHING_MORE) -> list[Reading]:
@@ -42,8 +46,17 @@ class TransformersEngine:
         groups = in_passes(segments, 1 if self.anatomy.recurrent else self.max_rows)
         return [reading for group in groups for reading in self._one_pass(group, options)]
 
-    def _one_pass(self, segments: Sequence[Segment], options: PassOptions) -> list[Reading]:
-        packed = PackedSegments(segments, self.prompt.embeds.device)
+    @torch.no_grad()
+    def feed(self, tokens: Tensor, segments: Sequence[Segment], options: PassOptions) -> list[Reading]:
+        """`run` in one pass, with the ids of the rows taken from `tokens`, which the host need not have read."""
+        return self._one_pass(segments, options, tokens)
+
+    def _one_pass(
+        self, segments: Sequence[Segment], options: PassOptions, tokens: Tensor | None = None
+    ) -> list[Reading]:
+        if self.compiled and (readings := self.compiled.run(self.anatomy, self.prompt, segments, options, tokens)):
+            return readings
+        packed = PackedSegments(segments, self.prompt.embeds.device, tokens=tokens)
         inputs = decoder_inputs(self.anatomy, self.prompt, packed)
         layers = options.state_layers if len(packed.state_rows) else ()
         inputs["output_hidden_states"] = any(layer != -1 for layer in layers)

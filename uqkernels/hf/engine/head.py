@@ -24,6 +24,8 @@ _PLAIN_HEAD = {
     "idefics3", "internvl", "llava", "llava_next", "llava_onevision",
     "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "smolvlm",
 }  # fmt: skip
+# Families whose outer model builds the attention masks. From a mask of tokens, that would wait for the device.
+_BUILDS_MASKS = {"gemma3"}
 _CANDIDATES_AT_ONCE = 2048  # each takes a row of the weights, and a JSON field has hundreds
 
 
@@ -64,6 +66,7 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
     def run_eagerly(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return uncompiled(forward)(*args, **kwargs)  # it was compiled for decoding, with other shapes
 
+    builds_masks = model.config.model_type in _BUILDS_MASKS
     decoder_call = "_call_impl" if anatomy.decoder._compiled_call_impl is None else "_compiled_call_impl"
     with contextlib.ExitStack() as stack:
         stack.enter_context(hooks.decoder_inputs_shown(anatomy.decoder))
@@ -73,7 +76,7 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
         logits = model._call_impl(
             input_ids=packed.token_ids[None],
             position_ids=tap.inputs["position_ids"],
-            attention_mask=torch.ones_like(packed.row_column)[None],
+            attention_mask=tap.inputs["attention_mask"] if builds_masks else torch.ones_like(packed.row_column)[None],
             use_cache=False,
             **{TAP: tap},
         ).logits

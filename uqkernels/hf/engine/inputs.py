@@ -15,16 +15,17 @@ def decoder_inputs(anatomy: Anatomy, prompt: RecordedPrompt, packed: PackedSegme
     """A batch of one sequence of T rows. A recomputed row gets what the prefill gave it; a new token is embedded."""
     segments, last = packed.segments, prompt.length - 1
     placed = list(zip(packed.starts, segments, strict=False))
-    old = packed.tensor(start + row for start, own in placed for row in range(len(own.recomputed)))
+    # New tokens count on from the position of the column where they start, or from the prompt's last.
+    old, anchors = packed.tensors(
+        torch.int64,
+        [start + row for start, own in placed for row in range(len(own.recomputed))],
+        [column for own in segments for column in (*own.recomputed, *[min(own.start, last)] * len(own.tokens))],
+    )
     source = (packed.row_sequence[old], packed.row_column[old])
     ids = packed.token_ids
     embeds = anatomy.model.get_input_embeddings()(ids[None]).to(prompt.embeds.dtype)
     embeds[0, old] = prompt.embeds[source]
 
-    # New tokens count on from the position of the column where they start, or from the prompt's last.
-    anchors = packed.tensor(
-        column for own in segments for column in (*own.recomputed, *[min(own.start, last)] * len(own.tokens))
-    )
     positions = (prompt.positions[..., packed.row_sequence, anchors] + (packed.row_column - anchors)).unsqueeze(-2)
     anatomy.check_positions(prompt.positions, positions)
 
@@ -36,10 +37,17 @@ def decoder_inputs(anatomy: Anatomy, prompt: RecordedPrompt, packed: PackedSegme
         mask = (torch.ones_like(ids, dtype=torch.bool) if packed.row_mask is None else packed.row_mask)[None]
         if segment.prefix:  # a closing step, which goes on from the state that generation ended in
             inputs.update({CACHE: caches.fork_states(anatomy, prompt.cache, packed.sequence), "use_cache": True})
-    if prompt.deepstack is not None and len(old):
+    recomputes_image = (
+        own.recomputed and own.recomputed[0] < prompt.layouts[own.sequence].image_end for own in segments
+    )
+    if prompt.deepstack is not None and any(recomputes_image):
         is_visual, features = prompt.deepstack
-        chosen = is_visual[source]
-        index = (is_visual.flatten().cumsum(0).view_as(is_visual) - 1)[source][chosen]
-        rows = torch.zeros_like(ids, dtype=torch.bool).index_put((old,), chosen)[None]
-        inputs.update(zip(DEEPSTACK, (rows, [level[index] for level in features]), strict=True))
+        index = (is_visual.flatten().cumsum(0).view_as(is_visual) - 1)[source]
+        chosen = is_visual[source][:, None]
+        added = [
+            torch.zeros_like(embeds[0]).index_put((old,), x[index].where(chosen, 0).to(embeds))[None] for x in features
+        ]
+        # The decoder indexes its states with the first of these. A mask of the image's rows would wait for the device,
+        # so it gets the index of the whole sequence, and zeros to add to the text.
+        inputs.update(zip(DEEPSTACK, (ids.new_zeros(1), added), strict=True))
     return {**inputs, "attention_mask": mask}

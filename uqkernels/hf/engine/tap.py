@@ -1,5 +1,6 @@
 """The attention of a side pass: each layer's call goes to `ops.packed_attention`, with that layer's cached keys."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -8,17 +9,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels import ops
-from uqkernels.hf.backend import TAP, Call
+from uqkernels.hf.backend import TAP, Call, has_kernels
 from uqkernels.hf.engine.linear import Products
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.prompt import RecordedPrompt
+from uqkernels.ops import _dispatch, pieces
+from uqkernels.ops._options import PackedOptions
 from uqkernels.passes.packing import PackedSegments
 from uqkernels.passes.segments import PassOptions
 
 
 class NothingLeftToCompute(Exception):
     """Ends a pass that wants only attention, after the last layer that it wants it from."""
+
+
+def _runs(packed: PackedSegments) -> list[tuple[int, range]]:
+    """The rows of each run of segments that continue one sequence, with that sequence."""
+    runs, first = [], 0
+    for sequence, segments in itertools.groupby(packed.segments, lambda segment: segment.sequence):
+        runs.append((sequence, range(first, first := first + sum(map(len, segments)))))
+    return runs
 
 
 class PassTap:
@@ -42,6 +53,7 @@ class PassTap:
         self._recomputes_prompt = anatomy.recurrent and not packed.keys
         columns = max(packed.segments[0].columns) + 1 if self._recomputes_prompt else packed.keys
         self.mass = torch.zeros((len(packed.mass_rows), *heads, columns), dtype=torch.float32, device=packed.device)
+        self._runs = _runs(packed) if _dispatch.is_gpu(packed.device) and not has_kernels(packed.device) else None
         layouts = prompt.layouts
         self._in_blocks = [
             index
@@ -66,15 +78,19 @@ class PassTap:
             self._add_own_mass(call, pattern, mass)
             mass = None
         q, k, v = (x[0].transpose(0, 1) for x in (call.q, call.k, call.v))
-        out = ops.packed_attention(
-            q, k, v, keys, values,
+        options: dict[str, Any] = dict(
             row_starts=packed.row_starts, sequence=packed.sequence, max_rows=packed.max_rows,
             prefix_len=packed.prefix_len - first if first else packed.prefix_len,
             key_mask=packed.key_mask[:, first:] if first and packed.key_mask is not None else packed.key_mask,
             row_mask=packed.row_mask, positions=self._positions - first if first else self._positions,
             scale=call.scale, window=pattern.window, softcap=call.softcap, sinks=call.sinks,
             mass=mass, mass_rows=None if mass is None else packed.mass_rows,
-        ).transpose(0, 1)[None]  # fmt: skip
+        )  # fmt: skip
+        if self._runs is not None and mass is None and call.softcap is None and call.sinks is None:
+            out = pieces.packed_sdpa(q, k, v, keys, values, PackedOptions(**options), self._runs)
+        else:
+            out = ops.packed_attention(q, k, v, keys, values, **options)
+        out = out.transpose(0, 1)[None]
         for index in self._in_blocks if pattern.blocks is not None else ():
             rows = slice(*packed.starts[index : index + 2])
             out[:, :, rows] = self._attend_both_ways(call, index, pattern, keys, values)

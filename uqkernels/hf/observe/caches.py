@@ -64,11 +64,16 @@ class CacheGuard:
         """Called once `generate` has returned."""
         self._versions = self._read_versions()
 
-    def check(self, lengths: set[int]) -> None:
-        intact = (
-            self._versions in (None, self._read_versions())
-            and int(self._layers[0].get_seq_length()) in lengths
-            and torch.allclose(self._read_witness(), self._witness, rtol=1e-2, atol=1e-2, equal_nan=True)
-        )
-        if not intact:
-            raise InputError("the cache has changed since generate() returned: call answers() before reusing it")
+    def check(self, lengths: set[int]) -> tuple[Tensor, InputError]:
+        """Raises if the host can tell that the cache has changed.
+
+        Otherwise returns whether the device finds it intact, which is not waited for, and the error if it does not.
+        """
+        error = InputError("the cache has changed since generate() returned: call answers() before reusing it")
+        length = self._layers[0].get_seq_length()
+        if self._versions not in (None, self._read_versions()) or not (torch.is_tensor(length) or length in lengths):
+            raise error
+        intact = torch.isclose(self._read_witness(), self._witness, rtol=1e-2, atol=1e-2, equal_nan=True).all()
+        if torch.is_tensor(length):  # A static cache counts on the device.
+            intact = intact.to(length.device) & torch.stack([length == own for own in lengths]).any()
+        return intact, error

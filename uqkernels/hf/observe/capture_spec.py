@@ -53,7 +53,7 @@ class AnswerTotals(NamedTuple):
             return cls(mass)
         return cls(mass, torch.stack([reading.states[rows].float().sum(0) for reading in readings]))
 
-    def select(self, rows: Tensor) -> "AnswerTotals":
+    def select(self, rows: Tensor | slice) -> "AnswerTotals":
         return AnswerTotals(self.mass[rows], None if self.states is None else self.states[rows])
 
     def plus(self, other: "AnswerTotals", where: Tensor) -> "AnswerTotals":

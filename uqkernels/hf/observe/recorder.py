@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from transformers import MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaList
 
-from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import TAP, Call
+from uqkernels.hf.engine.graphs import CompiledPasses
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches, compiled, hooks
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.prompt import PrefillTap, RecordedPrompt, read_prompt
+from uqkernels.hf.observe.steps import StepLog
 
 _VISUAL_INPUTS = ("pixel_values", "pixel_values_videos", "image_hidden_states", "mm_encoder_outputs")
 _MASS_STEP = 1024  # the mass buffer's length is a multiple of this, so that its shape seldom changes
@@ -26,13 +27,18 @@ class _DecodeTap:
 
     def __init__(self, spec: CaptureSpec, mass: Tensor) -> None:
         self.spec, self.mass = spec, mass
+        self._slots: dict[Any, Tensor] = {}  # Without `detail`, the layers that have one mask share one view.
 
     def attend(self, call: Call) -> Tensor:
         if call.layer not in self.spec.layers:
             return call.run()
         if isinstance(call.mask, Tensor):
             raise UnsupportedError("cannot score a decode step that has a custom attention mask")
-        return call.run(self.spec.slots(self.mass, call.layer, call.mask.offset, call.k.shape[2]))
+        if self.spec.detail or torch.compiler.is_compiling():
+            return call.run(self.spec.slots(self.mass, call.layer, call.mask.offset, call.k.shape[2]))
+        if call.mask not in self._slots:
+            self._slots[call.mask] = self.spec.slots(self.mass, call.layer, call.mask.offset, call.k.shape[2])
+        return call.run(self._slots[call.mask])
 
 
 class _Criteria(StoppingCriteriaList):
@@ -42,12 +48,13 @@ class _Criteria(StoppingCriteriaList):
         super().__init__(criteria)
         self._report = report
         limits = (MaxLengthCriteria, MaxTimeCriteria)
-        self._limits = StoppingCriteriaList(c for c in criteria if isinstance(c, limits))
+        self._limits = [c for c in criteria if isinstance(c, limits)]
         self._endings = StoppingCriteriaList(c for c in criteria if not isinstance(c, limits))
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        ended = self._endings(input_ids, scores, **kwargs)
-        done = ended | self._limits(input_ids, scores, **kwargs)
+        done = ended = self._endings(input_ids, scores, **kwargs)
+        for limit in self._limits:
+            done = done | limit(input_ids, scores, **kwargs)
         self._report(input_ids, done, ended)
         return done
 
@@ -58,8 +65,7 @@ class Recorder:
     prompt: RecordedPrompt
     guard: caches.CacheGuard
     first_logits: Tensor  # [B, V], kept only where the answers must be read again
-    body: AnswerTotals  # over each answer's rows but its last
-    last: AnswerTotals  # the last row's, where generation fed that token
+    steps: StepLog
 
     def __init__(self, model: Any, anatomy: Anatomy, spec: CaptureSpec, prefill_only: bool = False) -> None:
         self.anatomy, self.spec, self.prefill_only = anatomy, spec, prefill_only
@@ -68,11 +74,6 @@ class Recorder:
         self.forwards = 0
         self.beams = 1
         self.prompt_states: Tensor | None = None
-        # One entry per step, [B] each: the token, whether it is part of its answer, and whether it ends it.
-        self.tokens: list[Tensor] = []
-        self.alive: list[Tensor] = []
-        self.ended: list[Tensor] = []
-        self.stats: list[ops.TokenStats] = []
         # Beam search only: (prompt index, answer) of every candidate that stopped, and whether it ended.
         self.finished: dict[tuple[int, tuple[int, ...]], bool] = {}
         self._buffers = compiled.buffers(model, anatomy)
@@ -80,7 +81,9 @@ class Recorder:
         self._mass: Tensor | None = None
         self._prefill: tuple[PrefillTap, Tensor, Tensor] | None = None
         self._logits: Tensor | None = None
-        self._running: Tensor | None = None
+        self.compiled_passes: CompiledPasses | None = None
+        if compiled.runs_compiled(model, anatomy):
+            self._compile_passes("inductor")
 
     @property
     def altered(self) -> bool:
@@ -113,10 +116,15 @@ class Recorder:
     def on_assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
         raise self.anatomy.refuse("assisted decoding (assistant_model, prompt lookup or early exit)")
 
-    def on_compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def on_compile(self, original: Callable[..., Any], compile_config: Any = None) -> Any:
         if self._buffers is None:
             raise compiled.not_prepared()
-        return original(*args, **kwargs)
+        self._compile_passes(getattr(compile_config, "backend", "inductor"))
+        return original(compile_config)
+
+    def _compile_passes(self, backend: Any) -> None:
+        if not self._alterations.possible:  # A graph's replay would skip the user's hooks and wrappers.
+            self.compiled_passes = compiled.passes(self.anatomy, backend)
 
     def on_inputs(self, original: Callable[..., Any], input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.started:  # the caller's own decoding loop
@@ -126,7 +134,7 @@ class Recorder:
         elif self.beams > 1:
             return original(input_ids, *args, **kwargs)
         else:
-            if input_ids.shape[1] != self.prompt.length + self.forwards or len(self.tokens) != self.forwards:
+            if input_ids.shape[1] != self.prompt.length + self.forwards or len(self.steps) != self.forwards:
                 raise self.anatomy.refuse("a decoding loop that does not add one token a step")
             tap = _DecodeTap(self.spec, self._mass_for(input_ids.shape[1]))
         if kwargs.get("attention_mask") is None and kwargs[CACHE].is_compileable:
@@ -177,15 +185,13 @@ class Recorder:
         if self._prefill is not None:
             self._end_prefill(outputs, *self._prefill)
             self._prefill = None
-        elif self._mass is not None and self._running is not None:
-            fed = self.alive[-1]
+        elif self._mass is not None:
             states = torch.stack([x[:, -1] for x in outputs.hidden_states], 1).float() if self.spec.detail else None
-            step = AnswerTotals(self._mass[..., : self.prompt.length], states)
-            self.body = self.body.plus(step, self._running)
-            self.last = self.last.plus(step, fed ^ self._running)
+            self.steps.add_row(AnswerTotals(self._mass[..., : self.prompt.length].clone(), states))
             self._mass.zero_()
         if self.started:
-            self._logits = outputs.logits[:, -1]
+            # A copy, since a CUDA graph writes every step's logits to one place.
+            self._logits = outputs.logits[:, -1].clone() if self.beams == 1 else outputs.logits
             self.forwards += 1
         return original(outputs, *args, **kwargs)
 
@@ -194,15 +200,14 @@ class Recorder:
         self.prompt = read_prompt(anatomy, tap, ids, present, cache, copy=self._buffers is not None)
         self.guard = caches.CacheGuard(anatomy, cache, ids.shape[1])
         shape = self.spec.mass_shape(anatomy, *ids.shape)
-        self.body = self.last = AnswerTotals(torch.zeros(shape, dtype=torch.float32, device=ids.device))
-        self._running = torch.ones_like(present[:, 0])
+        self.steps = StepLog(torch.zeros(shape, dtype=torch.float32, device=ids.device))
         if self.beams > 1 or self.prefill_only:
             self.first_logits = outputs.logits[:, -1].clone()
         if self.spec.prompt_layer is not None:
             self.prompt_states = outputs.hidden_states[self.spec.prompt_layer].clone()
 
     def _on_tokens(self, input_ids: Tensor, done: Tensor, ended: Tensor) -> None:
-        if self._logits is None or self._running is None:
+        if self._logits is None:
             raise self.anatomy.refuse("a decoding loop other than greedy search, sampling or beam search")
         if self.beams > 1:  # beam search waits for the device at every step anyway
             candidates = len(input_ids) * self.beams // len(self.prompt.ids)
@@ -210,12 +215,7 @@ class Recorder:
                 answer = tuple(input_ids[row, self.prompt.length :].tolist())
                 self.finished[row // candidates, answer] = bool(ended[row])
             return
-        device = self._running.device
-        token = input_ids[:, -1].to(device, copy=True)
-        self.tokens.append(token)
-        self.alive.append(self._running)
-        self.ended.append(ended.to(device))
-        self.stats.append(ops.token_stats(self._logits, token))
-        self._running, self._logits = self._running & ~done.to(device), None
+        self.steps.add_token(self._logits, input_ids[:, -1].clone(), done, ended)
+        self._logits = None
         if self.after_step is not None:
             self.after_step()

@@ -1,8 +1,9 @@
 """Per-token statistics and attention sums for a batch of answers, with the engine that can replay them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.passes import planning
 from uqkernels.passes.planning import PromptLayout
 from uqkernels.passes.segments import PassOptions, Reading, Segment
+from uqkernels.transfers import to_device, to_host
 
 _NOTHING_MORE = PassOptions()
 # In nats a token. In 16 bits, two correct passes differ by their rounding.
@@ -38,6 +40,26 @@ class Replayed(NamedTuple):
     extra: list[Reading]  # of the other segments that shared the pass
 
 
+def closing_step(
+    engine: TransformersEngine,
+    spec: CaptureSpec,
+    layouts: Sequence[PromptLayout],
+    answers: Sequence[Sequence[int]],
+    last_tokens: Tensor | None = None,
+) -> AnswerTotals:
+    """Feed each answer's last token, which generation chose and never fed, for its attention and its states.
+
+    With `last_tokens`, which are on the device, only the lengths of `answers` matter.
+    """
+    segments = []
+    for layout, ids in zip(layouts, answers, strict=True):
+        segment = planning.resume(layout, ids, range(len(ids) - 1, len(ids)))
+        segments.append(replace(segment, mass_rows=[range(1)], state_rows=[0] if spec.detail else []))
+    options = spec.pass_options(engine.anatomy)
+    readings = engine.run(segments, options) if last_tokens is None else engine.feed(last_tokens, segments, options)
+    return AnswerTotals.of(readings, 0, slice(1), engine.prompt.length)
+
+
 @dataclass
 class Trace:
     """B answers, padded on the right to T tokens. It holds on to the cache until it is dropped."""
@@ -55,14 +77,33 @@ class Trace:
     _body: AnswerTotals  # over each answer's rows but its last
     _last: AnswerTotals
     _unfed: Sequence[int] = ()  # the answers whose last row is still missing from `_last`
+    _host_totals: tuple[AnswerTotals, AnswerTotals] | None = None  # `_body` and `_last`, if the host has copies
 
     def __post_init__(self) -> None:
-        recorded, sequences = self.engine.prompt, [layout.sequence for layout in self.layouts]
-        self.prompt = PromptTokens(recorded.ids[sequences], recorded.present[sequences], recorded.is_image[sequences])
-        longest = self.entropy.shape[1]
-        self.tokens = recorded.ids.new_tensor([[*ids, *[0] * (longest - len(ids))] for ids in self.token_ids])
-        self.lengths = recorded.ids.new_tensor(list(map(len, self.token_ids)))
-        self.anatomy.check_positions(recorded.positions, recorded.positions[..., -1:] + longest)
+        recorded = self.engine.prompt
+        self.anatomy.check_positions(recorded.positions, recorded.positions[..., -1:] + self.entropy.shape[1])
+
+    @functools.cached_property
+    def prompt(self) -> PromptTokens:
+        recorded, sequences = self.engine.prompt, self._on_device([layout.sequence for layout in self.layouts])
+        return PromptTokens(recorded.ids[sequences], recorded.present[sequences], recorded.is_image[sequences])
+
+    @functools.cached_property
+    def host_prompt(self) -> PromptTokens:
+        """`prompt` on the CPU."""
+        return PromptTokens(*to_host(*self.prompt))
+
+    @functools.cached_property
+    def tokens(self) -> Tensor:
+        """[B, T], padded with 0."""
+        return self._on_device([[*ids, *[0] * (self.entropy.shape[1] - len(ids))] for ids in self.token_ids])
+
+    @functools.cached_property
+    def lengths(self) -> Tensor:
+        return self._on_device(list(map(len, self.token_ids)))
+
+    def _on_device(self, values: list[Any]) -> Tensor:
+        return to_device(values, self.engine.prompt.ids.device)
 
     @property
     def anatomy(self) -> Anatomy:
@@ -71,26 +112,28 @@ class Trace:
     @torch.no_grad()
     def sums(self, exact: bool) -> AnswerTotals:
         """Summed over each answer's tokens. Unless `exact`, the last is left out, if it is not the only one."""
-        self._close([index for index in self._unfed if exact or len(self.token_ids[index]) == 1])
+        self._close(self._to_close(exact))
         return self._body.plus(self._last, self.lengths >= 1 if exact else self.lengths == 1)
 
+    def mass_on_host(self, exact: bool) -> Tensor | None:
+        """`sums(exact).mass` on the CPU, if that takes no wait for the device. Otherwise None."""
+        if self._host_totals is None or self._to_close(exact):
+            return None
+        body, last = self._host_totals
+        return body.plus(last, torch.tensor([exact or len(ids) == 1 for ids in self.token_ids], device="cpu")).mass
+
+    def _to_close(self, exact: bool) -> list[int]:
+        return [index for index in self._unfed if exact or len(self.token_ids[index]) == 1]
+
     def _close(self, answers: list[int]) -> None:
-        """The closing step: feed the last token of `answers`, which generation chose and never fed."""
         if not answers:
             return
-        segments = []
-        for index in answers:
-            ids = self.token_ids[index]
-            segment = planning.resume(self.layouts[index], ids, range(len(ids) - 1, len(ids)))
-            segments.append(replace(segment, mass_rows=[range(1)], state_rows=[0] if self.spec.detail else []))
-        readings = dict(zip(answers, self.engine.run(segments, self.spec.pass_options(self.anatomy)), strict=True))
-        every = range(len(self.token_ids))
-        # The other answers get any reading, which `plus` leaves out.
-        closing = AnswerTotals.of(
-            [readings.get(i, readings[answers[0]]) for i in every], 0, slice(1), self.prompt.length
-        )
-        self._last = self._last.plus(closing, self.prompt.present.new_tensor([i in readings for i in every]))
-        self._unfed = [index for index in self._unfed if index not in readings]
+        layouts, token_ids = ([own[index] for index in answers] for own in (self.layouts, self.token_ids))
+        closing = closing_step(self.engine, self.spec, layouts, token_ids)  # type: ignore[arg-type]
+        # The other answers get -1, and so any row, which `plus` leaves out.
+        rows = self._on_device([answers.index(i) if i in answers else -1 for i in range(len(self.token_ids))])
+        self._last, self._host_totals = self._last.plus(closing.select(rows), rows >= 0), None
+        self._unfed = [index for index in self._unfed if index not in answers]
 
     @torch.no_grad()
     def replay(
@@ -113,11 +156,14 @@ class Trace:
     def _check_controls(self, controls: Sequence[Reading]) -> None:
         """With nothing hidden, a side pass must give what was recorded. Hooks that depend on shapes make it differ."""
         tolerance = _CONTROL_TOLERANCE[self.engine.prompt.embeds.dtype]
+        errors = []
         for control, entropy, logprob in zip(controls, self.entropy, self.logprob, strict=False):
-            errors = torch.cat(
-                [control.entropy - entropy[: len(control.entropy)], control.logprob - logprob[: len(control.entropy)]]
+            count = len(control.entropy)
+            errors.append(
+                torch.cat([control.entropy - entropy[:count], control.logprob - logprob[:count]]).abs().mean()
             )
-            if errors.abs().mean() > tolerance:
+        for error in to_host(*errors):
+            if error > tolerance:
                 raise self.anatomy.refuse(
                     "a hook or a wrapper that does not treat every token alike, or that has since been removed: "
                     "the answer's tokens get other logits when they are computed again"

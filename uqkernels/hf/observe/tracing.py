@@ -17,14 +17,17 @@ from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import Trace
+from uqkernels.hf.observe.trace import PromptTokens, Trace, closing_step
 from uqkernels.passes import planning
+from uqkernels.transfers import to_device, to_host
 
 # What turns `generate` into a bare prefill, whatever the checkpoint's own generation settings are.
 _PREFILL_ONLY = {
     "max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1,
     "num_return_sequences": 1, "use_cache": True, "cache_implementation": None, "stop_strings": None,
 }  # fmt: skip
+
+_Check = tuple[Tensor, Exception]  # a condition that is still on the device, and what to raise if it is false
 
 
 @torch.no_grad()
@@ -44,7 +47,8 @@ def read_answers(
         segments.append(replace(segment, mass_rows=[own[:-1], own[-1:]], state_rows=own if spec.detail else ()))
     readings = engine.run(segments, spec.pass_options(recorder.anatomy))
 
-    first = ops.token_stats(recorder.first_logits[rows], prompt.ids.new_tensor([ids[0] for ids in answers]))
+    index, first_tokens = to_device([rows, [ids[0] for ids in answers]], prompt.ids.device)
+    first = ops.token_stats(recorder.first_logits[index], first_tokens)
     entropy, logprob = (
         torch.cat([getattr(first, name)[:, None], pad_sequence([getattr(x, name) for x in readings], True)], dim=1)
         for name in ("entropy", "logprob")
@@ -52,7 +56,7 @@ def read_answers(
     return Trace(
         engine, spec, layouts, list(map(list, answers)), entropy, logprob,
         truncated=list(truncated or [None] * len(answers)),
-        prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[rows],
+        prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[index],
         generated=False, altered=recorder.altered,
         _body=AnswerTotals.of(readings, 0, slice(-1), prompt.length),
         _last=AnswerTotals.of(readings, 1, slice(-1, None), prompt.length),
@@ -87,6 +91,15 @@ def _not_ours() -> InputError:
     return InputError("these are not the sequences that the observed generate() call returned")
 
 
+def _fetch(checks: Sequence[_Check], *tensors: Tensor) -> list[Tensor]:
+    """`tensors` on the host. The same wait settles the `checks`."""
+    found = to_host(*tensors, *(passed for passed, _ in checks))
+    for passed, (_, error) in zip(found[len(tensors) :], checks, strict=True):
+        if not passed:
+            raise error
+    return found[: len(tensors)]
+
+
 def _beam_trace(recorder: Recorder, generated: Tensor) -> Trace:
     """The cache holds the last step's running beams, of which only the prompt belongs to the returned ones."""
     each = len(generated) * recorder.beams // len(recorder.prompt.ids)
@@ -102,8 +115,11 @@ def _beam_trace(recorder: Recorder, generated: Tensor) -> Trace:
 
 
 @torch.no_grad()
-def trace_generation(recorder: Recorder, output: Any) -> Trace:
-    """For the output, tensor or object, of the `generate` call that `recorder` watched."""
+def trace_generation(recorder: Recorder, output: Any, exact: bool | None = None) -> Trace:
+    """For the output, tensor or object, of the `generate` call that `recorder` watched.
+
+    `exact` is as for `trace_steps`.
+    """
     if not hasattr(recorder, "guard"):
         raise InputError("no generate() call was observed: make it inside the block, in the thread that entered it")
     sequences = getattr(output, "sequences", output)
@@ -113,45 +129,64 @@ def trace_generation(recorder: Recorder, output: Any) -> Trace:
     sequences = sequences.to(prompts.device)
     generated = sequences[:, prompt.length :]
     count, each = generated.shape[1], len(sequences) // len(prompts)
-    if count == 0 or each == 0 or not sequences[:, : prompt.length].equal(prompts.repeat_interleave(each, 0)):
+    if count == 0 or each == 0 or len(sequences) % len(prompts):
         raise _not_ours()
+    checks: list[_Check] = [((sequences[:, : prompt.length] == prompts.repeat_interleave(each, 0)).all(), _not_ours())]
     # transformers may run one step too many and undo it, in the cache or only in the tokens.
     fed = recorder.forwards - 1
-    recorder.guard.check({prompt.length + fed, prompt.length + count - 1})
+    checks.append(recorder.guard.check({prompt.length + fed, prompt.length + count - 1}))
     if recorder.anatomy.text_config._attn_implementation != NAME:
         raise InputError("the model's attention backend was changed after generate(): call answers() first")
     if recorder.adapters != recorder.anatomy.adapters():
         raise recorder.anatomy.refuse("adapters that changed after generate(), as they do with adapter_names")
     if recorder.beams > 1:
-        return _beam_trace(recorder, generated)
+        return _beam_trace(recorder, *_fetch(checks, generated))
 
-    if len(recorder.tokens) < count or each != 1:
+    if len(recorder.steps) < count or each != 1:
         raise _not_ours()
-    tokens, alive = torch.stack(recorder.tokens, dim=1), torch.stack(recorder.alive, dim=1)
-    if not tokens[:, :count].equal(generated) or alive[:, count:].any():
-        raise _not_ours()
-    return trace_steps(recorder, count)
+    steps = recorder.steps.read()
+    checks.append(((steps.tokens[:, :count] == generated).all() & ~steps.alive[:, count:].any(), _not_ours()))
+    return trace_steps(recorder, count, exact=exact, checks=checks)
 
 
-def trace_steps(recorder: Recorder, count: int, rows: Sequence[int] | None = None) -> Trace:
-    """The answers within the first `count` steps. From `after_step`, `rows` picks some while the others go on."""
-    prompt, rows = recorder.prompt, list(range(len(recorder.prompt.ids)) if rows is None else rows)
-    index = prompt.ids.new_tensor(rows)
-    entropy, logprob, _ = zip(*recorder.stats, strict=True)
-    tokens, alive, ended, *stats = (
-        torch.stack(x[:count], dim=1)[index]
-        for x in (recorder.tokens, recorder.alive, recorder.ended, entropy, logprob)
-    )
-    steps = torch.stack([tokens, alive, ended & alive], dim=1).tolist()
-    token_ids = [ids[: sum(counted)] for ids, counted, _ in steps]
+@torch.no_grad()
+def trace_steps(
+    recorder: Recorder,
+    count: int,
+    rows: Sequence[int] | None = None,
+    exact: bool | None = None,
+    checks: Sequence[_Check] = (),
+) -> Trace:
+    """The answers within the first `count` steps. From `after_step`, `rows` picks some while the others go on.
+
+    It waits for the device once, to get the tokens. If it is told whether the replay will be `exact`, the same wait
+    also brings the attention that picks the core.
+    """
+    prompt, spec, steps = recorder.prompt, recorder.spec, recorder.steps.read()
+    engine = TransformersEngine(recorder.anatomy, prompt, compiled=recorder.compiled_passes)
+    index = slice(None) if rows is None else to_device(list(rows), prompt.ids.device)
+    layouts = prompt.layouts if rows is None else [prompt.layouts[row] for row in rows]
+    tokens, alive, ended, entropy, logprob = (x[index, :count] for x in steps[:5])
+    body, last, unfed = steps.body.select(index), steps.last.select(index), count >= recorder.forwards
+    # The host does not yet know which answers reach the last step, so each gets a row. On a CPU that would cost more
+    # than asking, and a recurrent model would need a pass for each.
+    ahead = exact is not None and not tokens.is_cpu and not recorder.anatomy.recurrent
+    if ahead and unfed and (exact or count == 1):
+        closing = closing_step(engine, spec, layouts, [[0] * count] * len(layouts), tokens[:, -1])
+        last, unfed = last.plus(closing, alive[:, -1]), False
+    wanted = [tokens, alive, ended & alive, *(x[index] for x in (prompt.ids, prompt.present, prompt.is_image))]
+    ahead = ahead and not spec.detail  # That mass is megabytes.
+    fetched = _fetch(checks, *wanted, *((body.mass, last.mass) if ahead else ()))
+
+    token_ids = [ids[: sum(counted)] for ids, counted in zip(fetched[0].tolist(), fetched[1].tolist(), strict=True)]
     longest = max(map(len, token_ids))
-    return Trace(
-        TransformersEngine(recorder.anatomy, prompt), recorder.spec, [prompt.layouts[row] for row in rows],
-        token_ids, stats[0][:, :longest], stats[1][:, :longest],
-        truncated=[not any(endings) for *_, endings in steps],
+    trace = Trace(
+        engine, spec, layouts, token_ids, entropy[:, :longest], logprob[:, :longest],
+        truncated=[not ending for ending in fetched[2].any(1).tolist()],
         prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[index],
-        generated=True, altered=recorder.altered,
-        _body=recorder.body.select(index),
-        _last=recorder.last.select(index),
-        _unfed=[number for number, ids in enumerate(token_ids) if len(ids) >= recorder.forwards],
+        generated=True, altered=recorder.altered, _body=body, _last=last,
+        _unfed=[number for number, ids in enumerate(token_ids) if unfed and len(ids) >= recorder.forwards],
+        _host_totals=(AnswerTotals(fetched[6]), AnswerTotals(fetched[7])) if ahead else None,
     )  # fmt: skip
+    trace.host_prompt = PromptTokens(*fetched[3:6])
+    return trace

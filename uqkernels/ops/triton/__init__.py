@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from uqkernels.ops.triton._launch import INTERPRETED, chip
-from uqkernels.ops.triton.attention import attention
+from uqkernels.ops.triton._launch import obstacle
+from uqkernels.ops.triton.attention import attention, repeatable_attention
 from uqkernels.ops.triton.attention_mass import attention_mass
 from uqkernels.ops.triton.beam_rerank import beam_rerank
 from uqkernels.ops.triton.linear_token_stats import linear_token_stats
@@ -26,7 +26,9 @@ __all__ = [
     "attention_mass",
     "beam_rerank",
     "linear_token_stats",
+    "obstacle",
     "packed_attention",
+    "repeatable_attention",
     "token_stats",
     "topk_mask",
     "unsupported",
@@ -36,10 +38,8 @@ _MAX_HEAD_SIZE = 256
 
 
 def unsupported(op: str, first: Tensor, *_: Any) -> str | None:
-    if not first.is_cuda and not (INTERPRETED and first.is_cpu):
-        return f"the tensors are on {first.device}; it needs a GPU, or CPU tensors with TRITON_INTERPRET=1"
-    if chip(first.device).capability < 80:
-        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    if (reason := obstacle(first.device)) is not None:
+        return reason
     if op in ("attention", "attention_mass", "packed_attention") and first.shape[-1] > _MAX_HEAD_SIZE:
         return f"the head size is {first.shape[-1]}, and the most is {_MAX_HEAD_SIZE}"
     return None

@@ -13,6 +13,8 @@ rows it is cheaper to read the keys again, which `attention_mass.py` does.
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -32,7 +34,7 @@ from uqkernels.ops.triton._keys import (
     position_of,
     visibility,
 )
-from uqkernels.ops.triton._launch import chip, launch, with_row_stride
+from uqkernels.ops.triton._launch import Launch, chip, launch, with_row_stride
 from uqkernels.ops.triton._softmax import attend_keys, plan_tiles, start_softmax, store_rows
 from uqkernels.ops.triton.attention_mass import attention_mass
 from uqkernels.ops.triton.merge import merge
@@ -90,7 +92,8 @@ def _attention(
     store_rows(peak, total, weighted, out, lse + (part * heads + head) * rows + row, real, SIZE, BLOCK_D)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor, Launch, Launch | None]:
+    """`out`, `lse`, the main launch, and the merge's if there is one."""
     batch, heads, rows, size = q.shape
     kv_heads, keys = key_shape(k, o.block_table)
     group = heads // kv_heads
@@ -110,7 +113,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
     fused = o.mass is not None and (rows == 1 or rows * group <= min(32, plan.blocks[0]))
     scores = lse.new_empty(batch, heads, rows, keys) if fused else None
 
-    launch(
+    main = launch(
         _attention, plan.programs * splits,
         q, as_stored(k), as_stored(v), part_out, part_lse, scores,
         q.stride(), cache_strides(k, o), cache_strides(v, o),
@@ -118,8 +121,30 @@ def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Ten
         batch, kv_heads, rows, keys, splits, group, size, page, *plan.blocks,
         num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
+    merged = None
     if fused or plan.most_splits > 1:
-        merge(part_out, part_lse, out, lse, splits, plan.most_splits, scores, o)
+        merged = merge(part_out, part_lse, out, lse, splits, plan.most_splits, scores, o)
     if o.mass is not None and not fused:
         attention_mass(q, k, lse, o)
-    return out.transpose(1, 2), lse
+    return out.transpose(1, 2), lse, main, merged
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+    return _attend(q, k, v, o)[:2]
+
+
+def repeatable_attention(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Callable[..., Tensor]]:
+    """`out` for one row, and a function `(q, k, v, mass) -> out` that repeats the launches: see `ops/_decoding.py`."""
+    first, _, main, merged = _attend(q, k, v, o)
+    split = main.args[_attention.arg_names.index("out")].data_ptr() != first.data_ptr()
+    attend = main.repeater("q", "k", "v", *(() if split else ("out",)))
+    join = merged and merged.repeater("out", *(() if o.mass is None else ("mass",)))
+
+    def repeat(q: Tensor, k: Tensor, v: Tensor, mass: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(first)
+        attend(q, k, v) if split else attend(q, k, v, out)
+        if join:
+            join(out) if mass is None else join(out, mass)
+        return out
+
+    return first, repeat

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from uqkernels.ops._options import AttentionOptions
 from uqkernels.ops.triton._keys import filled_length, first_seen, last_seen, window_of
-from uqkernels.ops.triton._launch import cdiv, launch, power_of_two, with_row_stride
+from uqkernels.ops.triton._launch import Launch, cdiv, launch, power_of_two, with_row_stride
 from uqkernels.ops.triton._math import exp, finite_or_zero, narrow, steps
 
 MAX_SPLITS = 128
@@ -138,7 +138,7 @@ def merge(
     most_splits: int,
     scores: Tensor | None = None,
     o: AttentionOptions | None = None,
-) -> None:
+) -> Launch:
     """Combine the parts into `out` [B, Q, H, D] and `lse` [B, H, Q], and add the kept `scores` to `o.mass`.
 
     With `most_splits` 1 the parts are `out` and `lse` themselves, and only the mass is left to do.
@@ -156,7 +156,7 @@ def merge(
     tiles = _tiles(size, most_splits, heads * rows == mass_heads)
     _, tile_rows, width, _, block_n = tiles
     output_programs = cdiv(batch * rows * heads, tile_rows) * cdiv(size, width) if most_splits > 1 else 0
-    launch(
+    return launch(
         _merge, output_programs + batch * mass_heads * cdiv(keys, block_n),
         part_lse, part_out, out, lse, scores, *for_mass,
         batch, heads, mass_heads, rows, keys, splits, output_programs, size, *tiles, num_stages=1,
