@@ -63,8 +63,8 @@ def test_scoring(race, model):
         with pytest.MonkeyPatch.context() as patch:
             for name, op in (("linear_token_stats", "linear_token_stats"), ("attention", "packed_attention")):
                 patch.setattr(cpu, op, functools.partial(timed, name, getattr(cpu, op)))
-            product = linear.Products.multiply
-            patch.setattr(linear.Products, "multiply", lambda *args: timed("linear", product, *args))
+            product = linear.multiply
+            patch.setattr(linear, "multiply", lambda *args: timed("linear", product, *args))
             whole = timing.seconds(lambda: run.answers(output))
         return {name: seconds / whole for name, seconds in spent.items()}
 

@@ -16,7 +16,7 @@ struct View {
   int64_t stride[4];
 };
 
-// Shapes and dtypes were checked in Python; the values inside the tensors were not. Each struct lists its
+// Shapes and dtypes were checked before; the values inside the tensors were not. Each struct lists its
 // views first, in the order of the Python function's arguments.
 
 // The three attention ops. `out` lies in memory as [B, Q, H, D].
@@ -36,11 +36,30 @@ struct TokenStats {
   int64_t dtype, threads;
 };
 
-// With `product`, float32 [rows, V], this stores the logits there in place of their statistics.
 struct LinearTokenStats {
-  View hidden, weight, targets, bias, entropy, logprob, logsumexp, product;
+  View hidden, weight, targets, bias, entropy, logprob, logsumexp;
   double softcap;
   int64_t dtype, threads;
+};
+
+enum Activation : int64_t { kIdentity, kRelu, kSilu, kGelu, kGeluTanh, kQuickGelu };
+
+// Up to three weights that multiply the same rows. Their results lie side by side in `out`, whose last stride is 1.
+// If `gated` there are two, and the first one's activated result multiplies the second one's.
+// A weight is [N, K], or is packed as a contiguous [2 * ceil(N / 32), K, 16] of a 16-bit dtype.
+struct Linear {
+  View x, out, residual, norm_weight, norm_bias, weight[3], bias[3];
+  double eps;
+  int64_t centre, activation, gated, outputs[3];  // `centre` makes the norm LayerNorm, and `outputs` has each N
+  int64_t weight_dtype, dtype, threads;
+};
+
+// All are float32, with a last stride of 1. `projected` is [B * T, (H + 2 * Hkv) * D], and is used up. `cos` and
+// `sin` are [B or 1, T, D], and `q` is [B, H, T, D]. `k` and `v` are [B, Hkv, N, D], and their last T slots are written.
+struct SplitHeads {
+  View projected, cos, sin, q_norm, k_norm, q, k, v;
+  double eps;
+  int64_t threads;
 };
 
 struct TopkMask {
@@ -61,6 +80,8 @@ struct Kernels {
   void (*linear_token_stats)(const LinearTokenStats&);
   void (*topk_mask)(const TopkMask&);
   void (*beam_rerank)(const BeamRerank&);
+  void (*linear)(const Linear&);
+  void (*split_heads)(const SplitHeads&);
 };
 
 // Each is kernels.cpp, compiled with that set's flags.

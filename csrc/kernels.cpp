@@ -3,7 +3,9 @@
 #include "attention_few.h"
 #include "attention_many.h"
 #include "beam_rerank.h"
+#include "linear.h"
 #include "linear_token_stats.h"
+#include "split_heads.h"
 #include "token_stats.h"
 #include "topk_mask.h"
 
@@ -21,7 +23,9 @@ void any_token_stats(const TokenStats& a) {
   with_type(a.dtype, [&](auto x) { token_stats<decltype(x)>(a); });
 }
 
-void linear_token_stats(const LinearTokenStats& a) { Linear(a).run(); }
+void linear_token_stats(const LinearTokenStats& a) { LogitStats(a).run(); }
+
+void linear(const Linear& a) { FusedLinear(a).run(); }
 
 void any_topk_mask(const TopkMask& a) {
   with_type(a.dtype, [&](auto x) { topk_mask<decltype(x)>(a); });
@@ -33,6 +37,7 @@ void any_beam_rerank(const BeamRerank& a) {
 
 }  // namespace
 
-const Kernels UQ_SET = {attention, any_token_stats, linear_token_stats, any_topk_mask, any_beam_rerank};
+const Kernels UQ_SET = {attention,       any_token_stats, linear_token_stats, any_topk_mask,
+                        any_beam_rerank, linear,          split_heads};
 
 }  // namespace uq

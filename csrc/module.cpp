@@ -1,40 +1,12 @@
 // uqkernels.ops._C. It reads tensors through their Python methods and does not link libtorch, so one build
 // serves every version of PyTorch. Compiled for the baseline CPU: it decides what else may run.
-#include <pybind11/pybind11.h>
-
-#include "interface.h"
+#include "direct_calls.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
 
 namespace py = pybind11;
-
-template <>
-struct pybind11::detail::type_caster<uq::View> {
-  PYBIND11_TYPE_CASTER(uq::View, const_name("torch.Tensor | None"));
-
-  bool load(handle tensor, bool) {
-    static const handle data_ptr = PyUnicode_InternFromString("data_ptr"), shape = PyUnicode_InternFromString("shape"),
-                        stride = PyUnicode_InternFromString("stride");
-    value = {};
-    if (tensor.is_none()) return true;
-    auto call = [&](handle method) {
-      PyObject* result = PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr());
-      if (!result) throw error_already_set();
-      return reinterpret_steal<object>(result);
-    };
-    const tuple sizes = tensor.attr(shape), steps = call(stride);
-    if (sizes.size() > 4) return false;
-    for (size_t i = 0; i < sizes.size(); ++i) {
-      value.shape[i] = PyLong_AsLongLong(sizes[i].ptr());
-      value.stride[i] = PyLong_AsLongLong(steps[i].ptr());
-    }
-    value.data = PyLong_AsVoidPtr(call(data_ptr).ptr());
-    if (PyErr_Occurred()) throw error_already_set();
-    return true;
-  }
-};
 
 namespace {
 
@@ -67,6 +39,12 @@ void define(py::module_& module, const char* name, void (*kernel)(const Argument
   module.def(name, [kernel](Fields... fields) { kernel({fields...}); }, py::call_guard<py::gil_scoped_release>());
 }
 
+template <class... Handles>
+void define_direct(py::module_& module, const char* name, const uq::Kernels& kernels,
+                   py::object (*op)(const uq::Kernels&, Handles...)) {
+  module.def(name, [&kernels, op](Handles... arguments) { return op(kernels, arguments...); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -78,7 +56,16 @@ PYBIND11_MODULE(_C, module) {
   define<V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I, I>(module, "attention",
                                                                                               kernels.attention);
   define<V, V, V, V, V, I, I>(module, "token_stats", kernels.token_stats);
-  define<V, V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
+  define<V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
+  define<V, V, V, V, V, V, V, V, V, V, V, double, I, I, I, I, I, I, I, I, I>(module, "linear", kernels.linear);
+  define<V, V, V, V, V, V, V, V, double, I>(module, "split_heads", kernels.split_heads);
   define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);
   define<V, V, V, V, V, V, double, I, I, I>(module, "beam_rerank", kernels.beam_rerank);
+  uq::Torch::get();
+  module.def("stamp", uq::stamp);
+  define_direct(module, "try_attention", kernels, uq::direct::attention);
+  define_direct(module, "try_packed_attention", kernels, uq::direct::packed_attention);
+  define_direct(module, "try_token_stats", kernels, uq::direct::token_stats);
+  define_direct(module, "try_topk_mask", kernels, uq::direct::topk_mask);
+  define_direct(module, "try_beam_rerank", kernels, uq::direct::beam_rerank);
 }

@@ -1,4 +1,4 @@
-// The register-tiled matrix products behind attention, and behind linear_token_stats with few rows.
+// The register-tiled matrix products behind attention and the linear layers.
 //
 // A few rows are multiplied with the big operand where it lies, vectorised along its rows (`dot_rows`,
 // `mix_rows`). Many rows lie one to a lane, and the big operand is broadcast to them (`lane_product`): it
@@ -206,6 +206,41 @@ inline void mix_rows(const float* p, int64_t p_pitch, int64_t rows, const Rows& 
   });
 }
 
+// The one register tile of the many-row products: finish(m, i, sum over k < depth of a[m * a_pitch + k * a_step] *
+// b(k, i)), for M rows of a and V vectors of b. tick(k) is called every `Every` steps, to prefetch.
+template <int M, int V, int Every, class B, class Tick, class Finish>
+UQ_INLINE void tile_product(const float* a, int64_t a_pitch, int64_t a_step, int64_t depth, B b, Tick tick,
+                            Finish finish) {
+  Vec sum[M][V] = {};
+  auto multiply = [&](int64_t k) UQ_ALWAYS {
+    // The operand with fewer vectors waits in registers while the other passes by.
+    if constexpr (M < V) {
+      Vec x[M];
+      UQ_UNROLL for (int m = 0; m < M; ++m) x[m] = splat(a[m * a_pitch + k * a_step]);
+      UQ_UNROLL for (int i = 0; i < V; ++i) {
+        const Vec lanes = in_register(b(k, i));
+        UQ_UNROLL for (int m = 0; m < M; ++m) sum[m][i] = fma(x[m], lanes, sum[m][i]);
+      }
+    } else {
+      Vec lanes[V];
+      UQ_UNROLL for (int i = 0; i < V; ++i) lanes[i] = b(k, i);
+      UQ_UNROLL for (int m = 0; m < M; ++m) {
+        const Vec x = splat(a[m * a_pitch + k * a_step]);
+        UQ_UNROLL for (int i = 0; i < V; ++i) sum[m][i] = fma(x, lanes[i], sum[m][i]);
+      }
+    }
+  };
+  int64_t k = 0;
+  for (; k + Every <= depth; k += Every) {
+    tick(k);
+    UQ_UNROLL for (int step = 0; step < Every; ++step) multiply(k + step);
+  }
+  for (; k < depth; ++k) multiply(k);
+  UQ_UNROLL for (int m = 0; m < M; ++m) {
+    UQ_UNROLL for (int i = 0; i < V; ++i) finish(m, i, sum[m][i]);
+  }
+}
+
 // The broadcast operand of `lane_product` must have a multiple of this many rows.
 constexpr int64_t kLaneRows = 8;
 
@@ -222,30 +257,20 @@ UQ_NOINLINE void lane_product(const float* a, int64_t a_pitch, int64_t a_step, i
   Prefetcher prefetcher(next, tiles * (depth / 2) / greatest<int64_t>(soon.size(), 1));
   prefetcher.seek(soon.begin);
   for (int64_t first = 0; first < rows; first += M, a += M * a_pitch, c += M * V * kLanes) {
-    Vec sum[M][V] = {};
-    auto multiply = [&](int64_t k) UQ_ALWAYS {
-      Vec lanes[V];
-      UQ_UNROLL for (int i = 0; i < V; ++i) lanes[i] = load(b + (k * V + i) * kLanes);
-      UQ_UNROLL for (int m = 0; m < M; ++m) {
-        const Vec x = splat(a[m * a_pitch + k * a_step]);
-        UQ_UNROLL for (int i = 0; i < V; ++i) sum[m][i] = fma(x, lanes[i], sum[m][i]);
-      }
+    auto multiply = [&](auto tick) UQ_ALWAYS {
+      tile_product<M, V, 2>(
+          a, a_pitch, a_step, depth, [&](int64_t k, int i) UQ_ALWAYS { return load(b + (k * V + i) * kLanes); }, tick,
+          [&](int m, int i, Vec sum) UQ_ALWAYS {
+            float* to = c + (m * V + i) * kLanes;
+            store(to, keep ? fma(load(to), keep[i], sum) : sum);
+          });
     };
-    int64_t k = 0;
-    if (!ticking) next.prefetch({soon.begin, least(soon.begin + share, soon.end)});
-    soon.begin += share;
-    for (; ticking && k + 1 < depth; k += 2) {
-      prefetcher.tick<1>();
-      multiply(k);
-      multiply(k + 1);
-    }
-#pragma GCC unroll 2
-    for (; k < depth; ++k) multiply(k);
-    UQ_UNROLL for (int m = 0; m < M; ++m) {
-      UQ_UNROLL for (int i = 0; i < V; ++i) {
-        float* to = c + (m * V + i) * kLanes;
-        store(to, keep ? fma(load(to), keep[i], sum[m][i]) : sum[m][i]);
-      }
+    if (ticking) {
+      multiply([&](int64_t) UQ_ALWAYS { prefetcher.tick<1>(); });
+    } else {
+      next.prefetch({soon.begin, least(soon.begin + share, soon.end)});
+      soon.begin += share;
+      multiply([](int64_t) {});
     }
   }
 }

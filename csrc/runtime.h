@@ -50,6 +50,52 @@ UQ_INLINE T& at(const View& x, int64_t i, int64_t j = 0, int64_t k = 0) {
   return static_cast<T*>(x.data)[i * x.stride[0] + j * x.stride[1] + k * x.stride[2]];
 }
 
+// The calling thread's scratch memory. It is kept from call to call, since fresh pages fault when they are first
+// touched. Blocks are given back in the reverse of the order in which they were taken, so a kernel that runs again
+// finds each of its blocks in the same place.
+class Workspace {
+ public:
+  static Workspace& own() {
+    static thread_local Workspace workspace;
+    return workspace;
+  }
+
+  void* take(size_t bytes) {
+    if (taken_ < kSlots && bytes > slots_[taken_].bytes && kept_ - slots_[taken_].bytes + bytes <= kMostKept) {
+      void* larger = operator new(bytes, kAlignment);
+      operator delete(slots_[taken_].data, kAlignment);
+      kept_ += bytes - slots_[taken_].bytes;
+      slots_[taken_] = {larger, bytes};
+    }
+    const bool fits = taken_ < kSlots && slots_[taken_].data && bytes <= slots_[taken_].bytes;
+    void* block = fits ? slots_[taken_].data : operator new(bytes, kAlignment);
+    ++taken_;
+    return block;
+  }
+
+  void give_back(void* block) {
+    if (--taken_ >= kSlots || block != slots_[taken_].data) operator delete(block, kAlignment);
+  }
+
+  ~Workspace() {
+    for (const Slot& slot : slots_) operator delete(slot.data, kAlignment);
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kCacheLine};
+  static constexpr size_t kSlots = 24;
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kMostKept = 0;  // a block that is larger than was asked for would hide an overrun
+#else
+  static constexpr size_t kMostKept = 32 << 20;
+#endif
+  struct Slot {
+    void* data;
+    size_t bytes;
+  } slots_[kSlots] = {};
+  size_t taken_ = 0, kept_ = 0;
+};
+
 // Uninitialised rows of `length` elements, aligned to cache lines if T's size divides one. Made outside parallel
 // regions, so that std::bad_alloc reaches Python.
 template <class T>
@@ -57,8 +103,8 @@ class Buffer {
  public:
   Buffer(int64_t rows, int64_t length)
       : pitch(round_up(length, ceil_div(kCacheLine, sizeof(T)))),
-        data_(static_cast<T*>(operator new(rows* pitch * sizeof(T), std::align_val_t(kCacheLine)))) {}
-  ~Buffer() { operator delete(data_, std::align_val_t(kCacheLine)); }
+        data_(static_cast<T*>(Workspace::own().take(rows * pitch * sizeof(T)))) {}
+  ~Buffer() { Workspace::own().give_back(data_); }
   Buffer(const Buffer&) = delete;
   T* operator[](int64_t row) const { return data_ + row * pitch; }
 

@@ -104,7 +104,12 @@ UQ_INLINE Quad sum4(Vec a, Vec b, Vec c, Vec d) { return sum4(fold(a), fold(b), 
 
 UQ_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 UQ_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
-UQ_INLINE Vec load(const BFloat16* p) { return (Vec)((Bits)_mm256_cvtepu16_epi32(read_as<__m128i>(p)) << 16); }
+// The load itself copies the values to both halves, so widening them takes one shuffle in place of two operations.
+UQ_INLINE Vec load(const BFloat16* p) {
+  const __m256i order = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c,
+                                          -1, 0xf0e);
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(p)), order);
+}
 UQ_INLINE Vec load(const Float16* p) { return _mm256_cvtph_ps(read_as<__m128i>(p)); }
 
 #elif defined(UQ_NEON)
@@ -191,17 +196,24 @@ UQ_INLINE Reduced reduce(Vec x) {
 }
 
 // For kExpFloor <= x <= 89, or NaN. A minimax fit, with a relative error of 9e-8 and exp(0) = 1.
-UQ_INLINE Vec exp_in_range(Vec x) {
-  auto [power, f] = reduce(x);
-  Vec p = fma(f, splat(0.00132647272f), splat(0.00967151281f));
-  p = fma(p, f, splat(0.0555073374f));
-  p = fma(p, f, splat(0.240222421f));
-  p = fma(p, f, splat(0.693146978f));
-  return fma(p, f, splat(1)) * power;
+// Several vectors go through each step together: one alone is a chain of 40 cycles that leaves most units idle.
+template <int N>
+UQ_INLINE void exp_in_range(const Vec (&x)[N], Vec (&e)[N]) {
+  constexpr float kCoefficients[] = {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+  Reduced reduced[N];
+  UQ_UNROLL for (int i = 0; i < N; ++i) reduced[i] = reduce(x[i]), e[i] = splat(0.00132647272f);
+  UQ_UNROLL for (const float coefficient : kCoefficients) {
+    UQ_UNROLL for (int i = 0; i < N; ++i) e[i] = in_register(fma(e[i], reduced[i].fraction, splat(coefficient)));
+  }
+  UQ_UNROLL for (int i = 0; i < N; ++i) e[i] *= reduced[i].power;
 }
 
 // For x <= 89, or NaN.
-UQ_INLINE Vec exp(Vec x) { return exp_in_range(max(splat(kExpFloor), x)); }
+UQ_INLINE Vec exp(Vec x) {
+  Vec e[1];
+  exp_in_range({max(splat(kExpFloor), x)}, e);
+  return e[0];
+}
 
 // cap * tanh(x / cap). Through expm1, since 1 - exp would lose the small scores' low bits.
 UQ_INLINE Vec soft_cap(Vec x, float cap) {

@@ -8,6 +8,37 @@
 namespace uq {
 namespace {
 
+// No logit is below `lowest` or above `highest`. If `known`, `highest` is finite and is one of them.
+struct Bounds {
+  float lowest, highest;
+  bool known;
+};
+
+// Read as signed integers, the largest of some 16-bit floats is the highest that is not negative. Read as
+// unsigned ones, it is the lowest that is.
+template <class T>
+UQ_INLINE Bounds bounds_of(const T* x, int64_t n) {
+  constexpr int kWidth = kLanes >= 8 ? 16 : 8;
+  using Signed = int16_t __attribute__((vector_size(2 * kWidth)));
+  using Unsigned = uint16_t __attribute__((vector_size(2 * kWidth)));
+  Signed highs[2] = {Signed{} - 1, Signed{} - 1};
+  Unsigned lows[2] = {};
+  for (int64_t j = 0; j < n; j += 2 * kWidth) {
+    UQ_UNROLL for (int i = 0; i < 2; ++i) {
+      const Signed bits = read_as<Signed>(x + j + i * kWidth);
+      highs[i] = bits > highs[i] ? bits : highs[i];
+      lows[i] = (Unsigned)bits > lows[i] ? (Unsigned)bits : lows[i];
+    }
+  }
+  highs[0] = highs[1] > highs[0] ? highs[1] : highs[0];
+  lows[0] = lows[1] > lows[0] ? lows[1] : lows[0];
+  int16_t high = -1;
+  uint16_t low = 0x8000;
+  for (int i = 0; i < kWidth; ++i) high = greatest<int16_t>(high, highs[0][i]), low = greatest<uint16_t>(low, lows[0][i]);
+  const float highest = high < 0 ? 0 : to_float(T{uint16_t(high)});
+  return {to_float(T{low}), highest, high >= 0 && highest < kInf};
+}
+
 // With e = exp(x - top): sum of e, and moment, the sum of e * (x - top).
 struct Softmax {
   double top = kLowest, sum = 0, moment = 0;
@@ -31,23 +62,40 @@ struct Softmax {
   // Adds n logits, a multiple of kStep, and prefetches as many from `next`.
   template <class T>
   UQ_NOINLINE void add(const T* x, int64_t n, const T* next) {
+    if constexpr (sizeof(T) == 2) {
+      // With half the bytes to read, arithmetic is the limit. So the bounds are found without widening, and if they
+      // show that no logit is near the floor of exp, nothing is clamped.
+      const Bounds bounds = bounds_of(x, n);
+      if (bounds.known || (top >= 0 && bounds.highest == 0)) {
+        raise_to(bounds.highest);
+        if (bounds.lowest - top > kExpFloor + 1) return exponentiate<false>(x, n, next);
+      }
+    }
     Vec tops[4] = {splat(top), splat(top), splat(top), splat(top)};
     for (int64_t j = 0; j < n; j += kStep) {
       UQ_UNROLL for (int i = 0; i < 4; ++i) tops[i] = max(load(x + j + i * kLanes), tops[i]);
     }
     raise_to(lane_max(max(max(tops[0], tops[1]), max(tops[2], tops[3]))));
+    exponentiate<true>(x, n, next);
+  }
+
+  template <bool Clamp, class T>
+  UQ_INLINE void exponentiate(const T* x, int64_t n, const T* next) {
     const Vec shift = splat(top);
-    Vec sums[2] = {}, moments[2] = {};
+    Vec sums = {}, moments[2] = {};
     for (int64_t j = 0; j < n; j += kStep) {
       UQ_UNROLL for (int i = 0; i < kStep; i += kCacheLine / sizeof(T)) __builtin_prefetch(next + j + i);
+      Vec shifted[4], e[4];
       UQ_UNROLL for (int i = 0; i < 4; ++i) {
+        shifted[i] = load(x + j + i * kLanes) - shift;
         // The floor also keeps a logit of -inf from making 0 * -inf.
-        const Vec shifted = max(splat(kExpFloor), load(x + j + i * kLanes) - shift), e = exp_in_range(shifted);
-        sums[i % 2] += e;
-        moments[i % 2] = fma(e, shifted, moments[i % 2]);
+        if constexpr (Clamp) shifted[i] = max(splat(kExpFloor), shifted[i]);
       }
+      exp_in_range(shifted, e);
+      sums += (e[0] + e[1]) + (e[2] + e[3]);
+      UQ_UNROLL for (int i = 0; i < 4; ++i) moments[i % 2] = fma(e[i], shifted[i], moments[i % 2]);
     }
-    sum += lane_sum(sums[0] + sums[1]), moment += lane_sum(moments[0] + moments[1]);
+    sum += lane_sum(sums), moment += lane_sum(moments[0] + moments[1]);
   }
 
   // The same for any n, where x has room to be padded.
@@ -73,10 +121,12 @@ inline int64_t target_of(const View& targets, int64_t row, int64_t vocabulary) {
 
 template <class T>
 Softmax softmax_of(const T* x, int64_t step, int64_t n) {
-  constexpr int64_t kChunk = 1024;
+  constexpr int64_t kChunk = 4096;
   Softmax softmax;
   int64_t j = 0;
-  for (; step == 1 && j + kChunk <= n; j += kChunk) softmax.add(x + j, kChunk, x + j + kChunk);
+  for (int64_t size; step == 1 && (size = least(kChunk, (n - j) / Softmax::kStep * Softmax::kStep)); j += size) {
+    softmax.add(x + j, size, x + j + size);
+  }
   for (float stage[kChunk]; j < n; j += kChunk) {
     widen(x + j * step, step, least(kChunk, n - j), stage);
     softmax.add_padding(stage, least(kChunk, n - j));

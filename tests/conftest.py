@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 import torch
 
 
@@ -23,3 +24,17 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if os.environ.get("TRITON_INTERPRET") == "1":
     sys.meta_path.insert(0, _ShimOnFirstUse)
+
+
+@pytest.fixture(params=["plain", "fused"])
+def fused_or_not(request, monkeypatch):
+    """Runs a test twice. The second time, `tiny.build` fuses all its models but the stock ones."""
+    import uqkernels as uq
+    from tests import tiny
+
+    def build_fused(family="llava", attention="uqkernels", *args, build=tiny.build, **kwargs):
+        model = build(family, attention, *args, **kwargs)
+        return uq.fuse(model) if attention == "uqkernels" else model
+
+    if request.param == "fused":
+        monkeypatch.setattr(tiny, "build", build_fused)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from uqkernels import tlc as tlc
     from uqkernels.claims.claim import Claim
     from uqkernels.fields.shape import fields_question
+    from uqkernels.hf.fuse.api import fuse, unfuse
     from uqkernels.tlc import TLCConfig, caption, describe, token_confidence
     from uqkernels.vauq.answer import Answer
     from uqkernels.vauq.api import generate, observe, prepare, score
@@ -33,6 +34,7 @@ else:
         {
             "claims.claim": ["Claim"],
             "fields.shape": ["fields_question"],
+            "hf.fuse.api": ["fuse", "unfuse"],
             "tlc": ["TLCConfig", "caption", "describe", "token_confidence"],
             "vauq.answer": ["Answer"],
             "vauq.api": ["generate", "observe", "prepare", "score"],
@@ -63,6 +65,7 @@ __all__ = [
     "caption",
     "describe",
     "fields_question",
+    "fuse",
     "generate",
     "heatmap",
     "load",
@@ -73,6 +76,7 @@ __all__ = [
     "score",
     "show",
     "token_confidence",
+    "unfuse",
 ]
 
 # Each of these two modules registers itself as it is imported. If it is the one that is importing the library, the

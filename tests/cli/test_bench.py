@@ -61,8 +61,8 @@ def test_every_method_on_random_weights(monkeypatch):
     # What is timed is the baselines' own classes, each with no more recorded than it needs.
     assert {name: methods[name]["scores"] for name in returned} == {name: x[2] for name, x in returned.items()}
     assert returned.pop("svar")[:2] == ("uqkernels", CaptureSpec((0, 1, 2)))
-    stock = ("perplexity", "eigenscore", "semantic_entropy", "vl_uncertainty")
-    assert {name: x[:2] for name, x in returned.items()} == dict.fromkeys(stock, ("sdpa", False))
+    unobserved = ("perplexity", "eigenscore", "semantic_entropy", "vl_uncertainty")
+    assert {name: x[:2] for name, x in returned.items()} == dict.fromkeys(unobserved, ("uqkernels", False))
 
 
 class Heads:

@@ -29,8 +29,8 @@ def test_unread_rows_are_left_out_for_this_thread_alone(layers):
 
 @pytest.mark.skipif(cpu.instruction_set() not in ("avx2", "avx512"), reason="BLAS keeps these products here")
 def test_the_kernel_runs_unless_gradients_are_wanted(layers, monkeypatch):
-    calls, kernel = [], cpu.linear
-    monkeypatch.setattr(cpu, "linear", lambda *args: calls.append(args) or kernel(*args))
+    calls, kernel = [], cpu.BoundLinear.__call__
+    monkeypatch.setattr(cpu.BoundLinear, "__call__", lambda *args: calls.append(args) or kernel(*args))
     with few_row_products(layers):
         assert layers(torch.ones(3, 20)).requires_grad and not calls
         with torch.no_grad():

@@ -22,6 +22,19 @@ def operator_arguments(op):
         "topk_mask": (randn(2, 20), random_mask(2, 20), 0.5),
         "token_stats": (randn(2, 20), torch.tensor([1, 2])),
         "linear_token_stats": (randn(2, 16), randn(20, 16), torch.tensor([1, 2]), randn(20), 5.0),
+        "linear": (
+            randn(2, 16),
+            randn(20, 16),
+            randn(20),
+            "silu",
+            randn(20, 16),
+            None,
+            None,
+            "rms",
+            rand(16),
+            None,
+            0.1,
+        ),
         "beam_rerank": (rand(2, 3, 4), (3 * rand(2, 3, 4)).int() - 1, 0.5, "mean", None),
     }[op]
 
@@ -34,11 +47,14 @@ def operator_arguments(op):
         "packed_attention",
         "topk_mask",
         "token_stats",
+        "linear",
         "linear_token_stats",
         "beam_rerank",
     ],
 )
 def test_opcheck(backend, op):
+    if (backend.name, op) == ("triton", "linear"):
+        pytest.skip("linear has no Triton kernel")
     arguments = map(backend.place, operator_arguments(op))
     torch.library.opcheck(getattr(torch.ops.uqkernels, op).default, (backend.name, *arguments))
 

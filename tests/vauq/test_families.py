@@ -5,7 +5,7 @@ import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CACHED, CONFIG, assert_defined, assert_same, stop_after
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("fused_or_not")]
 EVERY = [*tiny.FAMILIES, "vipllava"]
 WITH_KEYS = [family for family in EVERY if family != "qwen3_5"]
 RAGGED = (2, 1, 0, 1)

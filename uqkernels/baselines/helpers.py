@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from uqkernels.errors import InputError
 from uqkernels.hf.branches.sampling import sample
+from uqkernels.hf.fuse.api import fuse
 from uqkernels.hf.models.anatomy import CACHE
 from uqkernels.hf.models.defaults import ENTAILMENT_MODEL as ENTAILMENT_MODEL
 from uqkernels.hf.models.defaults import REPHRASING_MODEL as REPHRASING_MODEL
@@ -27,7 +28,7 @@ _EXAMPLES = (
 def _load(auto: Any, name: str, device: str) -> tuple[Any, Any]:
     try:
         model = auto.from_pretrained(name, dtype=torch.float32 if device == "cpu" else "auto", trust_remote_code=False)
-        return model.to(device).eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return fuse(model.to(device).eval()), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load {name}: {str(error).strip().splitlines()[0]}") from None
 

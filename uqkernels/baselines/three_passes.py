@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from uqkernels.hf.definition import image_columns, with_answer
+from uqkernels.hf.fuse.forward import suspended
 
 
 @torch.no_grad()
+@suspended()
 def three_passes(
     model: Any, inputs: Mapping[str, Tensor], answer_ids: Sequence[int], layers: range, mask_ratio: float
 ) -> tuple[float, float, list[int]]:
-    """Entropy, masked entropy and core for one prompt. The model must be set to "eager".
+    """Entropy, masked entropy and core for one prompt. The model must be set to "eager". `uq.fuse` has no effect here.
 
     Logits are computed for the answer's rows only, which favours this baseline.
     """

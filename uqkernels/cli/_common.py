@@ -124,11 +124,17 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEF
         metavar="NAME=VALUE",
         help="a variable for the chat template, such as enable_thinking=false; may be repeated",
     )
+    group.add_argument(
+        "--no-fuse",
+        dest="fuse",
+        action="store_false",
+        help="keep the model's own layers, in place of the fused CPU kernels and their 16-bit copy of the weights",
+    )
 
 
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """The model's options, as the keyword arguments of `loading.load`."""
-    names = ("device", "dtype", "quantize", "revision", "resolution", "system", "template_args")
+    names = ("device", "dtype", "quantize", "revision", "resolution", "system", "template_args", "fuse")
     return {"name": args.model, **{name: getattr(args, name) for name in names}}
 
 

@@ -41,6 +41,7 @@ def register(subparsers: Any) -> None:
 
 def _requests(args: argparse.Namespace) -> "Requests":
     from uqkernels.evaluation.speed.requests import Requests, random_requests
+    from uqkernels.hf.fuse.api import fuse
     from uqkernels.hf.models import loading, random_llava
 
     if args.shape is None:
@@ -51,7 +52,8 @@ def _requests(args: argparse.Namespace) -> "Requests":
     device = loading.pick_device(args.device)
     dtype = loading.DTYPES[args.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
     with _common.status("Making the model"):
-        return random_requests(random_llava.llava(_SHAPES[args.shape], dtype, str(device)))
+        model = random_llava.llava(_SHAPES[args.shape], dtype, str(device))
+        return random_requests(fuse(model) if args.fuse else model)
 
 
 def _show(report: dict[str, Any]) -> None:

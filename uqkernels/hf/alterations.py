@@ -17,6 +17,10 @@ from uqkernels.hf import patching
 from uqkernels.hf.models.anatomy import Anatomy
 
 
+class Equivalent:
+    """The base of a `forward` of ours that computes what the module's own does, and so is no alteration."""
+
+
 def uncompiled(function: Any) -> Any:
     while hasattr(function, "_torchdynamo_orig_callable"):
         function = function._torchdynamo_orig_callable
@@ -24,17 +28,17 @@ def uncompiled(function: Any) -> Any:
 
 
 def _foreign(function: Any) -> bool:
-    """Told by its globals, which `functools.wraps` does not copy."""
+    """Told by its globals, which `functools.wraps` does not copy. transformers wraps its layers with `kernels`."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
-    return not home.startswith(("transformers.", "torch.", "uqkernels."))
+    return not home.startswith(("transformers.", "torch.", "kernels.", "uqkernels."))
 
 
 def _wrapped(module: nn.Module) -> bool:
     own = uncompiled(patching.instance_method(module, "forward"))
-    return own is not None and getattr(own, "__func__", None) is not type(module).forward
+    return not isinstance(own, Equivalent | None) and getattr(own, "__func__", None) is not type(module).forward
 
 
-def _class_patched(module: nn.Module) -> bool:
+def class_patched(module: nn.Module) -> bool:
     return _foreign(inspect.unwrap(type(module).forward, stop=_foreign))
 
 
@@ -42,13 +46,13 @@ def _hooked(module: nn.Module) -> bool:
     return any(map(_foreign, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
 
 
-def _global_hooks() -> bool:
+def global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
 def is_stock(*modules: nn.Module) -> bool:
     """Whether calling each of these runs its library's own code and nothing else."""
-    return not _global_hooks() and not any(_hooked(one) or _wrapped(one) or _class_patched(one) for one in modules)
+    return not global_hooks() and not any(_hooked(one) or _wrapped(one) or class_patched(one) for one in modules)
 
 
 def _copies(value: Any) -> list[Tensor]:
@@ -72,7 +76,7 @@ class Alterations:
         model = anatomy.model
         modules = {model, model.base_model, model.get_output_embeddings(), *anatomy.decoder.modules()} - {None}
         self._hooked = list(filter(_hooked, modules))
-        self.found = _global_hooks() or _class_patched(model) or any(map(_wrapped, modules))
+        self.found = global_hooks() or class_patched(model) or any(map(_wrapped, modules))
 
     @property
     def possible(self) -> bool:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels.hf.fuse.forward import suspended
+
 
 class Definition(NamedTuple):
     token_entropy: list[float]
@@ -72,7 +74,7 @@ def definition(
         logp = logits[0, -count - 1 : -1].cpu().double().log_softmax(-1)
         return torch.special.entr(logp.exp()).sum(-1).tolist(), logp[range(count), list(answer_ids)].tolist()
 
-    with eager_decoder(model):
+    with eager_decoder(model), suspended():
         with contextlib.ExitStack() as hooks:
             for module in model.get_decoder().modules():
                 if type(module).__name__.endswith("Attention") and getattr(module, "layer_idx", -1) in layers:

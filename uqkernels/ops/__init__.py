@@ -19,7 +19,7 @@ from torch import Tensor
 from uqkernels.errors import InputError
 from uqkernels.ops import _library
 from uqkernels.ops._dispatch import check_name
-from uqkernels.ops._options import AttentionOptions, PackedOptions
+from uqkernels.ops._options import AttentionOptions, LinearOptions, PackedOptions
 
 __all__ = [
     "Reranked",
@@ -27,6 +27,7 @@ __all__ = [
     "attention",
     "attention_mass",
     "beam_rerank",
+    "linear",
     "linear_token_stats",
     "packed_attention",
     "token_stats",
@@ -113,6 +114,13 @@ def attention(
     Returns:
         `out` [B, H, Q, D], or `(out, lse)`. A row that sees no key gives zeros and an `lse` of -inf.
     """
+    if kernels := _library.direct(backend, q):
+        result = kernels.try_attention(
+            q, k, v, key_mask, kv_len, causal, scale, mass, row_weight, return_lse,
+            window, positions, softcap, sinks, block_table,
+        )  # fmt: skip
+        if result is not None:
+            return result
     check_name(backend)
     options = AttentionOptions(
         _scale(q, scale), causal, key_mask, kv_len, mass, _float32(row_weight),
@@ -206,6 +214,13 @@ def packed_attention(
     Returns:
         `out` [T, H, D], contiguous, or `(out, lse)`. A row that sees no key, or is in no segment, gives zeros.
     """
+    if kernels := _library.direct(backend, q):
+        result = kernels.try_packed_attention(
+            q, k, v, k_cache, v_cache, row_starts, sequence, prefix_len, max_rows, key_mask, row_mask, positions,
+            scale, window, softcap, sinks, block_table, mass, mass_rows, return_lse,
+        )  # fmt: skip
+        if result is not None:
+            return result
     check_name(backend)
     for name, x in (("row_starts", row_starts), ("sequence", sequence), ("prefix_len", prefix_len)):
         if not isinstance(x, Tensor):
@@ -224,6 +239,10 @@ def topk_mask(scores: Tensor, eligible: Tensor, ratio: float, *, backend: str | 
     A row with n eligible scores gets `max(1, int(n * ratio))` marks, or none when n or `ratio` is 0. A tie goes
     to the lower index, and NaN ranks last.
     """
+    if (kernels := _library.direct(backend, scores)) and (
+        mask := kernels.try_topk_mask(scores, eligible, ratio)
+    ) is not None:
+        return mask
     check_name(backend)
     return _library.topk_mask(backend, _constant(scores), eligible, ratio)
 
@@ -249,6 +268,8 @@ def token_stats(logits: Tensor, targets: Tensor | None = None, *, backend: str |
 
     A logit of -inf is a probability of zero. A target outside the vocabulary gives a NaN `logprob`.
     """
+    if (kernels := _library.direct(backend, logits)) and (stats := kernels.try_token_stats(logits, targets)):
+        return TokenStats(*stats)
     check_name(backend)
     values = _library.token_stats(backend, *_as_rows("logits", logits, targets))
     return _as_stats(values, logits.shape[:-1], targets)
@@ -271,6 +292,47 @@ def linear_token_stats(
     return _as_stats(values, hidden.shape[:-1], targets)
 
 
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    gate: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm: str | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    backend: str | None = None,
+) -> Tensor:
+    """Compute `activation(norm(x) @ weight.T + bias) + residual`, rounding only the result.
+
+    Args:
+        x: [..., K]. The result is [..., N], and it and every other tensor but the weights have `x`'s dtype.
+        weight: [N, K]. If `x` is float32, it may be bfloat16 or float16, which halves the memory that is read.
+        bias: [N].
+        activation: "relu", "silu", "gelu", "gelu_tanh" or "quick_gelu".
+        gate, gate_bias: a second weight and bias. The activation then applies to their result, which multiplies
+            `weight`'s, as in a gated MLP.
+        residual: [..., N].
+        norm: "rms" or "layer", with `norm_weight` [K], `eps`, and an optional `norm_bias` [K].
+    """
+    check_name(backend)
+    rows, _ = _as_rows("x", x, None)
+    if residual is not None:
+        if residual.dim() != x.dim() or residual.shape[:-1] != x.shape[:-1]:
+            raise InputError(
+                f"residual must have a row for each of x's {list(x.shape[:-1])}, not {list(residual.shape)}"
+            )
+        residual, _ = _as_rows("residual", residual, None)
+    options = LinearOptions(bias, activation, gate, gate_bias, residual, norm, norm_weight, norm_bias, eps)
+    constants = (_constant(value) if isinstance(value, Tensor) else value for value in options)
+    out = _library.linear(backend, rows, _constant(weight), *constants)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
 def beam_rerank(
     confidence: Tensor,
     span_ids: Tensor,
@@ -290,6 +352,10 @@ def beam_rerank(
         reduce: "min" or "mean": how a span's confidence follows from its tokens'.
         valid: bool [B, beams], False on padding beams.
     """
+    if (kernels := _library.direct(backend, confidence)) and (
+        chosen := kernels.try_beam_rerank(confidence, span_ids, threshold, reduce, valid)
+    ):
+        return Reranked(*chosen)
     check_name(backend)
     spans = _integers("span_ids", span_ids, torch.int32)
     return Reranked(*_library.beam_rerank(backend, _constant(confidence), spans, threshold, reduce, valid))

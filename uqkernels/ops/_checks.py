@@ -1,4 +1,8 @@
-"""Checks the ops' shapes, dtypes and devices, once for all backends. Nothing here reads a tensor's values."""
+"""Checks the ops' shapes, dtypes and devices, once for all backends. Nothing here reads a tensor's values.
+
+`csrc/direct_calls.h` lets the usual CPU calls of the short ops skip this module. It may accept nothing that is refused
+here, which `tests/ops/test_arguments.py` checks.
+"""
 
 import math
 
@@ -6,7 +10,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.errors import InputError
-from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
+from uqkernels.ops._options import ACTIVATIONS, AttentionOptions, LinearOptions, PackedOptions, key_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -147,6 +151,29 @@ def linear_token_stats(
     _softcap(softcap)
     if weight.numel() == 0:
         raise InputError(f"weight is empty: {list(weight.shape)}")
+
+
+def linear(x: Tensor, weight: Tensor, o: LinearOptions) -> None:
+    _leading("x", x, "rows", "K")
+    _leading("weight", weight, "N", "K")
+    (rows, width), outputs = x.shape, len(weight)
+    _matches("weight", weight, x, weight.dtype if x.dtype == torch.float32 else x.dtype, (outputs, width))
+    _matches("gate", o.gate, x, weight.dtype, (outputs, width))
+    for name, size in (("bias", outputs), ("gate_bias", outputs), ("norm_weight", width), ("norm_bias", width)):
+        _matches(name, getattr(o, name), x, x.dtype, (size,))
+    _matches("residual", o.residual, x, x.dtype, (rows, outputs))
+    if weight.numel() == 0:
+        raise InputError(f"weight is empty: {list(weight.shape)}")
+    if o.activation not in (None, *ACTIVATIONS):
+        raise InputError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, not {o.activation!r}")
+    if o.gate is None and o.gate_bias is not None:
+        raise InputError("gate_bias was given without a gate")
+    if o.norm not in (None, "rms", "layer"):
+        raise InputError(f"norm must be None, 'rms' or 'layer', not {o.norm!r}")
+    if (o.norm is None) != (o.norm_weight is None) or (o.norm is None and o.norm_bias is not None):
+        raise InputError("norm and norm_weight must be given together, and norm_bias only with them")
+    if not 0 <= o.eps < math.inf:
+        raise InputError(f"eps must be finite and not negative, not {o.eps}")
 
 
 def beam_rerank(confidence: Tensor, span_ids: Tensor, threshold: float, reduce: str, valid: Tensor | None) -> None:

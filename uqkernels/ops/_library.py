@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.ops import _checks, _dispatch
-from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
+from uqkernels.errors import UnsupportedError
+from uqkernels.ops import _checks, _dispatch, cpu
+from uqkernels.ops._options import AttentionOptions, LinearOptions, PackedOptions, key_shape
 
 _LIBRARY = torch.library.Library("uqkernels", "DEF")
 
@@ -29,20 +30,38 @@ _PACKED_OPTIONS = (
     "Tensor(a!)? mass, Tensor? mass_rows"
 )
 
+# In the order of `LinearOptions`.
+_LINEAR_OPTIONS = (
+    "Tensor? bias, str? activation, Tensor? gate, Tensor? gate_bias, Tensor? residual, str? norm, "
+    "Tensor? norm_weight, Tensor? norm_bias, float eps"
+)
+
 _PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
 
 
-def _unwatched(args: tuple[Any, ...]) -> bool:
-    """Whether no compiler, tracer, profiler, mode or tensor subclass could tell that the dispatcher was skipped."""
-    return not (
+def intercepted() -> bool:
+    """Whether a compiler, a tracer or a mode expects to see each operator that runs."""
+    return bool(
         torch.compiler.is_compiling()
-        or not _PLAIN.issuperset(map(type, args))
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
     )
+
+
+def _unwatched(args: tuple[Any, ...]) -> bool:
+    """Whether no compiler, tracer, profiler, mode or tensor subclass could tell that the dispatcher was skipped."""
+    return not (intercepted() or not _PLAIN.issuperset(map(type, args)) or torch.autograd._profiler_enabled())
+
+
+def direct(backend: str | None, first: Any) -> Any:
+    """The C++ extension if a call may be offered straight to it, and otherwise None.
+
+    Its `try_<op>` functions check the arguments and run the kernel, or return None for the usual route to take over.
+    """
+    suits = (backend is None or backend == "cpu") and type(first) is Tensor and first.is_cpu
+    return cpu._C if suits and not intercepted() and not torch.autograd._profiler_enabled() else None
 
 
 def _operator(signature: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -77,6 +96,10 @@ def _stats_outputs(backend: str | None, x: Tensor, *_: Any) -> tuple[Tensor, ...
 
 def _mask_output(backend: str | None, scores: Tensor, *_: Any) -> Tensor:
     return scores.new_empty(scores.shape, dtype=torch.bool)
+
+
+def _linear_output(backend: str | None, x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
 
 
 def _rerank_outputs(backend: str | None, confidence: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -162,6 +185,18 @@ def linear_token_stats(backend: str | None, hidden: Tensor, *rest: Any) -> tuple
     if len(hidden) == 0:
         return _stats_outputs(backend, hidden)
     return _dispatch.run("linear_token_stats", backend, hidden, *rest)
+
+
+@_operator(f"(str? backend, Tensor x, Tensor weight, {_LINEAR_OPTIONS}) -> Tensor", _linear_output)
+def linear(backend: str | None, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    options = LinearOptions(*rest)
+    _checks.linear(x, weight, options)
+    if len(x) == 0:
+        return _linear_output(backend, x, weight)
+    # There is no kernel for a GPU, where the vendor's product is hard to beat.
+    if backend == "triton":
+        raise UnsupportedError("the triton backend cannot run linear: it has no kernel for it")
+    return _dispatch.run("linear", backend or (None if x.is_cpu else "reference"), x, weight, options)
 
 
 @_operator(

@@ -1,8 +1,10 @@
-"""The keyword arguments of the attention ops, in the form in which every backend receives them."""
+"""The keyword arguments of the ops that have many, in the form in which every backend receives them."""
 
 from typing import NamedTuple
 
 from torch import Tensor
+
+ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", "quick_gelu")
 
 
 class AttentionOptions(NamedTuple):
@@ -45,6 +47,20 @@ class PackedOptions(NamedTuple):
     block_table: Tensor | None = None  # int32 [B, blocks]; a page number out of range hides its keys
     mass: Tensor | None = None  # float32 [G, N] or [G, H, N], added to in place
     mass_rows: Tensor | None = None  # int32 [G, 2]; a span is cut at the end of its first row's segment
+
+
+class LinearOptions(NamedTuple):
+    """The optional arguments of `ops.linear`, for rows [R, K] and a weight [N, K]. They have been checked."""
+
+    bias: Tensor | None = None  # [N]
+    activation: str | None = None
+    gate: Tensor | None = None  # [N, K]
+    gate_bias: Tensor | None = None  # [N]
+    residual: Tensor | None = None  # [R, N]
+    norm: str | None = None  # "rms" or "layer"
+    norm_weight: Tensor | None = None  # [K], given if and only if `norm` is
+    norm_bias: Tensor | None = None  # [K]
+    eps: float = 1e-6
 
 
 def key_shape(k: Tensor, block_table: Tensor | None) -> tuple[int, int]:

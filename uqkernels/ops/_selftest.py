@@ -15,7 +15,7 @@ from uqkernels.ops._options import AttentionOptions
 _ROUNDINGS = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-def _cases(device: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[str], Any]]]:
+def _cases(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[str], Any]]]:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -57,6 +57,9 @@ def _cases(device: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[str
     yield "token_stats", lambda backend: ops.token_stats(logits, targets, backend=backend)
     yield "linear_token_stats", lambda backend: ops.linear_token_stats(hidden, weight, targets % 1001, backend=backend)
     yield "beam_rerank", lambda backend: ops.beam_rerank(confidence, spans, -0.5, "mean", backend=backend)
+    if backend != "triton":
+        gated: dict[str, Any] = dict(gate=weight.flip(0), activation="silu", norm="rms", norm_weight=random(64) / 4)
+        yield "linear", lambda backend: (ops.linear(k[0, 0], weight, **gated, backend=backend),)
 
 
 def _difference(actual: Any, expected: Any) -> float:
@@ -83,7 +86,7 @@ def check_backend(
     return [
         _result(name, dtype, functools.partial(compare, case))
         for dtype in dtypes
-        for name, case in _cases(device, dtype)
+        for name, case in _cases(backend, device, dtype)
     ]
 
 

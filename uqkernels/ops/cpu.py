@@ -2,13 +2,16 @@
 
 import functools
 import importlib
+import sys
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.ops._options import AttentionOptions, PackedOptions
+from uqkernels.ops._options import ACTIVATIONS, AttentionOptions, LinearOptions, PackedOptions
 
 # Imported after torch, so that it joins PyTorch's OpenMP threads and starts none of its own.
 _C: Any
@@ -19,12 +22,12 @@ except ImportError as error:
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 
-# The fused kernel reads all of `hidden` for every 48 tokens, which is cheap only while it stays in the cache.
-_MOST_FUSED_ROWS = 512
-_MOST_CACHED_VALUES = 1 << 20
-_BLAS_TOKENS = 2048
-# The numbers of rows for which `linear` replaces BLAS. With AVX-512 it is faster than MKL at 55, and slower at 287.
-_LINEAR_ROWS: dict[str | None, range] = {"avx2": range(1, 513), "avx512": range(2, 161)}
+# In the order of `Activation` in csrc/interface.h.
+_ACTIVATIONS = {name: code for code, name in enumerate((None, *ACTIVATIONS))}
+_PANEL = 16
+# The numbers of rows at which `linear` is known to beat BLAS on a plain float32 weight. With AVX-512 it has been timed
+# only in an earlier form, which was faster than MKL at 55 rows and slower at 287.
+_LINEAR_ROWS: dict[str | None, range] = {"avx2": range(1, sys.maxsize), "avx512": range(2, 161)}
 
 
 def instruction_set() -> str | None:
@@ -102,64 +105,103 @@ def token_stats(logits: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor,
     return stats
 
 
-def _linear_token_stats_by_blas(
-    hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Let PyTorch multiply one slice of the vocabulary at a time, and join the slices by entropy's chain rule."""
-    hidden = hidden.float()
-    target_logit = hidden.new_full((len(hidden),), torch.nan)
-    slices = []
-    for first in range(0, len(weight), _BLAS_TOKENS):
-        tokens = slice(first, first + _BLAS_TOKENS)
-        # Not `linear` or `@`, which an enclosing autocast would round to 16 bits.
-        logits = torch.mm(hidden, weight[tokens].float().T, out=hidden.new_empty(0))
-        if bias is not None:
-            logits += bias[tokens]
-        if softcap is not None:
-            logits.div_(softcap).tanh_().mul_(softcap)
-        if targets is not None:
-            inside = (targets - first).clamp(0, logits.shape[1] - 1)
-            target_logit = logits.gather(1, inside[:, None])[:, 0].where(inside + first == targets, target_logit)
-        slices.append(token_stats(logits, None))
-    entropies, _, lses = (torch.stack(column, dim=1) for column in zip(*slices, strict=True))
-    between, _, lse = token_stats(lses, None)
-    within = (lses.softmax(1) * entropies).where(lses != -torch.inf, 0.0).sum(1)
-    return between + within, target_logit - lse, lse
-
-
 def linear_token_stats(
     hidden: Tensor, weight: Tensor, targets: Tensor | None, bias: Tensor | None, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if len(hidden) > _MOST_FUSED_ROWS:
-        return _linear_token_stats_by_blas(hidden, weight, targets, bias, softcap)
     stats = _empty_stats(hidden)
     _C.linear_token_stats(
-        hidden, weight, targets, bias, *stats, None, float(softcap or 0), _DTYPES[hidden.dtype], torch.get_num_threads()
+        hidden, weight, targets, bias, *stats, float(softcap or 0), _DTYPES[hidden.dtype], torch.get_num_threads()
     )
     return stats
 
 
+def beats_blas(rows: int) -> bool:
+    return rows in _LINEAR_ROWS.get(instruction_set(), ())
+
+
 def suits_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """Whether to use `linear` for these tensors. It has been timed against BLAS only in float32 and on x86."""
+    """Whether `BoundLinear` can take the place of `F.linear` for these tensors, and is faster."""
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
-        x.shape[:-1].numel() in _LINEAR_ROWS.get(instruction_set(), ())
+        beats_blas(x.shape[:-1].numel())
         and all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
         and weight.dim() == 2
         and weight.numel() > 0
         and weight.stride(1) == 1
         and x.shape[-1:] == weight.shape[1:]
         and (bias is None or bias.shape == weight.shape[:1])
-        and x.numel() <= _MOST_CACHED_VALUES
     )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A faster `F.linear` for few rows. It reads the weight in place, where BLAS repacks it at every call."""
-    rows = x.reshape(-1, x.shape[-1])
-    product = rows.new_empty(len(rows), len(weight))
-    _C.linear_token_stats(rows, weight, None, bias, None, None, None, product, 0.0, 0, torch.get_num_threads())
-    return product.view(*x.shape[:-1], len(weight))
+def packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of `weight` [N, K] in a 16-bit `dtype`, in the order in which the kernel reads it: [panels, K, 16]."""
+    padded = weight.detach().to(dtype)
+    if spare := -len(weight) % (2 * _PANEL):
+        padded = F.pad(padded, (0, 0, 0, spare))
+    return padded.unflatten(0, (-1, _PANEL)).mT.contiguous()
+
+
+class Norm(NamedTuple):
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 0.0
+    centre: bool = False  # True for LayerNorm, and False for RMSNorm
+
+
+class BoundLinear:
+    """The `linear` kernel with all its arguments but the rows. It checks nothing, so that a call costs microseconds.
+
+    Up to three `weights` with `outputs` outputs each multiply the same rows, and their results lie side by side. If
+    `gated` there are two: a gate, and the weight whose result it multiplies. They have one dtype, and either all or
+    none are `packed`.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        outputs: Sequence[int],
+        norm: Norm | None = None,
+        activation: str | None = None,
+        gated: bool = False,
+    ) -> None:
+        norm, unused = norm or Norm(), 3 - len(weights)
+        self.width = outputs[0] if gated else sum(outputs)
+        self.packed = weights[0].dim() == 3
+        self._arguments = (
+            norm.weight, norm.bias, *weights, *[None] * unused, *biases, *[None] * unused,
+            float(norm.eps), norm.centre, _ACTIVATIONS[activation], gated, *outputs, *[0] * unused,
+            _DTYPES[weights[0].dtype],
+        )  # fmt: skip
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[rows, K] -> [rows, width], for at least one row."""
+        out = x.new_empty((x.shape[0], self.width))
+        _C.linear(x, out, residual, *self._arguments, _DTYPES[x.dtype], torch.get_num_threads())
+        return out
+
+
+def linear(x: Tensor, weight: Tensor, o: LinearOptions) -> Tensor:
+    weights, biases = ([weight], [o.bias]) if o.gate is None else ([o.gate, weight], [o.gate_bias, o.bias])
+    norm = Norm(o.norm_weight, o.norm_bias, o.eps, o.norm == "layer")
+    product = BoundLinear(weights, biases, [len(weight)] * len(weights), norm, o.activation, o.gate is not None)
+    return product(x, o.residual)
+
+
+def split_heads(
+    projected: Tensor, cos: Tensor, sin: Tensor, q_norm: Norm, k_norm: Norm, q: Tensor, k: Tensor, v: Tensor
+) -> None:
+    """Normalise and rotate each head of `projected`, and write it to `q`, or to the last slots of `k` or `v`.
+
+    Nothing is checked. `SplitHeads` in csrc/interface.h has the shapes.
+    """
+    eps, threads = float(q_norm.eps), torch.get_num_threads()
+    _C.split_heads(projected, cos, sin, q_norm.weight, k_norm.weight, q, k, v, eps, threads)
+
+
+def stamp(tensors: tuple[Tensor, ...]) -> int:
+    """A number that changes when one of these does. It is 0 unless all are float32 vectors or matrices on the CPU."""
+    return _C.stamp(tensors)
 
 
 def beam_rerank(

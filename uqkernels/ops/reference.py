@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, inf, nan
 
-from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
+from uqkernels.ops._options import AttentionOptions, LinearOptions, PackedOptions, key_shape
 
 
 def unsupported(op: str, *args: object) -> str | None:
@@ -207,6 +207,33 @@ def linear_token_stats(
     """`token_stats` for hidden [R, K] and weight [V, K]."""
     logits = F.linear(hidden.float(), weight.float(), None if bias is None else bias.float())
     return token_stats(logits if softcap is None else softcap * torch.tanh(logits / softcap), targets)
+
+
+ACTIVATION_FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+@_in_float32
+def linear(x: Tensor, weight: Tensor, o: LinearOptions) -> Tensor:
+    """[R, K] and [N, K] -> [R, N], rounded once, at the end."""
+    rows, activate = x.float(), ACTIVATION_FUNCTIONS[o.activation]
+    if o.norm_weight is not None:
+        rows = rows - rows.mean(-1, keepdim=True) if o.norm == "layer" else rows
+        rows = rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + o.eps) * o.norm_weight
+        rows = rows if o.norm_bias is None else rows + o.norm_bias
+
+    def product(matrix: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(rows, matrix.float(), None if bias is None else bias.float())
+
+    out = product(weight, o.bias)
+    out = activate(out) if o.gate is None else activate(product(o.gate, o.gate_bias)) * out
+    return (out if o.residual is None else out + o.residual).to(x.dtype)
 
 
 def beam_rerank(

@@ -109,6 +109,7 @@ def load(
     resolution: int | str | None = None,
     system: str | None = None,
     template_args: Mapping[str, Any] | None = None,
+    fuse: bool = True,
 ) -> ConfiguredModel:
     """Load a model as the commands do. Each argument is the option of the same name, and has the same default.
 
@@ -127,7 +128,7 @@ def load(
     fitted = None if calibration is None else as_calibration(calibration)
     if fitted is not None:
         name, options = fitted.adopt_model(name, options)
-    loaded = loading.load(name or loading.DEFAULT_MODEL, device=device, **options)
+    loaded = loading.load(name or loading.DEFAULT_MODEL, device=device, fuse=fuse, **options)
     if fitted is not None:
         calibrated_config(examine(loaded.model), None, fitted)  # other weights are refused now
     # So that `uq.heatmap`, and a call of the processor itself, see an image as `inputs` does.

@@ -14,7 +14,7 @@ import torch
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-OPS = ["attention", "token_stats", "linear_token_stats", "topk_mask", "beam_rerank"]
+OPS = ["attention", "token_stats", "linear_token_stats", "topk_mask", "beam_rerank", "linear", "split_heads"]
 
 # name: (instruction set, compiler and flags, emulator)
 BUILDS = {
@@ -58,6 +58,8 @@ class Kernels:
         self.child = subprocess.Popen([*emulator.split(), build(name)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         for number, op in enumerate(OPS):
             setattr(self, op, functools.partial(self._call, number))
+            setattr(self, f"try_{op}", lambda *_: None)  # every call then takes the route through Python
+        self.try_packed_attention = self.try_attention
 
     def _call(self, op, *fields):
         views = [x for x in fields if x is None or isinstance(x, torch.Tensor)]

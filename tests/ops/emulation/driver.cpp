@@ -36,5 +36,7 @@ int main() {
     if (op == 2) serve(kernels.linear_token_stats, views);
     if (op == 3) serve(kernels.topk_mask, views);
     if (op == 4) serve(kernels.beam_rerank, views);
+    if (op == 5) serve(kernels.linear, views);
+    if (op == 6) serve(kernels.split_heads, views);
   }
 }

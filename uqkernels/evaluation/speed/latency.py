@@ -1,7 +1,8 @@
 """Times each method on one request, beside a plain answer to the same request.
 
 The baselines are the classes in `uqkernels.baselines`, as `run` and `serve` call them. Each is timed in its fastest
-fair form: only what its `needs` ask for is recorded, and if that is nothing, the model runs under stock `sdpa`.
+fair form: only what its `needs` ask for is recorded, and if that is nothing, a GPU runs it under stock `sdpa`. If the
+model is fused, it is fused for every method but the authors' three passes.
 """
 
 import contextlib
@@ -62,7 +63,8 @@ class _Trial:
         self.seconds[name] = timing.now() - start
 
     def answer(self) -> None:
-        with self._phase("answer", NAME if self.batch.recording else "sdpa"):
+        # On a CPU our attention is the faster one, even with nothing to record.
+        with self._phase("answer", NAME if self.batch.recording or self.model.device.type == "cpu" else "sdpa"):
             self.batch.generate()
 
     def vauq(self, replay: Literal["exact", "cached"]) -> float:

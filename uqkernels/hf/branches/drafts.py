@@ -94,4 +94,4 @@ class DraftCache:
         inputs = decoder_inputs(anatomy, prompt, packed)
         with few_row_products(anatomy.decoder) as products:
             tap = _StoringTap(anatomy, prompt, packed, PassOptions(), inputs, products)
-            return head.all_logits(anatomy, packed, tap, products)
+            return head.all_logits(anatomy, packed, tap)

@@ -12,7 +12,7 @@ from uqkernels import ops
 from uqkernels.hf import patching
 from uqkernels.hf.alterations import is_stock, uncompiled
 from uqkernels.hf.backend import TAP
-from uqkernels.hf.engine.linear import Products
+from uqkernels.hf.engine.linear import multiply
 from uqkernels.hf.engine.tap import PassTap
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe import hooks
@@ -103,13 +103,13 @@ def _from_states(hidden: Tensor, head: nn.Linear, packed: PackedSegments) -> Pre
     return Predictions(entropy, logprob, logsumexp, packed.targets[:0], logits - logsumexp[rows])
 
 
-def all_logits(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, products: Products) -> Tensor:
+def all_logits(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -> Tensor:
     """Run the pass. Returns the logits [predicting, V] themselves, for a caller that chooses tokens."""
     head = plain_head(anatomy)
     if head is None:
         return _through_the_model(anatomy, packed, tap)[0]
     hidden = anatomy.decoder(**tap.inputs, **{TAP: tap}).last_hidden_state[0, packed.predicting]
-    return products.multiply(hidden.to(head.weight.dtype), head.weight, head.bias)
+    return multiply(head, hidden.to(head.weight.dtype))
 
 
 def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: bool) -> tuple[Predictions, Any]:
@@ -120,4 +120,6 @@ def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: b
         return _from_logits(logits, packed, likeliest), output
     output = anatomy.decoder(**tap.inputs, **{TAP: tap})
     hidden = output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)
-    return _from_logits(head(hidden), packed, True) if likeliest else _from_states(hidden, head, packed), output
+    if likeliest:
+        return _from_logits(multiply(head, hidden), packed, True), output
+    return _from_states(hidden, head, packed), output

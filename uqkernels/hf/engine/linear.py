@@ -1,7 +1,7 @@
-"""Giving a decoder's linear layers to the CPU kernel, which beats BLAS when the rows are few.
+"""The products of a side pass on a CPU: leaving out rows that nobody reads, and using our kernel where it beats BLAS.
 
 Each plain `nn.Linear` has its `forward` overridden for the thread. A `TorchFunctionMode` would touch no module,
-but it sends every operator of a pass through Python.
+but it sends every operator of a pass through Python. The layers that `uq.fuse` has swapped whole need no override.
 """
 
 import contextlib
@@ -9,47 +9,64 @@ import functools
 from collections.abc import Callable, Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uqkernels.hf import patching
+from uqkernels.hf import alterations, patching
+from uqkernels.hf.fuse.blocks import READ_ROWS
+from uqkernels.hf.fuse.forward import fused_forward
 from uqkernels.ops import cpu
 
-_STOCK_FORWARD = "torch.nn.modules.linear"
+
+def multiply(layer: nn.Linear, x: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """What the layer's `forward` gives, by the fastest means."""
+    weight, bias = layer.weight, layer.bias
+    if not x.is_cpu or fused_forward(layer) is not None or not cpu.suits_linear(x, weight, bias):
+        return (forward or layer.forward)(x)
+    product = cpu.BoundLinear([weight], [bias], [len(weight)])
+    return product(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], len(weight))
+
+
+def _forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return original(input)
+    read = READ_ROWS.get()
+    if read is None or input.shape[:-1] != (1, read[1]):
+        return multiply(layer, input, original)
+    rows, count = read
+    out = multiply(layer, input[:, rows], original)
+    return out.new_zeros(1, count, out.shape[-1]).index_copy_(1, rows, out)
 
 
 class Products:
     """The matrix products of one block of `few_row_products`."""
 
-    def __init__(self) -> None:
-        self._wanted: tuple[Tensor, int] | None = None
+    def __init__(self, on_cpu: bool = False) -> None:
+        self._on_cpu = on_cpu
 
     def compute_only(self, rows: Tensor, count: int) -> None:
         """From now on, of an input [1, count, K], compute only `rows`. The others give zeros."""
-        self._wanted = (rows, count) if len(rows) < count else None
+        if self._on_cpu:
+            READ_ROWS.set((rows, count) if len(rows) < count else None)
 
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return cpu.linear(x, weight, bias) if cpu.suits_linear(x, weight, bias) else F.linear(x, weight, bias)
 
-    def forward(self, layer: nn.Linear, original: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            return original(input)
-        if self._wanted is None or input.shape[:-1] != (1, self._wanted[1]):
-            return self.multiply(input, layer.weight, layer.bias)
-        rows, count = self._wanted
-        out = self.multiply(input[:, rows], layer.weight, layer.bias)
-        return out.new_zeros(1, count, out.shape[-1]).index_copy_(1, rows, out)
+def _plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
+    fused = fused_forward(module) is not None
+    if type(module) is nn.Linear:
+        if (fused or patching.instance_method(module, "forward") is None) and not alterations.class_patched(module):
+            yield module
+    elif not fused:
+        for child in module.children():
+            yield from _plain_linears(child)
 
 
 @contextlib.contextmanager
 def few_row_products(module: nn.Module) -> Iterator[Products]:
     """In force for this thread, on those of `module`'s linear layers that are on the CPU and are not wrapped."""
-    applies = next(module.parameters()).is_cpu and nn.Linear.forward.__globals__["__name__"] == _STOCK_FORWARD
-    layers = [x for x in module.modules() if type(x) is nn.Linear] if applies else []
-    products = Products()
-    with patching.override_all(
-        (layer, "forward", functools.partial(products.forward, layer))
-        for layer in layers
-        if patching.instance_method(layer, "forward") is None
-    ):
-        yield products
+    on_cpu = next(module.parameters()).is_cpu
+    layers = dict.fromkeys(_plain_linears(module)) if on_cpu else ()
+    token = READ_ROWS.set(None)
+    try:
+        with patching.override_all((layer, "forward", functools.partial(_forward, layer)) for layer in layers):
+            yield Products(on_cpu)
+    finally:
+        READ_ROWS.reset(token)

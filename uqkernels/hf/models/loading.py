@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf.backend import NAME
+from uqkernels.hf.fuse import api as fusing
 from uqkernels.hf.models.chat import ChatTemplate, has_reasoning, template_variables
 from uqkernels.hf.models.chat import Turn as Turn
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS
@@ -204,6 +205,7 @@ def load(
     template_args: Mapping[str, Any] | None = None,
     quantize: str | None = None,
     attention: str | None = NAME,
+    fuse: bool = True,
 ) -> LoadedModel:
     """By default on a GPU if there is one, in the checkpoint's dtype there and in float32 on a CPU.
 
@@ -230,4 +232,6 @@ def load(
     model = model if "device_map" in weights else model.to(place)
     loaded = LoadedModel(model.eval(), processor, resolution, system, dict(template_args or {}), quantize=quantize)
     _stop_at_end_of_turn(loaded)
+    if fuse:
+        fusing.fuse(loaded.model)
     return loaded

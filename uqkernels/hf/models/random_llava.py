@@ -44,6 +44,9 @@ def llava(shape: str = "quarter", dtype: torch.dtype = torch.float32, device: st
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype, attn_implementation=NAME)
+    if dtype == torch.float32:  # the real checkpoints are stored in float16, so their weights are exact in it
+        for weight in model.parameters():
+            weight.data.copy_(weight.data.half())
     model.generation_config.eos_token_id = None
     model.generation_config.pad_token_id = 0
     model.generation_config.suppress_tokens = [IMAGE_TOKEN]

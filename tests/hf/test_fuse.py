@@ -1,0 +1,318 @@
+"""`uq.fuse` must change nothing but the time. The definition tests in `tests/vauq/` also run with it."""
+
+import collections
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import uqkernels as uq
+from tests import tiny
+from tests.vauq.checks import CONFIG, assert_defined
+from uqkernels.baselines.three_passes import three_passes
+from uqkernels.hf.alterations import Alterations
+from uqkernels.hf.fuse import api
+from uqkernels.hf.models import fingerprints
+from uqkernels.hf.models.anatomy import CACHE, examine
+from uqkernels.ops import cpu
+
+pytestmark = [pytest.mark.smoke, pytest.mark.skipif(not cpu.instruction_set(), reason="the C++ kernels are not built")]
+IDS = torch.tensor([[5, 6, 7, 8, 9], [9, 8, 7, 6, 5]])
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The kernel's calls, each as the dtype of its weight."""
+    calls, kernel = [], cpu._C.linear
+    monkeypatch.setattr(cpu._C, "linear", lambda *args: calls.append(args[5].dtype) or kernel(*args))
+    return calls
+
+
+def checkpoint(family="llama", attention="uqkernels", stored=torch.bfloat16):
+    """A float32 model whose weights were stored in `stored`. Its norms and biases are not ones and zeros."""
+    model, generator = tiny.build(family, attention), torch.Generator().manual_seed(1)
+    for vector in (x for x in model.parameters() if x.dim() == 1):
+        vector.add_(0.2 * torch.randn(vector.shape, generator=generator))
+    for weight in model.parameters():
+        weight.copy_(weight.to(stored))
+    return model
+
+
+def whole_layers(model):
+    kinds = (type(block).__name__ for block, forward in api.fused_blocks(model) if forward.plan() is not None)
+    return sum(kind != "Linear" for kind in kinds)
+
+
+def assert_same_logits(model, stock, **inputs):
+    inputs = inputs or {"input_ids": IDS}
+    torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [
+        ("llava", 6),
+        ("llava_next", 6),
+        ("llava_onevision", 6),
+        ("smolvlm", 6),
+        ("internvl", 4),
+        ("qwen3_vl", 4),
+        ("gemma3", 2),
+    ],
+)
+@pytest.mark.parametrize("attention", ["uqkernels", "sdpa"])
+def test_standard_layers_are_fused_and_give_the_stock_logits(family, layers, attention, products):
+    model, inputs = uq.fuse(checkpoint(family, attention)), tiny.batch(family, (1, 2))
+    assert whole_layers(model) == layers
+    options = {
+        "max_new_tokens": 4,
+        "output_logits": True,
+        "output_hidden_states": True,
+        "return_dict_in_generate": True,
+    }
+    ours, theirs = (one.generate(**inputs, **options) for one in (model, checkpoint(family, "sdpa")))
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours.hidden_states[1:], theirs.hidden_states[1:], atol=1e-4, rtol=1e-4)
+    assert set(products) == {torch.bfloat16} and whole_layers(model) == layers
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("narrow", [True, False])
+def test_weights_are_narrowed_only_where_that_is_exact(stored, narrow, products):
+    model = uq.fuse(checkpoint("llava", stored=stored), narrow=narrow)
+    answers = uq.generate(model, tiny.batch(), CONFIG, max_new_tokens=4)
+    assert set(products) == {stored if narrow else torch.float32}
+    assert_defined(answers, "llava", stock=checkpoint("llava", "eager", stored))
+    assert not Alterations(examine(model)).found
+
+
+def test_one_inexact_value_keeps_its_weight_in_float32(products):
+    model = checkpoint()
+    model.model.layers[2].mlp.down_proj.weight[-1, -1] = 1 + 2**-20
+    uq.fuse(model)
+    products.clear()
+    model(IDS)
+    assert collections.Counter(products) == {torch.bfloat16: 16, torch.float32: 1}
+
+
+def test_no_copies_are_made_that_would_not_fit(monkeypatch, products):
+    monkeypatch.setattr(api, "_MOST_MEMORY", 1e-9)
+    uq.fuse(checkpoint())(IDS)
+    assert set(products) == {torch.float32}
+
+
+def test_unfuse_leaves_no_trace():
+    model = checkpoint("llava")
+    before, random_state = [set(vars(module)) for module in model.modules()], torch.get_rng_state()
+    assert uq.fuse(uq.fuse(model)) is model and torch.get_rng_state().equal(random_state)
+    assert uq.unfuse(model) is model and [set(vars(module)) for module in model.modules()] == before
+    assert model(IDS).logits.equal(checkpoint("llava")(IDS).logits)
+    with pytest.raises(uq.InputError, match="str"):
+        uq.fuse("a name")
+
+
+def test_saved_weights_and_fingerprints_are_those_of_the_stock_model(tmp_path):
+    model, stock = uq.fuse(checkpoint("llava")), checkpoint("llava")
+    for one, folder in ((model, "fused"), (stock, "stock")):
+        one.save_pretrained(tmp_path / folder)
+    for file in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "fused" / file.name).read_bytes() == file.read_bytes()
+    for fingerprint in (fingerprints.describe_model, fingerprints.sign_fingerprint):
+        assert fingerprint(model) == fingerprint(stock)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_fused_and_has_weights_of_its_own(duplicate):
+    model = uq.fuse(checkpoint())
+    twin = duplicate(model)
+    for weight in model.parameters():
+        weight.zero_()
+    assert_same_logits(twin, checkpoint())
+    assert whole_layers(twin) == 4
+
+
+def test_a_dropped_model_is_freed_at_once():
+    model = uq.fuse(checkpoint())
+    model(IDS)
+    gc.collect()
+    gc.disable()
+    try:
+        weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def _wrap(layer):
+    inner = layer.mlp.forward
+    layer.mlp.forward = lambda x: inner(x) * 2
+
+
+CHANGES = {
+    "hook": lambda layer: layer.mlp.up_proj.register_forward_hook(lambda _, args, out: out * 2),
+    "pre-hook": lambda layer: layer.input_layernorm.register_forward_pre_hook(lambda _, args: args[0] + 1),
+    "hook on attention": lambda layer: layer.self_attn.register_forward_hook(lambda _, a, out: (out[0] * 2, None)),
+    "hook on the layer": lambda layer: layer.register_forward_hook(lambda _, args, out: out + 1),
+    "wrapper": _wrap,
+    "another activation": lambda layer: setattr(layer.mlp, "act_fn", nn.Tanh()),
+    "another attribute": lambda layer: setattr(layer.self_attn, "scaling", 1.0),
+    "one weight written": lambda layer: layer.mlp.down_proj.weight[3, 5].fill_(50),
+    "written through data": lambda layer: layer.mlp.down_proj.weight.data.mul_(1.3),
+    "new data": lambda layer: setattr(layer.mlp.up_proj.weight, "data", layer.mlp.gate_proj.weight.clone()),
+    "new parameter": lambda layer: setattr(layer.mlp.up_proj, "weight", nn.Parameter(layer.mlp.gate_proj.weight * 2)),
+    "new bias": lambda layer: setattr(layer.self_attn.o_proj, "bias", nn.Parameter(torch.ones(64))),
+    "parametrised": lambda layer: nn.utils.parametrize.register_parametrization(layer.mlp.up_proj, "weight", nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_layer_takes_effect(change, when):
+    model, stock = checkpoint(), checkpoint()
+    unchanged = (uq.fuse(model) if when == "after" else model)(IDS).logits
+    for one in (model, stock):
+        CHANGES[change](one.model.layers[1])
+    assert_same_logits(model if when == "after" else uq.fuse(model), stock)
+    assert not torch.allclose(stock(IDS).logits, unchanged, atol=1e-3)
+    assert whole_layers(model) >= 3
+
+
+def test_a_layer_is_fused_again_once_its_hook_has_gone():
+    model = uq.fuse(checkpoint())
+    with CHANGES["hook"](model.model.layers[0]):
+        assert whole_layers(model) == 3
+    assert whole_layers(model) == 4
+
+
+def test_a_patched_class_and_a_global_hook_take_effect(monkeypatch):
+    model, stock = uq.fuse(checkpoint()), checkpoint()
+    with nn.modules.module.register_module_forward_hook(lambda m, _, out: out * 2 if type(m) is nn.Linear else None):
+        assert_same_logits(model, stock)
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
+    assert_same_logits(model, stock)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_adapters_work_and_can_be_merged(when):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    model = uq.fuse(adapted(checkpoint())) if when == "before" else adapted(uq.fuse(checkpoint()))
+    stock = adapted(checkpoint())
+    assert_same_logits(model, stock)
+    assert whole_layers(model) == 0
+    assert_same_logits(model.merge_and_unload(), stock)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda **text: hf.GraniteConfig(**text, residual_multiplier=0.9),
+        lambda **text: hf.GemmaConfig(**text),  # its norms multiply by one plus their weight
+        lambda **text: hf.HeliumConfig(**text),  # it rotates neighbouring pairs
+        lambda **text: hf.Ministral3Config(**text),  # it scales the queries of late positions
+    ],
+)
+def test_layers_that_only_look_standard_are_found_out(config):
+    stock = tiny.randomise(hf.AutoModelForCausalLM.from_config(config(**tiny._TEXT)))
+    model = uq.fuse(copy.deepcopy(stock))
+    assert whole_layers(model) == 0
+    assert_same_logits(model, stock)
+
+
+def test_a_step_that_the_probe_does_not_feel_is_found_out(monkeypatch):
+    llama = hf.models.llama.modeling_llama
+    monkeypatch.setattr(llama, "rotate_half", lambda x, half=llama.rotate_half: half(x).clamp(max=1e6))
+    assert whole_layers(uq.fuse(checkpoint())) == 0
+
+
+def test_other_dtypes_and_devices_are_left_alone():
+    for model in (checkpoint().bfloat16(), checkpoint().to("meta")):
+        assert not list(api.fused_blocks(uq.fuse(model)))
+    assert uq.fuse(checkpoint()).bfloat16()(IDS).logits.equal(checkpoint().bfloat16()(IDS).logits)
+
+
+def test_gradients_autocast_and_attention_weights_come_from_the_stock_code(products):
+    model, stock = uq.fuse(checkpoint(attention="sdpa")), checkpoint(attention="sdpa")
+    products.clear()
+    for one in (model, stock):
+        with torch.enable_grad():
+            one(IDS, labels=IDS).loss.backward()
+    assert all(a.grad.equal(b.grad) for a, b in zip(model.parameters(), stock.parameters(), strict=True))
+    with torch.autocast("cpu"):
+        assert model(IDS).logits.equal(stock(IDS).logits)
+    assert not products
+    for one in (model, stock):
+        one.set_attn_implementation("eager")
+    ours, theirs = (torch.stack(one(IDS, output_attentions=True).attentions) for one in (model, stock))
+    assert ours.equal(theirs)
+
+
+def test_the_authors_three_passes_stay_stock(products):
+    model = uq.fuse(checkpoint("llava"))
+    model.set_attn_implementation("eager")
+    products.clear()
+    three_passes(model, tiny.batch(), [5, 6], range(1, 3), 0.6)
+    assert not products
+
+
+def test_a_fused_model_compiles():
+    model = uq.fuse(checkpoint())
+    assert_same_logits(
+        torch.compile(model, backend="eager", fullgraph=True), checkpoint(), input_ids=IDS, use_cache=False
+    )
+
+
+def test_inference_mode_and_threads():
+    with torch.inference_mode():
+        model = uq.fuse(checkpoint())
+    expected = checkpoint().generate(IDS, max_new_tokens=5)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(out.equal(expected) for out in pool.map(lambda _: model.generate(IDS, max_new_tokens=5), range(6)))
+
+
+def feed(model, cache, tokens):
+    return model(torch.tensor([tokens]), **{CACHE: cache}).logits[0, -1]
+
+
+def test_the_cache_grows_in_place():
+    model, cache, places = uq.fuse(checkpoint()), hf.DynamicCache(config=checkpoint().config), []
+    tokens = [3 + step % 80 for step in range(100)]
+    for token in tokens:
+        logits = feed(model, cache, [token])
+        places.append(cache.layers[0].keys.data_ptr())
+    assert len(set(places)) == 2 and cache.get_seq_length() == 100
+    torch.testing.assert_close(logits, feed(checkpoint(), None, tokens), atol=1e-4, rtol=0)
+
+
+def test_earlier_tensors_and_copies_of_the_cache_never_change():
+    model, stock, cache = uq.fuse(checkpoint()), checkpoint(), hf.DynamicCache(config=checkpoint().config)
+    feed(model, cache, [5, 6, 7])
+    held, then = cache.layers[0].keys, cache.layers[0].keys.clone()
+    shallow, deep = copy.copy(cache), copy.deepcopy(cache)
+    shallow.layers = list(map(copy.copy, cache.layers))
+    feed(model, shallow, [10])
+    feed(model, deep, [11])
+    feed(model, cache, [12])
+    cache.crop(-2)
+    feed(model, cache, [13])
+    assert held.equal(then)
+    for one, tokens in ((shallow, [5, 6, 7, 10]), (deep, [5, 6, 7, 11]), (cache, [5, 6, 13])):
+        torch.testing.assert_close(feed(model, one, [20]), feed(stock, None, [*tokens, 20]), atol=1e-4, rtol=0)

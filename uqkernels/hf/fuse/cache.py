@@ -1,0 +1,67 @@
+"""Appending to transformers' `DynamicCache` in place. By itself it copies every key and value at every step.
+
+A layer's `keys` and `values` become views of the first slots of longer buffers. Only slots beyond every view that
+was handed out are written, so whoever holds an earlier tensor, or a copy of the cache, never sees it change.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import cache_utils
+
+_LEAST_ROOM = 64  # slots. A buffer also grows by an eighth, so that the copying stays linear in the length
+
+
+class _Buffers(NamedTuple):
+    whole: tuple[Tensor, Tensor]
+    # The latest views. A layer that holds others was cropped or reordered since, and gets new buffers.
+    keys: Tensor
+    values: Tensor
+
+
+_BUFFERS: weakref.WeakKeyDictionary[Any, _Buffers] = weakref.WeakKeyDictionary()
+
+
+def _is_plain(cache: Any, index: int) -> bool:
+    return (
+        type(cache).update is cache_utils.Cache.update
+        and "update" not in vars(cache)
+        and not cache.offloading
+        and index < len(cache.layers)
+        and type(cache.layers[index]) is cache_utils.DynamicLayer
+        and "update" not in vars(cache.layers[index])
+    )
+
+
+def extend(cache: Any, index: int, q: Tensor, kv_heads: int) -> tuple[Tensor, Tensor] | None:
+    """Lengthen layer `index` by a slot for each row of `q` [B, H, T, D], and return its keys and values.
+
+    The caller must fill the new slots. The result is None for a cache whose own `update` has to be called.
+    """
+    if not _is_plain(cache, index):
+        return None
+    layer, (batch, _, rows, size) = cache.layers[index], q.shape
+    filled = layer.get_seq_length()
+    length, old = filled + rows, (layer.keys, layer.values)
+    held = _BUFFERS.get(layer)
+    if held is not None and held.keys is old[0] and held.values is old[1] and _has_room(held, q, kv_heads, length):
+        whole = held.whole
+    else:
+        wanted = ((batch, kv_heads, filled, size), q.dtype, q.device)
+        if filled and any((x.shape, x.dtype, x.device) != wanted for x in old):
+            return None
+        shape = (batch, kv_heads, length + max(_LEAST_ROOM, length // 8), size)
+        whole = q.new_empty(shape), q.new_empty(shape)
+        if not layer.is_initialized:
+            layer.lazy_initialization(*whole)
+        for buffer, x in zip(whole, old, strict=True) if filled else ():
+            buffer[:, :, :filled] = x
+    layer.keys, layer.values = keys, values = whole[0].narrow(2, 0, length), whole[1].narrow(2, 0, length)
+    _BUFFERS[layer] = _Buffers(whole, keys, values)
+    return keys, values
+
+
+def _has_room(held: _Buffers, q: Tensor, kv_heads: int, length: int) -> bool:
+    batch, heads, slots, size = held.whole[0].shape
+    return (batch, heads, size) == (q.shape[0], kv_heads, q.shape[3]) and length <= slots

@@ -1,0 +1,132 @@
+"""What takes the place of a fused block's `forward`, and decides at each call whether the kernels may run.
+
+The block keeps its class, its children and its parameters, so its own `forward` can always run instead. It does
+so whenever the kernels could not give the same result: with gradients, under autocast or a compiler, or once a
+hook, an adapter or another dtype has come in. A block that has changed is examined again.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels.hf import alterations, patching
+from uqkernels.hf.fuse.weights import Weights
+from uqkernels.ops import _library, cpu
+
+_SUSPENDED = ContextVar("suspended", default=False)
+_EXAMINING = threading.RLock()
+
+
+class Plan(Protocol):
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        """The block's output for a float32 `x` on the CPU, or None if these arguments need its own `forward`."""
+
+
+Planner = Callable[[nn.Module, Weights], Plan | None]
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Within the block, this thread runs every model as if it had not been fused."""
+    token = _SUSPENDED.set(True)
+    try:
+        yield
+    finally:
+        _SUSPENDED.reset(token)
+
+
+class _Snapshot:
+    """A block's modules, attributes, hooks and weights at one moment. Comparing them takes a few microseconds."""
+
+    def __init__(self, block: nn.Module) -> None:
+        # The block's own attributes and hooks are left out: they surround its `forward`, and we replace only that.
+        inner = [module for module in block.modules() if module is not block]
+        self._live: list[Any] = [block._modules, block._parameters]
+        for module in inner:
+            self._live += [vars(module), module._modules, module._parameters]
+            self._live += [module._forward_hooks, module._forward_pre_hooks]
+        self._then = list(map(dict, self._live))
+        self._classes = list({type(module) for module in block.modules()})
+        self._forwards = [kind.forward for kind in self._classes]
+        self._parameters = tuple(block.parameters())
+        self.stamp = cpu.stamp(self._parameters)
+
+    def holds(self) -> bool:
+        try:
+            same = self._live == self._then  # Python compares by identity first
+        except RuntimeError:  # a tensor was replaced, and was then compared by value
+            return False
+        return (
+            same
+            and self._forwards == [kind.forward for kind in self._classes]
+            and self.stamp == cpu.stamp(self._parameters)
+        )
+
+
+class FusedForward(alterations.Equivalent):
+    """Sits in a block's `__dict__` as its `forward`. A copy or a pickle of it makes its plan again at first use."""
+
+    def __init__(self, block: nn.Module, planner: Planner | None, weights: Weights) -> None:
+        self._block = weakref.ref(block)  # a cycle would keep a dropped model in memory until the next collection
+        self._planner, self._weights = planner, weights
+        self._state: tuple[_Snapshot, Plan | None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedForward, (self._block(), self._planner, Weights(self._weights.narrow))
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The block's own `forward`. transformers reads signatures, and `inspect` follows this name."""
+        block: Any = self._block()
+        return type(block).forward.__get__(block)
+
+    def retire(self) -> None:
+        """Only pass calls on from now on, in case someone has wrapped this object and still calls it."""
+        self._planner, self._weights, self._state = None, Weights(narrow=False), None
+
+    def plan(self) -> Plan | None:
+        """How to run the block as it is now, or None if only its own `forward` can."""
+        state = self._state
+        if state is not None and state[0].holds():
+            return state[1]
+        block: Any = self._block()
+        if self._planner is None or cpu.instruction_set() is None:
+            return None
+        with _EXAMINING, suspended(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            snapshot = _Snapshot(block)
+            self._weights.keep_if(snapshot.stamp)
+            plan = self._planner(block, self._weights) if snapshot.stamp else None
+            if plan is None:
+                self._weights.keep_if(None)
+            self._state = snapshot, plan
+        return plan
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not _library.intercepted() and args and _suits_the_kernels(args[0]) and (plan := self.plan()) is not None:
+            out = plan(*args, **kwargs)
+            if out is not None:
+                return out
+        block: Any = self._block()
+        return type(block).forward(block, *args, **kwargs)
+
+
+def _suits_the_kernels(x: Any) -> bool:
+    return (
+        type(x) is Tensor
+        and x.dtype is torch.float32
+        and x.is_cpu
+        and x.layout is torch.strided
+        and not (x.is_nested or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        and not (_SUSPENDED.get() or alterations.global_hooks())
+    )
+
+
+def fused_forward(module: nn.Module) -> FusedForward | None:
+    own = patching.instance_method(module, "forward")
+    return own if isinstance(own, FusedForward) else None
