@@ -1,8 +1,10 @@
 import pytest
+import transformers as hf
 
 from tests import tiny
+from tests.hf.test_chat import CHATML, TOKENS
 from tests.serving.servers import in_process
-from uqkernels.hf.models.loading import load
+from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.serving.decoding import Choice
 
 
@@ -14,6 +16,16 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def loaded(folder):
     return load(folder, device="cpu")
+
+
+@pytest.fixture
+def qwen():
+    """A model whose tokens grow with the photo: one for each square of 8 pixels."""
+    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 64, "longest_edge": 10**7}, patch_size=4)
+    processor = hf.Qwen2_5_VLProcessor(
+        images, tiny.tokenizer(**TOKENS), hf.Qwen2VLVideoProcessor(), chat_template=CHATML
+    )
+    return LoadedModel(tiny.build("qwen2_5_vl"), processor)
 
 
 @pytest.fixture(scope="module")

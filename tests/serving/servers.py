@@ -94,9 +94,9 @@ def serve(model, *options):
 
 
 @contextlib.contextmanager
-def in_process(loaded, limits=None, **settings):
-    """A server of the model "tiny", on a thread. It starts at once, and a test can reach into it."""
-    app = create_app(loaded, Settings({"name": "tiny"}, limits=Limits(**(limits or {})), **settings))
+def in_process(loaded, name="tiny", limits=None, **settings):
+    """A server on a thread. It starts at once, and a test can reach into it."""
+    app = create_app(loaded, Settings({"name": name}, limits=Limits(**(limits or {})), **settings))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a short stream can fill it

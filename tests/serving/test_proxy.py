@@ -1,3 +1,4 @@
+import base64
 import json
 import threading
 
@@ -5,7 +6,12 @@ import openai
 import pytest
 
 import uqkernels as uq
-from tests.serving.servers import photo, question, serve, stand_in, transformers_serve, wait_until
+from tests import tiny
+from tests.hf.test_chat import THINKING, TOKENS
+from tests.serving.servers import data_url, in_process, photo, question, serve, stand_in, transformers_serve, wait_until
+from tests.test_images import document
+from uqkernels.hf.models.loading import load
+from uqkernels.images import read_image, read_pages
 
 SCORES = ("vauq", "entropy", "image_information")
 
@@ -41,25 +47,32 @@ def scripted(folder):
     """A proxy, and the place for what its upstream answers next."""
     script = {}
     with (
-        stand_in(lambda path, body: script["respond"](json.loads(body))) as host,
-        serve(folder, "--upstream", f"http://{host}/v1", "--upstream-timeout", 8) as proxy,
+        stand_in(lambda path, body: script["respond"](json.loads(body or "{}"))) as host,
+        in_process(load(folder), upstream=f"http://{host}/v1", limits={"upstream_timeout": 8}) as proxy,
     ):
         yield proxy, script
 
 
-def completion(request, prompt_tokens=38, finish_reason="stop", **message):
+def completion(request, prompt_tokens=38, finish_reason="stop", choice=(), **message):
+    """The upstream's reply to `request`. `choice` has the fields that it puts beside the message."""
+    choice = {"index": 0, "finish_reason": finish_reason, **dict(choice)}
     message, usage = {"role": "assistant", "content": "A cat", **message}, {"prompt_tokens": prompt_tokens}
     assert "uncertainty" not in request
     if not request.get("stream"):
-        body = json.dumps(
-            {"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}], "usage": usage}
-        )
+        body = json.dumps({"choices": [{**choice, "message": message}], "usage": usage})
         return 200, {"content-type": "application/json"}, body.encode()
-    chunks = [
-        {"choices": [{"index": 0, "delta": message, "finish_reason": finish_reason}]},
-        {"choices": [], "usage": usage},
-    ]
+    return events({"choices": [{**choice, "delta": message}]}, {"choices": [], "usage": usage})
+
+
+def events(*chunks):
     return 200, {}, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode() + b"data: [DONE]\n\n"
+
+
+def heard_by(script, **reply):
+    """Makes the upstream answer, and returns the list that its requests go in."""
+    requests = []
+    script["respond"] = lambda request: requests.append(request) or completion(request, **reply)
+    return requests
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -120,3 +133,122 @@ def test_upstream_time_out(scripted):
         ask(proxy, "any", False)
     over.set()
     assert refusal.value.status_code == 504
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("ending", "ended"),
+    [
+        ({"stop_reason": None}, True),
+        ({"matched_stop": tiny.END}, True),
+        ({"stop_reason": "never"}, False),
+        ({"matched_stop": "never"}, False),
+        ({}, False),
+    ],
+)
+def test_the_upstream_says_whether_a_stop_string_fired(scripted, loaded, stream, ending, ended):
+    proxy, script = scripted
+    heard_by(script, choice=ending)
+    assert (
+        ask(proxy, "any", stream, stop="never")[2] == score(loaded, "A cat", ended) != score(loaded, "A cat", not ended)
+    )
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_streamed_token_ids_are_passed_on_and_scored(scripted, loaded, asked):
+    proxy, script = scripted
+    steps = [({"content": "x"}, [11], None), ({}, [12], None), ({"content": "y"}, [13], "length")]
+    choices = [{"index": 0, "delta": delta, "token_ids": ids, "finish_reason": end} for delta, ids, end in steps]
+    script["respond"] = lambda request: request["return_token_ids"] and events(*({"choices": [x]} for x in choices))
+    got = [chunk.choices[0] for chunk in proxy.chat(stream=True, extra_body={"return_token_ids": asked})]
+    assert [x.token_ids for x in got if getattr(x, "token_ids", None)] == ([[11], [12], [13]] if asked else [])
+    (answer,) = uq.score(loaded.model, loaded.prompts([[photo()]], ["What?"]), [[11, 12, 13]])
+    assert got[-1].delta.uncertainty["vauq"] == pytest.approx(answer.vauq, abs=1e-4)
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+TOOL_TURNS = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "1", "content": "7"}]
+
+
+@pytest.mark.parametrize(
+    ("given", "scored"),
+    [
+        (
+            {"messages": [*question(photo()), *TOOL_TURNS], "tools": [{"type": "function", "function": {"name": "f"}}]},
+            True,
+        ),
+        ({"messages": [*question(), {"role": "assistant", "content": "A", "reasoning": "Hm"}, *question()]}, True),
+        ({"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}, True),
+        ({"stop": list("vwxyz"), "temperature": 3, "max_tokens": 10**6, "an_engines_own": [1]}, True),
+        ({"add_generation_prompt": True, "chat_template_kwargs": {"unread": 1}}, True),
+        ({"messages": [*question(), {"role": "assistant", "content": "A"}], "continue_final_message": True}, False),
+    ],
+)
+def test_requests_are_passed_on_as_they_came(scripted, given, scored):
+    proxy, script = scripted
+    requests = heard_by(script)
+    reply = proxy.chat(stream=given.get("stream", False), extra_body=given)
+    message = list(reply)[-2].choices[0].delta if given.get("stream") else reply.choices[0].message
+    assert {name: requests[0][name] for name in given} == given
+    assert (message.uncertainty["vauq"] is not None) == scored, message.uncertainty
+
+
+def test_template_arguments_shape_our_prompt_too(tmp_path):
+    thinking = load(tiny.save_llava(tmp_path, THINKING, **TOKENS))
+    quiet = thinking.with_template_args(arguments := {"enable_thinking": False})
+    length = quiet.prompts([[photo()]], ["What?"]).input_ids.shape[1]
+    with (
+        stand_in(lambda path, body: completion(json.loads(body), length)) as host,
+        in_process(thinking, upstream=f"http://{host}") as proxy,
+    ):
+        found = ask(proxy, "any", False, extra_body={"chat_template_kwargs": arguments})[2]
+    assert found == score(quiet, "A cat", True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_log_probabilities_show_another_resizing(scripted, loaded, stream):
+    proxy, script = scripted
+
+    def ask_upstream_that_saw(image, **options):
+        (answer,) = uq.score(loaded.model, loaded.prompts([[image]], ["What?"]), [loaded.answer_ids("What?", "A cat")])
+        entries = [{"token": "", "logprob": x, "top_logprobs": []} for x in answer.token_logprob]
+        requests = heard_by(script, choice={"logprobs": {"content": entries}})
+        found = ask(proxy, "any", stream, **options)[2]
+        assert requests[0]["logprobs"] is True
+        return found.get("warning")
+
+    assert ask_upstream_that_saw(photo()) is None
+    assert "resized the image differently" in ask_upstream_that_saw(photo().resize((16, 16)))
+    assert ask_upstream_that_saw(photo().resize((16, 16)), temperature=0.5) is None  # which may have changed them
+    assert proxy.chat().choices[0].logprobs is None and proxy.chat(logprobs=True).choices[0].logprobs.content
+
+
+def test_an_upstream_that_refuses_what_we_add_is_asked_without_it(loaded):
+    requests = []
+
+    def respond(path, body):
+        requests.append(request := json.loads(body))
+        return (422, {}, b"{}") if "return_token_ids" in request else completion(request)
+
+    with stand_in(respond) as host, in_process(loaded, upstream=f"http://{host}") as proxy:
+        first, second = (ask(proxy, "any", False)[2] for _ in range(2))
+    assert first == second == score(loaded, "A cat", True)
+    assert ["return_token_ids" in request for request in requests] == [True, False, False]
+
+
+def test_the_upstream_gets_a_document_as_the_images_that_we_score(scripted):
+    proxy, script = scripted
+    requests, pdf = heard_by(script), document("PDF", ["red", "blue"])
+    messages = question(photo(), data_url(pdf))
+    proxy.chat(messages)
+    untouched, *pages, _ = requests[0]["messages"][0]["content"]
+    assert untouched == messages[0]["content"][0]
+    assert [read_image(base64.b64decode(x["image_url"]["url"].partition(",")[2])) for x in pages] == read_pages(pdf)
+
+
+def test_one_of_the_upstreams_models(scripted):
+    proxy, script = scripted
+    script["respond"] = lambda _: (200, {}, b'{"data": [{"id": "a"}, {"id": "org/b", "created": 7}]}')
+    assert proxy.client().models.retrieve("org/b").created == 7
+    with pytest.raises(openai.NotFoundError):
+        proxy.client().models.retrieve("c")

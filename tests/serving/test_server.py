@@ -311,3 +311,17 @@ def test_overload_leaving_and_draining(endless):
         server.process.send_signal(signal.SIGTERM)
         assert list(last)[-1].choices[0].delta.uncertainty["vauq"] is not None
         assert server.process.wait(60) == 0
+
+
+def test_answers_that_outlast_the_drain_end_with_an_error(endless):
+    with serve(endless, "--drain", 1, "--max-tokens", 2000) as server, ThreadPoolExecutor(1) as pool:
+        create, options = server.client().chat.completions.create, {"model": endless, "messages": question(photo())}
+        next(stream := create(**options, n=8, stream=True))
+        whole = pool.submit(create, **options)
+        wait_until(lambda: server.metric("uqkernels_queue_depth") == 1)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shut down") as cut_off:
+            list(stream)
+        assert cut_off.value.body == whole.exception().body and whole.exception().status_code == 503
+        assert (cut_off.value.body["type"], cut_off.value.body["code"]) == ("server_error", "shutting_down")
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
