@@ -16,6 +16,7 @@ from typing import Any
 
 Range = tuple[int, int]  # start and stop, as in a slice
 REASONING = ("<think>", "</think>")  # the markers around a thinking model's reasoning
+_OTHER_MARKERS = re.compile(r"</?(?:thinking|reasoning)>|\[/?THINK\]|◁/?think▷")  # as other models write them
 
 _BROKEN = "\ufffd"  # what a tokenizer writes for bytes that are not, or not yet, a whole character
 _JOINERS = frozenset("-\u2010\u2011'\u2019.")
@@ -143,6 +144,7 @@ def final_start(text: str, thinking: bool = False, reasoning: tuple[str, str] = 
 
 def final_text(text: str, thinking: bool = False) -> str:
     """What follows any reasoning, without space around it. It is empty if the reasoning was cut off."""
+    text = _OTHER_MARKERS.sub(lambda found: REASONING["/" in found[0]], text)
     return "" if (start := final_start(text, thinking)) is None else text[start:].strip()
 
 

@@ -22,7 +22,7 @@ _NUMBER_WORDS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty"
 )
-_NUMBERS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
+_SYNONYMS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())} | {"÷": "/"}
 _ARTICLES = ("a", "an", "the")
 _SPELLINGS = {
     "<=": "≤", ">=": "≥", "!=": "≠", "⩽": "≤", "⩾": "≥", "+/-": "±", "->": "→", "\u2044": "/", "\u2215": "/",
@@ -40,7 +40,7 @@ _BEFORE_NFKC = (
 _AFTER_NFKC = (
     (r"\p{Dash}", "-"),
     (r"(?<=(?<!\p{L})(?:[kcm]?m|ft|in))\^(?=[23])", ""),  # m² is often typed as m2
-    (r"(?<=^|[=<>≤≥≠(\[{^,+/]\s*)-(?=[\p{L}\p{Sc}\d(√]|\.\d)|(?<=[=<>≤≥≠(^]\s*)-\s+", MINUS),
+    (r"(?<=^|[=<>≤≥≠(\[{^,+/]\s*)-(?=[\p{L}\p{Sc}\d(√∞]|\.\d)|(?<=[=<>≤≥≠(^]\s*)-\s+", MINUS),
 )
 _IN_AN_ANSWER = (
     (r"^=|(?<=\p{L})'|'(?=\p{L})|(?<=\d)'(?=\d{3}(?!\d))|(?<![\w)]\s*)\+(?=\d)", ""),
@@ -49,8 +49,19 @@ _IN_AN_ANSWER = (
     (r"(?<![\w.)])-(?=\p{Sc}?\.?\d)|(?<=\p{Sc})-|(?<=\s)-(?=\p{L}\b(?<!\w{2}\s-.))", MINUS),
     (r"(?<=\b(?:\p{L}|ab|\d+))-(?=[.,;]|$)", MINUS),  # a grade, a blood group or a debit
     (r"(?<=\b(?:\p{L}|\d+)\s?)\*(?=\s?(?:\p{L}\b|\d))", " x "),
+    (r"\((?=[^()\[\]]{1,40},[^()\[\]]{1,40}\])", "⟨("),  # the open end of a half-open interval
+    (r"(?<=\[[^()\[\]]{1,40},[^()\[\]]{1,40})\)", ")⟩"),
     # In a tuple, a comma separates: (1,2) is not 1.2.
     (rf"[(\[{{][\d.{MINUS}]+(?:,(?!0\d)[\d.{MINUS}]+)+[)\]}}]", lambda found: found[0].replace(",", ", ")),
+)
+# A formula has an operator, and no word but a function's name. In one, these marks are no longer punctuation.
+_FORMULA = regex.compile(r"(?=.*[\w)]\s*[=+^<>≤≥≠]\s*\S|.*[π√])(?!.*\b(?!sin|cos|tan|log|exp|sqrt)\p{L}{3})")
+_IN_A_FORMULA = (
+    (rf"[-{MINUS}]\s*", MINUS),
+    (r"(?<=[\w)]\s*)\*(?=\s*[\w(])", " x "),
+    ("/", "÷"),
+    (r"\|", "\u2223"),
+    (rf"(?!^\([^()]*\)$)\(([^()]*\w\s*[+{MINUS}][^()]*)\)", r"⟨\1⟩"),  # only the brackets around a sum matter
 )
 _NOTATIONS = (  # each with what stands between its thousands
     (r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d+)?", ","),
@@ -61,10 +72,15 @@ _TOKEN = regex.compile(
     rf"|(?P<sign>{MINUS})?(?:(?P<before>\p{{Sc}}) ?(?P<sign>{MINUS})?)?"
     r"(?P<number>(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3}(?!\w))?)(?P<after> ?(?:\p{Sc}(?! ?\d)|[%‰°])|['\"])?"
     r"|(?P<word>[\p{L}\p{M}\p{Nl}\p{No}]+)|(?P<picture>\p{So}+)"
-    r"|(?<=\d):(?=\d)|(?<=\b(?:\p{L}|\d+)\s?)/(?=\s?(?:\p{L}\b|\d))|(?<=\p{L})#|[\p{Sc}^]|(?![~|])\p{Sm}"
+    r"|(?<=\d):(?=\d)|(?<=\b(?:\p{L}|\d+)\s?)/(?=\s?(?:\p{L}\b|\d))|(?<=\p{L})#|[\p{Sc}^⟨⟩]|(?![~|])\p{Sm}"
 )
 _LEAD_IN = regex.compile(
     r"^\W*(?:the\s+)?(?:(?:final|correct)\s+)?(?:answer|option)(?:\s+is\b\s*:?|\W*?:)[\s*]*", regex.I
+)
+_BOXED = regex.compile(
+    r"<answer>(?P<inner>[^<]*+(?:<(?!/?answer>)[^<]*+)*)</answer>|<\|begin_of_box\|>(?P<inner>.{0,999}?)<\|end_of_box\|>"
+    r"|\\boxed\{(?P<inner>(?:[^{}]|\{[^{}]*\})*+)\}",
+    regex.S,
 )
 # "B", "(b)", "B." or "B) a cat"; not the article in "A cat".
 _LETTER = regex.compile(r"[\s*]*(?:option\s+)?[(\[]?([a-z])(?:[)\]]|[.:,](?!\w)|[\s*]*$|\s*\n|\s+-\s)", regex.I)
@@ -116,12 +132,20 @@ def _scan(text: str) -> Iterator[Token]:
             unit = (found["before"] or "") + (found["after"] or "").strip()
             yield Token(("-" if found["sign"] else "") + _shortest(found["number"]), unit)
         else:
-            yield Token("", found[0]) if found["picture"] else Token(_NUMBERS.get(found[0], found[0]))
+            yield Token("", found[0]) if found["picture"] else Token(_SYNONYMS.get(found[0], found[0]))
+
+
+def _bare(text: str) -> str:
+    """An answer without a leading "Answer:". If a model has marked a part as its answer, that part alone."""
+    for _ in range(2):  # a box may stand inside the tags
+        text = marked[-1]["inner"] if (marked := list(_BOXED.finditer(text))) else text
+    return _LEAD_IN.sub("", text)
 
 
 def tokens(text: str) -> list[Token]:
-    """The words, numbers and symbols of an answer, without a leading "Answer:"."""
-    text = _with_plain_numbers(_rewritten(fold(_LEAD_IN.sub("", text)), _IN_AN_ANSWER))
+    """The words, numbers and symbols of an answer."""
+    text = _with_plain_numbers(_rewritten(fold(_bare(text)), _IN_AN_ANSWER))
+    text = _rewritten(text, _IN_A_FORMULA) if _FORMULA.match(text) else text
     kept: list[Token] = []
     for token in _scan(text):
         if token.text[:1].isalnum() and kept and kept[-1].text in _ARTICLES:  # not the last word of "vitamin A"
@@ -160,7 +184,7 @@ def chosen(answer: str, choices: Sequence[str]) -> int | None:
 
     A capital is a choice's letter even if another choice has it as its text. A small letter is then that text.
     """
-    bare = _LEAD_IN.sub("", answer)
+    bare = _bare(answer)
     letter = _LETTER.match(bare)
     if letter and letter[1].islower() and bare.strip(" .") in choices:
         return choices.index(bare.strip(" ."))

@@ -17,6 +17,11 @@ SAME = [
     ("3\u00d74", "3 x 4"), ("-$5", "$-5"), ("काला।", "काला"), ("Yes 👍", "yes"), ("`cat`", "cat"), ("F-16", "F 16"),
     ("ca\u00adt\u200b", "cat"), ("- cat", "cat"), ('"5"', "$5"), ("١٢", "12"), ("x-ray", "X ray"), ("İzmir", "izmir"),
     ("<think>71? No.</think> 17", "17"), ("71? No.</think>\n\nAnswer: 17", "17"), ("x - y", "x-y"),
+    ("So it is \\boxed{17}.", "17"), ("<think>71</think><answer>\\boxed{17}</answer>", "17"),
+    ("[THINK]71[/THINK]17", "17"), ("29/03/2018", "2018-03-29"), ("March 29, 2018", "29.3.2018"),
+    ("<thinking>71</thinking> 17", "17"), ("<|begin_of_box|>17<|end_of_box|>", "17"), ("y = 2x - 1", "y=2x-1"),
+    ("y = x -1", "y = x - 1"), ("(x + 1) / 2", "(x+1)/2"), ("3÷4", "3/4"), ("(1, 2]", "(1,2]"), ("**x = 5**", "x=5"),
+    ("x = 5/4", "5/4<AND>x"), ("(x = y - 1)", "x=y-1"),
 ]  # fmt: skip
 DIFFERENT = [
     ("5", "-5"), ("25", "2.5"), ("10", "100"), ("1", "10"), ("5 4", "5/4"), ("$5", "-$5"), ("not a cat", "cat"),
@@ -27,7 +32,8 @@ DIFFERENT = [
     ("-sin x", "sin x"), ("x+1", "x-1"), ("x/2", "x-2"), ("x*y", "x-y"), ("3\u00d74", "3÷4"), ("$5", "€5"),
     ("5 £", "5 ¥"), ("5%", "$5"), ("5%", "5‰"), ("5'", '5"'), ("5'10", "510"), ("(1,2)", "1.2"), ("A-", "A"),
     ("vitamin A", "vitamin"), ("A♠", "A♥"), ("1.10.2020", "1.1.2020"), ("a → b", "a ← b"), ("3:4", "3/4"),
-    ("<think>71? No.</think> 17", "71"), ("<think>17", "17"),
+    ("<think>71? No.</think> 17", "71"), ("<think>17", "17"), ("◁think▷17", "17"), ("y = 3 - x", "y = 3x"),
+    ("2(x+1)", "2x+1"), ("(x+1)/2", "(x+1)*2"), ("2π/3", "2π3"), ("y = |x|", "y = x"), ("(1,2]", "[1,2)"), ("-∞", "∞"),
 ]  # fmt: skip
 
 
@@ -53,6 +59,11 @@ def test_anls_and_contains():
     assert is_correct(Item(0), "x") is None and is_correct(Item(0, answers=("x",), correct=False), "x") is False
 
 
+def test_a_date_that_could_be_read_in_two_ways_has_no_label_without_its_order():
+    item = Item(0, answers=("2018-03-04",))
+    assert [is_correct(item, "04/03/2018", date_order=x) for x in (None, "dmy", "mdy")] == [None, True, False]
+
+
 def test_choices_that_differ_only_in_a_sign_or_are_letters_or_empty():
     assert [chosen(x, ["$5", "€5", "≤5"]) for x in ("€5", "5", "≤ 5")] == [1, None, 2]
     assert [chosen(x, ["s", "", "b", "f"]) for x in ("B", "C", "b", "f", "")] == [1, 2, 2, 3, None]
@@ -64,7 +75,9 @@ def test_choices_that_differ_only_in_a_sign_or_are_letters_or_empty():
         ("03/06/2013", "06/03/2018", False), ("3 June 2013", "2013-06-03", True), ("19.60", "19.50", False),
         ("RM 1,234.50", "1234.5", True), ("Room 102", "Room 101", False), ("Rom 101", "Room 101", True),
         ("May 2018", "March 2018", False), ("$5 million", "€5 million", False), ("≤50 kg", "≥50 kg", False),
-        ("2019-01-09", "09/01/2019", None),
+        ("2019-01-09", "09/01/2019", None), ("5 million", "5 billion", False), ("12 mg", "12 kg", False),
+        ("10:30 am", "10:30 pm", False), ("Monday", "Sunday", False), ("fifty", "sixty", False),
+        ("1500", "1500 mg", True),
     ],
 )  # fmt: skip
 def test_anls_forgives_a_typo_but_not_another_number_or_date(answer, truth, label):
@@ -93,6 +106,13 @@ def test_only_the_final_answer_is_labelled(match):
         ("The correct answer is 3.", None), ("I cannot tell whether it is correct.", None),
         ("Correct answer", True), ('{"verdict": "correct"}', True), ("The answer 3.5 is correct.", True),
         ("The model's answer, 4, is incorrect.", False), ("The answer is correct and nothing is wrong", True),
+        ("The answer is far from correct.", False), ("Absolutely correct", True), ("Not quite correct.", False),
+        ("❌ Incorrect", False), ('{"correct": false}', False), ('{"correct": true}', True), ("Correct? No.", False),
+        ("Incorrect. Correct: yes", False), ("Incorrect.\nCorrect answer\n3", False),
+        ("The answer isnt correct", False),
+        ('The answer "not visible" is correct.', True), ("The model answered incorrectly.", False),
+        ("The answer is incorrect. It would be correct to say 3", False), ("<verdict>Correct</verdict>", True),
+        ("The answer is wrong. The reference answer, 3, is correct.", False), ("Correct, no mistakes.", True),
     ],
 )  # fmt: skip
 def test_a_judges_verdict(reply, right):

@@ -118,7 +118,7 @@ def register(subparsers: Any) -> None:
     group.add_argument(
         "--date-order",
         choices=DATE_ORDERS,
-        help="how to read a date such as 09/01/19 (default: a field whose label depends on it gets none)",
+        help="how to read a date such as 09/01/19 (default: a label that depends on it is null)",
     )
 
     group = parser.add_argument_group("VAUQ (every combination is recorded for `fit`, and the first gives the score)")

@@ -8,6 +8,11 @@ from uqkernels.evaluation.datasets.items import Item
 from uqkernels.text import final_text
 
 MATCHES = ("exact", "anls", "contains", "pope")
+_UNITS = ("am", "pm", "mg", "g", "kg", "lb", "oz", "ml", "l", "mm", "cm", "m", "km", "ft")
+_FIGURE_WORDS = (
+    "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety", "hundred", "thousand", "million", "billion",
+    "trillion", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday",
+)  # fmt: skip
 
 
 def anls(answer: str, truth: str) -> float:
@@ -19,9 +24,19 @@ def anls(answer: str, truth: str) -> float:
 
 
 def _figures(text: str) -> list[wording.Token]:
-    """The numbers, months and symbols in `text`. One wrong character in these is no typo."""
-    every = (token._replace(text=str(quantities.MONTHS.get(token.text, token.text))) for token in wording.tokens(text))
-    return [token for token in every if not re.match(r"[^\W\d]", token.text)]
+    """The numbers with their units, the dates and the symbols in `text`. One wrong character in these is no typo."""
+    found: list[wording.Token] = []
+    for token in wording.tokens(text):
+        if token.text in _UNITS and found:
+            found[-1] = found[-1]._replace(unit=found[-1].unit + token.text)
+        elif token.text in quantities.MONTHS or token.text in _FIGURE_WORDS or not re.match(r"[^\W\d]", token.text):
+            found.append(token._replace(text=str(quantities.MONTHS.get(token.text, token.text))))
+    return found
+
+
+def _same_date(answer: str, truth: str, date_order: str | None) -> bool | None:
+    """A spreadsheet respells every date that it saves, so even an exact match goes by the day."""
+    return quantities.is_date(truth) and quantities.same_quantity(answer, truth, date_order)
 
 
 def _close(answer: str, truth: str, date_order: str | None) -> bool | None:
@@ -49,7 +64,7 @@ def matches(answer: str, truth: str, match: str, date_order: str | None = None) 
         [
             wording.same(answer, one)
             or (match == "contains" and wording.contains(answer, one))
-            or (match == "anls" and _close(answer, one, date_order))
+            or (_close(answer, one, date_order) if match == "anls" else _same_date(answer, one, date_order))
             for one in truth.split("<OR>")
         ]
     )

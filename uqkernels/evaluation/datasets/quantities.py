@@ -87,6 +87,10 @@ def is_quantity(text: str) -> bool:
     return len(text := _plain(text)) <= _LONGEST_VALUE and bool(_readings(text) or _amount(text))
 
 
+def is_date(text: str) -> bool:
+    return len(text := _plain(text)) <= _LONGEST_VALUE and bool(_readings(text))
+
+
 def same_quantity(said: str, truth: str, date_order: str | None = None) -> bool | None:
     """Whether `said` is the amount or the date `truth`. None if the order of day, month and year would decide it."""
     said, truth = _plain(said), _plain(truth)

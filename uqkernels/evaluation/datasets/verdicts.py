@@ -4,14 +4,25 @@ import re
 
 from uqkernels.text import final_text
 
-_WORD = r"(?P<word>incorrect|correct|wrong)"
+_WORD = r"(?P<word>incorrect|correct|wrong)(?:ly)?"
 _CLAUSE = re.compile(r"((?:[^.,;:!?\n()\u2013\u2014]|[.,:]\d)+)([:?]?)")
-_NEGATION = re.compile(r"\b(?:not|never|nothing|neither|nor|cannot|partially|partly|almost|hardly)\b|n't\b")
-_ALONE = re.compile(rf"(?:(?:so|thus|hence|therefore|not|partially|partly)\s+)*{_WORD}(?P<noun> answer)?")
-# "The answer is not correct", or "that is the wrong answer"; but not "the correct answer is 3".
+_NEGATION = re.compile(
+    r"\b(?:not|never|nothing|neither|nor|cannot|partially|partly|mostly|almost|nearly|hardly)\b"
+    r"|(?:n't|snt|far from|no way|no longer)\b"
+)
+_ALONE = re.compile(rf"(?:(?:so|thus|hence|therefore|not|quite|almost|\w+ly)\s+){{0,4}}{_WORD}(?P<noun> answer)?")
+# "The answer is not correct", or "that is the wrong answer"; but not "the correct answer is 3", or "it is wrong to".
 _ABOUT_THE_ANSWER = re.compile(
-    r"(?:^is|(?<!reference )(?<!correct )\b(?:answer|response|it|this|that|verdict))\b"
-    rf"(?P<between>(?:(?! but | and | while | reference).){{0,60}}?)\b{_WORD}\b(?! \w+ (?:is|was|would|should)\b)"
+    r"(?<!reference )(?<!correct )\b(?:answer|response|prediction|model|it|this|that|verdict)\b"
+    rf"(?P<between>(?:(?! but | and | while | reference).){{0,60}}?)\b{_WORD}\b(?! to | \w+ (?:is|was|would|should)\b)"
+)
+_TIDYING = (
+    (r"\u2019", "'"),
+    (r"""(?<=answer)(?:, [^,\n]{1,60},| (["'])[^"'\n]{1,60}\1)(?= is| was)""", ""),  # the answer "not red" is
+    (r"""</?\w+>|[^\w\s.,;:!?()'/\u2013\u2014-]|_""", ""),  # markup and pictures
+    (" - ", ", "),
+    (r"^\s*correct[:?]\s*(?:false\b|no\W*$)", "incorrect"),
+    (r"^\s*correct\?\s*(?:true|yes)\b", "correct"),
 )
 
 
@@ -25,14 +36,17 @@ def verdict(reply: str) -> bool | None:
     A verdict that stands alone, as in "Incorrect. The correct answer is 3.", outranks a sentence about the answer. Of
     several of one sort the last counts, since a model that reasons aloud concludes at the end.
     """
-    text = re.sub(r'[*_`"#\[\]{}]', "", final_text(reply).lower().replace("\u2019", "'")).replace(" - ", ", ")
+    text = final_text(reply).lower()
+    for pattern, replacement in _TIDYING:
+        text = re.sub(pattern, replacement, text)
     alone, stated = [], []
     for index, (clause, end) in enumerate(_CLAUSE.findall(text)):
         clause = clause.strip(" \t\r'")
         if end == "?" or re.search(r"\b(if|whether)\b", clause):
             continue
         if found := _ALONE.fullmatch(clause):
-            if end != ":" or (index == 0 and not found["noun"]):  # a later "Correct: 3" gives the right answer
+            # A later "Correct: 3" or "Correct answer" brings in the right answer.
+            if (end != ":" and not found["noun"]) or (index == 0 and not (found["noun"] and end)):
                 alone.append(_says_right(found["word"], clause))
         elif end != ":":
             stated += [_says_right(found["word"], found["between"]) for found in _ABOUT_THE_ANSWER.finditer(clause)]
