@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
+from tests.evaluation.conftest import write_lines
 from uqkernels.evaluation.analysis import abstention, metrics
 
 
@@ -26,6 +29,17 @@ def test_the_interval_matches_scipys_and_copies_of_an_image_do_not_narrow_it():
     groups = np.arange(200).repeat(4)
     found = metrics.interval(metrics.resampled_auroc(wrong.repeat(4), scores.repeat(4), groups))
     assert found == pytest.approx(tuple(expected.confidence_interval), abs=0.006)
+
+
+def test_evals_aupr_by_hand(command, tmp_path):
+    """Every fourth answer from the top is wrong, so the precision at the k-th of them is k / (4k - 3)."""
+    rows = [{"id": n, "correct": n % 4 > 0, "scores": {"entropy": -n}, "images": [str(n)]} for n in range(24)]
+    path = write_lines(tmp_path / "results.jsonl", rows)
+    figures = json.loads(command("eval", path, "--json"))["methods"]["entropy"]
+    right_from_the_bottom = [place for place in range(1, 25) if place % 4]
+    assert figures["aupr"] == pytest.approx(np.mean([k / (4 * k - 3) for k in range(1, 7)]))
+    assert figures["aupr_right"] == pytest.approx(np.mean([k / x for k, x in enumerate(right_from_the_bottom, 1)]))
+    assert f" {100 * figures['aupr']:.1f} " in command("eval", path)
 
 
 def test_risk_coverage_shares_a_ties_errors():

@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,15 @@ def test_cider_of_a_copy_and_of_a_miss():
     pytest.importorskip("pycocoevalcap")
     references = [["one two three four five"], ["six seven eight nine ten"]]
     assert chair.cider(["One two, three four five.", "nothing alike"], references) == pytest.approx(500)
+
+
+def test_bleu_by_hand():
+    """Of 6 words, 5 bigrams, 4 trigrams and 3 four-grams, the reference has 5, 4, 3 and 2. It is one word longer."""
+    pytest.importorskip("pycocoevalcap")
+    found = chair.bleu(["A cat sits on the rug."], [["a cat sits on the red mat"]])
+    precisions = [5 / 6, 4 / 5, 3 / 4, 2 / 3]
+    expected = [100 * math.exp(1 - 7 / 6) * math.prod(precisions[:n]) ** (1 / n) for n in (1, 2, 3, 4)]
+    assert [found[f"bleu_{n}"] for n in (1, 2, 3, 4)] == pytest.approx(expected)
 
 
 def test_truth_joins_boxes_and_reference_captions(tmp_path):
