@@ -29,6 +29,7 @@ def chair(command, tmp_path):
         ("c.jsonl", "\n" * 200 + json.dumps(ROWS, indent=1)),
         ("c.json", json.dumps(dict(zip("xy", ROWS, strict=True)))),
         ("c.csv", "\ufeffMy captions\r\n\r\nImage;Caption\r\na.png;A cat, and a dog\r\n;\r\nb.png;A bus\r\n"),
+        ("c.csv", '```csv\nImage Id,Caption\na.png,"A cat, and a dog"\nb.png,A bus\n```\n'),
         ("c.tsv", "caption\timage\nA cat, and a dog\ta.png\nA bus\tb.png"),
     ],
     ids=lambda value: value if len(value) < 8 else "",
@@ -47,8 +48,9 @@ def test_every_format_gives_the_same_captions(chair, name, content):
         ("c.jsonl", '{"image": "a.png", "caption": "x", "Caption": "y"}', "line 1: two of its names differ"),
         ("c.jsonl", LINES.replace("cat", "café").encode("cp1252"), "not UTF-8"),
         ("c.csv", "image,caption\na.png,A cat, and a dog\n", "line 2: it has more cells"),
+        ("c.csv", "", "c.csv is empty"),
     ],
-    ids=["deep", "deep line", "long number", "repeated name", "encoding", "unquoted comma"],
+    ids=["deep", "deep line", "long number", "repeated name", "encoding", "unquoted comma", "empty"],
 )
 def test_an_unreadable_file_gets_one_line(chair, name, content, message):
     error = chair(name, content, status=2)

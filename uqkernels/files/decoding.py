@@ -25,7 +25,9 @@ def read_text(path: Path) -> str:
     from bs4.dammit import UnicodeDammit
 
     with open_bytes(path) as file:
-        decoded = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"])
+        if not (content := file.read()):
+            raise InputError(f"{path} is empty")
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     encoding = decoded.original_encoding or "utf-8"
     if decoded.contains_replacement_characters or not encoding.startswith(("utf", "windows-1252")):
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")

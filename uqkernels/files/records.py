@@ -97,19 +97,24 @@ def column_name(name: Any) -> str:
     return str(name).strip().lower()
 
 
+def _joined(name: str) -> str:
+    """A heading such as "image id" stands for the column image_id."""
+    return name.replace(" ", "_")
+
+
 def _is_header(cells: Iterable[str], column: str) -> bool:
-    names = [column_name(cell) for cell in cells]
-    return column in names and sum(map(bool, names)) > 1
+    names = [_joined(column_name(cell)) for cell in cells]
+    return _joined(column) in names and sum(map(bool, names)) > 1
 
 
 def _table(rows: Iterable[Cells], path: Path, separator: str | None = None) -> Iterator[Record]:
-    """The rows under the header, which is the first. Empty rows and repeats of the header are skipped."""
+    """The rows under the header, which is the first. Empty rows, repeats of it and a closing ``` are skipped."""
     header = next(rows := iter(rows)).cells
     names = [column_name(name) for name in header if name.strip()]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise InputError(f"{path} has two columns named {min(repeated)!r}")
     for number, cells, fault in rows:
-        if not fault and (cells == header or not "".join(cells).strip()):
+        if not fault and (cells in (header, ["```"]) or not any(map(str.strip, cells))):
             continue
         if separator and "".join(cells[len(header) :]).strip():
             fault = f"it has more cells than the header: text with {separator!r} needs quotes"
@@ -201,10 +206,10 @@ class Fields:
 
     def __init__(self, value: Any, where: str) -> None:
         try:
-            self.values = named_fields(value)
+            named = named_fields(value)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        self.where = where
+        self.values, self.where = {_joined(name): field for name, field in named.items()} | named, where
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
