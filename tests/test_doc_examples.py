@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NEEDS_A_SERVER = "serving.md"  # tests/serving/test_server.py runs its example
+RUN_ELSEWHERE = ("serving.md", "vllm.md")  # by tests/serving/test_server.py and tests/vllm/test_real_model.py
 
 
 def examples(page):
@@ -21,7 +21,7 @@ def case(page):
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
 
 
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if page.name != NEEDS_A_SERVER])
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if page.name not in RUN_ELSEWHERE])
 def test_examples_run_as_pasted(page, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)

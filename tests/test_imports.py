@@ -19,7 +19,7 @@ LEVELS = [
     {"hf"},
     {"vauq", "tlc", "claims", "fields", "view"},
     {"baselines"},
-    {"evaluation", "serving"},
+    {"evaluation", "serving", "vllm"},
     {"cli", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
@@ -85,7 +85,7 @@ def test_nothing_below_hf_reaches_transformers():
             assert reached(module).get("transformers") is None
 
 
-@pytest.mark.parametrize("package", ["uqkernels", "uqkernels.tlc"])
+@pytest.mark.parametrize("package", ["uqkernels", "uqkernels.tlc", "uqkernels.vllm"])
 def test_lazy_names_are_those_that_type_checkers_see(package):
     module = importlib.import_module(package)
     declared = {

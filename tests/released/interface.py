@@ -83,7 +83,9 @@ def _options(parser, found):
 
 def options():
     """Each command's options, as "uqkernels run --out", and its positional arguments, as "uqkernels run #1"."""
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=KeyboardInterrupt) as call:
+    with mock.patch.object(
+        argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=KeyboardInterrupt
+    ) as call:
         main([])
     return _options(call.call_args.args[0], {})
 

@@ -125,6 +125,7 @@ def test_a_value_that_is_no_claim_still_has_a_doubt(loaded, say):
     [
         ("the dog", " \n the dog\n", "dog", (7, 10)),
         ("<think>the dog</think>the dog", "the dogthe dog", "the dog", (7, 14)),
+        ("<think>a dog, or a cat</think>a dog", "\n\na dog", "dog", (4, 7)),
         ("a caf\xe9 and a cup", "a cafe\u0301 and a cup", "caf\xe9", (2, 7)),
         ("a caf\xe9 and a cup", "a cafe\u0301 and a cup", "cup", (14, 17)),
     ],

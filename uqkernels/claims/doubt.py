@@ -47,13 +47,16 @@ _FROM_TOKENS = Rule({"surprise": 1.0}, 0.0)
 _GROUNDING = {"image_information": -0.8, "lens_contrast": -12.0, "logprob": -0.5}
 _CHECKED = Rule({**_GROUNDING, "attention": -0.3, "check": -0.2}, -0.55)
 _UNCHECKED = Rule({**_GROUNDING, "attention": -0.6}, -1.1)
+# vLLM has no lens, so attention takes its place.
+_WITHOUT_LENS = {"image_information": -0.8, "attention": -1.0, "logprob": -0.5}
+_CHECKED_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS = Rule({**_WITHOUT_LENS, "check": -0.2}, -4.9), Rule(_WITHOUT_LENS, -4.4)
 _VALUE = {"value_surprise": 0.5, "weakest_token": 0.5}
 _FIELD = Rule({**_VALUE, "lens_contrast": -10.0}, 3.0)  # a usual contrast, 0.3, leaves the odds as they are
 DEFAULT = DoubtWeights(
     "default",
     {
-        "object": (_CHECKED, _UNCHECKED, _FROM_TOKENS),
-        "word": (_UNCHECKED, _FROM_TOKENS),
+        "object": (_CHECKED, _UNCHECKED, _CHECKED_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),
+        "word": (_UNCHECKED, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),
         "answer": (Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
         "number": (Rule({"count_surprise": 1.0}, 0.0), _FROM_TOKENS),
         "quote": (_FROM_TOKENS,),

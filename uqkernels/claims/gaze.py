@@ -25,6 +25,12 @@ def _standardised(x: Tensor) -> Tensor:
     return (x - x.mean(-1, keepdim=True)) / x.std(-1, correction=0, keepdim=True).clamp(min=_TINY)
 
 
+def _as_shares(heat: Tensor) -> Tensor:
+    """Each token's share of the heat that is above the median."""
+    heat = (heat - heat.median(1, keepdim=True).values).clamp(min=0)
+    return heat / heat.sum(1, keepdim=True).clamp(min=_TINY)
+
+
 def cosines(states: Tensor, image_states: Tensor) -> Tensor:
     """[claims, n], between the claims' states [claims, hidden] and the image tokens' [n, hidden]."""
     return F.normalize(states.float(), dim=-1) @ F.normalize(image_states.float(), dim=-1).T
@@ -37,12 +43,16 @@ def heat_features(mass: Tensor, similar: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Gaze:
-    """Attention counts from a third to five sixths of the way through the decoder, and states half way through."""
+    """Attention counts from a third to five sixths of the way through the decoder, and states half way through.
+
+    `lens` is False for an engine that does not keep the image tokens' states. Attention is then the only signal.
+    """
 
     attention_layers: tuple[int, ...]
     depth: int
     heads: int
     fitted: HeatWeights | None = None
+    lens: bool = True
 
     @property
     def _middle(self) -> tuple[int, ...]:
@@ -50,14 +60,21 @@ class Gaze:
         return middle or self.attention_layers
 
     @property
-    def state_layer(self) -> int:
-        return max(self.depth // 2, 1)
+    def state_layer(self) -> int | None:
+        return max(self.depth // 2, 1) if self.lens else None
 
     @property
     def options(self) -> PassOptions:
         """Heads are kept apart only where there are weights for them, since that takes far more memory."""
-        by_head = self.fitted is not None
-        return PassOptions(self.attention_layers if by_head else self._middle, by_head, (self.state_layer,))
+        by_head, states = self.fitted is not None, () if self.state_layer is None else (self.state_layer,)
+        return PassOptions(self.attention_layers if by_head else self._middle, by_head, states)
+
+    def _attention(self, summed: Tensor) -> Tensor:
+        return (summed.sum(1) / (len(self._middle) * self.heads)).clamp(min=_TINY).log()
+
+    def measure_attention(self, mass: Tensor) -> tuple[Tensor, Tensor]:
+        """`measure` without the lens: only the first of the `SIGNALS`."""
+        return self._attention(mass)[:, None], _as_shares(mass.sqrt())
 
     def measure(self, mass: Tensor, states: Tensor, image_states: Tensor) -> tuple[Tensor, Tensor]:
         """The `SIGNALS` [claims, 3], and heat maps [claims, n] that sum to one, or are zero if no token stands out.
@@ -72,7 +89,5 @@ class Gaze:
             summed = mass[:, [self.attention_layers.index(layer) for layer in self._middle]].sum((1, 2))
             weights = mass.new_tensor([*(weight for layer in self.fitted.heads for weight in layer), self.fitted.lens])
             heat = heat_features(mass, similar).mT @ weights
-        heat = (heat - heat.median(1, keepdim=True).values).clamp(min=0)
-        share, best = summed.sum(1) / (len(self._middle) * self.heads), similar.amax(1)
-        signals = torch.stack([share.clamp(min=_TINY).log(), best, best - similar.median(1).values], dim=1)
-        return signals, heat / heat.sum(1, keepdim=True).clamp(min=_TINY)
+        best = similar.amax(1)
+        return torch.stack([self._attention(summed), best, best - similar.median(1).values], dim=1), _as_shares(heat)

@@ -133,7 +133,7 @@ class Probes:
         return questions.reworded(question, subject.aligned.text[mention.start : mention.stop])
 
     def claims(
-        self, readings: Sequence[Reading], values: signals.TokenValues, is_image: Tensor, prompt_states: Tensor
+        self, readings: Sequence[Reading], values: signals.TokenValues, is_image: Tensor, prompt_states: Tensor | None
     ) -> list[Claim]:
         """The claims with their signals, and no doubt yet. `is_image` is [P], and `prompt_states` [P, hidden]."""
         found = {own: signals.from_tokens(values, self._tokens[own]) for own in self._distinct}
@@ -166,7 +166,7 @@ class Probes:
         found: dict[Mention, dict[str, float]],
         readings: Sequence[Reading],
         is_image: Tensor,
-        prompt_states: Tensor,
+        prompt_states: Tensor | None,
     ) -> dict[Mention, list[float]]:
         """Adds the attention and the lens. Returns each claim's heat map."""
         if not readings:
@@ -174,12 +174,14 @@ class Probes:
         columns = is_image.nonzero()[:, 0]
         mass = torch.cat([reading.mass[..., columns] for reading in readings])
         rows = mass.new_tensor([len(rows) for own in self._own_rows for rows in own.mass_rows])
-        states = torch.cat([reading.states[:, 0] for reading in readings])
-        measured, heat = self._gaze.measure(
-            mass / rows.view(-1, *[1] * (mass.dim() - 1)), states, prompt_states[columns]
-        )
+        mass = mass / rows.view(-1, *[1] * (mass.dim() - 1))
+        if prompt_states is None:
+            measured, heat = self._gaze.measure_attention(mass)
+        else:
+            states = torch.cat([reading.states[:, 0] for reading in readings])
+            measured, heat = self._gaze.measure(mass, states, prompt_states[columns])
         for own, values in zip(self._distinct, measured.tolist(), strict=True):
-            found[own].update(zip(SIGNALS, values, strict=True))
+            found[own].update(zip(SIGNALS, values, strict=False))
         return dict(zip(self._distinct, heat.tolist(), strict=True))
 
     def _add_asked_signals(self, found: dict[Mention, dict[str, float]], readings: Sequence[Reading]) -> None:

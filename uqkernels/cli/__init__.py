@@ -36,7 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in _COMMANDS:
         importlib.import_module(f"uqkernels.cli.{name}").register(subparsers)
     try:
-        args = parser.parse_args(argv)
+        args, others = parser.parse_known_args(argv)
+        if others and getattr(args, "engine", None) != "vllm":
+            parser.error(f"unrecognized arguments: {' '.join(others)}")
+        args.engine_arguments = others
         quiet_libraries()
         with plain_warnings():
             return args.run(args) or 0

@@ -1,6 +1,7 @@
 """`uqkernels doctor`: which backends run here, and whether they, or a model, give the right numbers."""
 
 import argparse
+import importlib
 import os
 import platform
 from importlib import metadata
@@ -9,7 +10,8 @@ from typing import Any
 from rich.table import Table
 
 from uqkernels import __version__
-from uqkernels.cli import _common
+from uqkernels.cli import _common, _engine
+from uqkernels.errors import InputError
 
 
 def register(subparsers: Any) -> None:
@@ -21,6 +23,7 @@ def register(subparsers: Any) -> None:
     )
     _common.add_json_option(parser)
     _common.add_model_options(parser, default=None)
+    _engine.add_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -84,18 +87,33 @@ def _show(report: dict[str, Any], checks: list[dict[str, Any]]) -> None:
             console.print("FAILED", ", ".join(f"{key}: {value}" for key, value in check.items() if key != "ok"))
 
 
+def _check_model(args: argparse.Namespace) -> list[dict[str, Any]]:
+    if args.engine == "vllm":
+        llm = _engine.start_llm(args, _engine.settings(args))
+        from uqkernels.vllm.check import check_engine
+
+        return check_engine(llm)
+    from uqkernels.vauq.check import check_model
+
+    loaded = _common.load_model(args)
+    with _common.status("Checking the model"):
+        return check_model(loaded)
+
+
 def run(args: argparse.Namespace) -> int:
     versions = {name: metadata.version(name) for name in ("torch", "transformers")}
+    if args.engine == "vllm":
+        if args.model is None:
+            raise InputError("--engine vllm checks a model: name it with --model")
+        _engine.check_vllm(args, ())
+        _engine.quiet_vllm()
+        versions["vLLM"] = importlib.import_module("vllm").__version__
     report: dict[str, Any] = {"versions": {"uqkernels": __version__, "Python": platform.python_version(), **versions}}
     with _common.status("Checking the backends"):
         report["backends"] = _backends(args.device)
     checks = [{"backend": name, **check} for name, backend in report["backends"].items() for check in backend["checks"]]
     if args.model is not None:
-        from uqkernels.vauq.check import check_model
-
-        loaded = _common.load_model(args)
-        with _common.status("Checking the model"):
-            report["model"] = {"name": args.model, "checks": check_model(loaded)}
+        report["model"] = {"name": args.model, "checks": _check_model(args)}
         checks += report["model"]["checks"]
     report["ok"] = all(check["ok"] for check in checks)
     if args.json:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels.cli import _calibration, _captioning, _common, _methods, _outputs, _vauq
+from uqkernels.cli import _calibration, _captioning, _common, _engine, _methods, _outputs, _vauq
 from uqkernels.cli._terminal import complain, say
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import labels, layouts
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from uqkernels.evaluation.datasets.truth import Truth
     from uqkernels.evaluation.run import ray_data
     from uqkernels.evaluation.run.scorer import Options, Scorer
+
+_VLLM_BATCH = 128
 
 
 def _renaming(text: str) -> tuple[str, str]:
@@ -47,7 +49,11 @@ def register(subparsers: Any) -> None:
     )
     _outputs.add_overwrite_option(parser, "start --out afresh, whatever it holds")
     parser.add_argument(
-        "--batch-size", type=_common.positive, default=8, metavar="N", help="items scored together (default: 8)"
+        "--batch-size",
+        type=_common.positive,
+        default=_common.Default(8),
+        metavar="N",
+        help=f"items scored together (default: 8, or {_VLLM_BATCH} with --engine vllm)",
     )
     parser.add_argument(
         "--features", type=Path, metavar="FOLDER", help="keep the vision tower's output here, for later runs"
@@ -146,6 +152,7 @@ def register(subparsers: Any) -> None:
     _common.add_ray_options(parser, "--workers")
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
+    _engine.add_option(parser)
     parser.set_defaults(run=run, most_fields=0, stored_methods={})
 
 
@@ -206,12 +213,32 @@ def build_scorer(args: argparse.Namespace) -> Scorer:
     return Scorer(loaded, options, methods, calibration, features)
 
 
+def _vllm_scorer(args: argparse.Namespace) -> Scorer:
+    _engine.quiet_vllm()
+    from uqkernels.vllm import launch, methods
+    from uqkernels.vllm.scorer import VllmScorer
+
+    calibration = _calibration.adopt(args)
+    options = replace(_options(args, calibration), replays=["cached"])
+    names, others = methods.split(args.methods)
+    if others:
+        complain(f"warning: {', '.join(others)} will not be computed: {methods.WHY_NOT}")
+    if args.most_fields and args.resolution is None and calibration is None:
+        args.resolution = document_resolution(launch.load_processor(args.model, args.revision))
+    settings = _engine.settings(
+        args, VAUQConfig(alpha=options.alpha, replay="cached"), methods=names, method_options=_methods.options(args),
+        stored_methods=args.stored_methods, grid_layers=[(own.start, own.stop) for own in options.layers],
+        grid_ratios=options.mask_ratios,
+    )  # fmt: skip
+    return VllmScorer(_engine.start_llm(args, settings), options)
+
+
 def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_data.Scoring]:
     if args.ray:
         from uqkernels.evaluation.run import ray_data
 
         return ray_data.spread(functools.partial(build_scorer, args), args.ray, args.copies, args.device)
-    scorer = build_scorer(args)
+    scorer = _vllm_scorer(args) if args.engine == "vllm" else build_scorer(args)
     return contextlib.nullcontext(
         (lambda jobs: (scorer(*job) for job in jobs), scorer.settings, scorer.method_settings)
     )
@@ -252,6 +279,9 @@ def _warn_of_labels(args: argparse.Namespace, data: Survey) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.engine == "vllm":
+        _engine.check_vllm(args, ("ray", "features"))
+        args.batch_size = _VLLM_BATCH if isinstance(args.batch_size, _common.Default) else args.batch_size
     if args.calibration is not None:
         require_file(args.calibration, "calibration")
     corners = args.box_format == "xyxy"

@@ -8,9 +8,10 @@ import socket
 from typing import Any
 from urllib.parse import urlsplit
 
-from uqkernels.cli import _calibration, _common, _methods, _vauq
+from uqkernels.cli import _calibration, _common, _engine, _methods, _vauq
 from uqkernels.errors import InputError
 from uqkernels.serving.settings import Limits, Settings
+from uqkernels.vauq.config import VAUQConfig
 
 
 def register(subparsers: Any) -> None:
@@ -49,6 +50,7 @@ def register(subparsers: Any) -> None:
     _methods.add_options(parser, "let requests ask for these scores too")
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
+    _engine.add_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -82,7 +84,32 @@ def _listen(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on {host}, port {port}: {error}") from None
 
 
+def _serve_with_vllm(args: argparse.Namespace) -> None:
+    limits = [limit.name for limit in dataclasses.fields(Limits)]
+    _engine.check_vllm(args, ("upstream", "ray", "image_host", *limits))
+    _calibration.adopt(args)
+    config = VAUQConfig(args.layers, args.mask_ratio, args.alpha, "cached")
+    settings = _engine.settings(args, config, methods=args.methods, method_options=_methods.options(args))
+    from uqkernels.vllm import launch, methods
+
+    methods.select(settings)  # a wrong name is reported before the model loads
+    with _listen(args.host, args.port) as listener:
+        address = {"host": args.host, "port": listener.getsockname()[1]}
+    if key := args.api_key or os.environ.get("UQKERNELS_API_KEY"):
+        os.environ["VLLM_API_KEY"] = key  # vLLM would log it if it were an option
+    _announce(args, address["port"])
+    drain = {"shutdown_timeout": args.drain}
+    launch.serve({**_engine.model_options(args), **address}, settings, args.engine_arguments, drain)
+
+
+def _announce(args: argparse.Namespace, port: int) -> None:
+    _common.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)
+
+
 def run(args: argparse.Namespace) -> None:
+    if args.engine == "vllm":
+        _serve_with_vllm(args)
+        return
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httpx", "prometheus_client"))):
         raise InputError('serving needs the serve extra: pip install ".[serve]" in a clone')
     settings = _settings(args)
@@ -92,7 +119,7 @@ def run(args: argparse.Namespace) -> None:
     catalogue.select(settings.methods)  # a wrong name is reported before the model loads
     with _listen(args.host, args.port) as listener:  # before the model loads, so that a taken port is told at once
         port = listener.getsockname()[1]
-        _common.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)
+        _announce(args, port)
         if not args.ray:
             listening.serve(app.create_app(_common.load_model(args), settings), listener, args.drain)
             return

@@ -16,7 +16,10 @@ def _places(text: str, content: str) -> tuple[Sequence[int], Sequence[int]]:
     """Where in `content` a span starts, and where it stops, for each offset into `text`."""
     lead = len(content) - len(content.lstrip())
     starts, stops = [lead] * (len(text) + 1), [lead] * (len(text) + 1)
-    for kind, first, last, new_first, new_last in Levenshtein.opcodes(text, content.strip()).as_list():
+    # Where an engine has split the reasoning off, the same words in the reasoning must not be taken for the content.
+    skipped = len(text) - len(content.strip()) if text.endswith(content.strip()) else 0
+    for kind, first, last, new_first, new_last in Levenshtein.opcodes(text[skipped:], content.strip()).as_list():
+        first, last = first + skipped, last + skipped
         if kind == "insert":  # characters that the tokenizer dropped or merged count with the claims on both sides
             stops[first] = lead + new_last
         for at in range(first + 1, last + 1):

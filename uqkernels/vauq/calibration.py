@@ -27,7 +27,7 @@ UNITS = ("answer", "claim", "field")
 # What a calibration fixes besides VAUQ's own settings. All but `weights` are options of the commands.
 SETTINGS = ("model", "revision", "weights", "dtype", "resolution", "system", "instruction")
 # Stored only where they are in force. The first release would ignore them, so they make a file version 2.
-OPTIONAL_SETTINGS = ("template_args", "quantize")
+OPTIONAL_SETTINGS = ("template_args", "quantize", "engine_options")
 _ENTROPY_FLOOR = 1e-4
 
 

@@ -21,7 +21,13 @@ from uqkernels.vauq.answer import Answer
 
 
 def gaze_of(anatomy: Anatomy, heat: HeatWeights | None = None) -> Gaze:
-    return Gaze(anatomy.attention_layers, anatomy.depth, anatomy.text_config.num_attention_heads, heat)
+    return Gaze(
+        anatomy.attention_layers,
+        anatomy.depth,
+        anatomy.text_config.num_attention_heads,
+        heat,
+        anatomy.keeps_prompt_states,
+    )
 
 
 def with_claims(spec: CaptureSpec, anatomy: Anatomy) -> CaptureSpec:
@@ -40,6 +46,8 @@ class ClaimSettings:
     @classmethod
     def of(cls, anatomy: Anatomy) -> "ClaimSettings":
         """With the weights that were fitted to this checkpoint, if we ship any."""
+        if not anatomy.keeps_prompt_states:  # those weights include the lens
+            return cls(replace(doubt.DEFAULT, name=f"{doubt.DEFAULT.name}, without the lens"), gaze_of(anatomy))
         shape = (len(anatomy.attention_layers), anatomy.text_config.num_attention_heads)
         known = weights_for(*shape, lambda: sign_fingerprint(anatomy.model))
         return cls(known.doubt, gaze_of(anatomy, known.heat))
@@ -79,11 +87,11 @@ class Texts:
         for index, answer in enumerate(answers):
             answer = replace(answer, text=self._aligned[index].text, thinking=self._thinking[index])
             if (settings := self._settings[index]) is not None:
-                assert trace.prompt_states is not None
+                states = None if trace.prompt_states is None else trace.prompt_states[index]
                 probes = self._probes[index]
                 values = TokenValues(*(getattr(answer, f"token_{name}") for name in TokenValues._fields))
                 own = [next(waiting) for _ in probes.segments]
-                found = probes.claims(own, values, trace.prompt.is_image[index], trace.prompt_states[index])
+                found = probes.claims(own, values, trace.prompt.is_image[index], states)
                 claims = list(map(settings.weights.judge, found))
                 overall = doubt.overall(claims, answer.token_logprob)
                 answer = replace(answer, claims=claims, doubt=overall, doubt_weights=settings.weights.name)

@@ -110,6 +110,10 @@ def calibrated_config(anatomy: Anatomy, config: VAUQConfig | None, calibration: 
             f"the calibration was fitted to {calibration.settings['model']}, and this model has other weights"
             + (f": it was quantised to {bits}" if (bits := calibration.settings.get("quantize")) else "")
         )
+    if anatomy.engine_options != (fitted := calibration.settings.get("engine_options", {})):
+        raise InputError(
+            f"the calibration was fitted with the engine options {fitted}, and cannot serve {anatomy.engine_options}"
+        )
     if config is not None:
         resolve(anatomy, config)
         for name, value in vars(config).items():

@@ -3,26 +3,49 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from uqkernels import ops
 from uqkernels.baselines import Batch
 from uqkernels.errors import UnsupportedError
+from uqkernels.evaluation.run import results
+from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.vauq.config import VAUQConfig, resolve
 from uqkernels.vauq.scoring import layer_mass, probe_features
 
 
-class GridScores(NamedTuple):
-    answers: list[Answer]  # under the first setting
-    scores: list[dict[str, float]]  # each answer's, by name; all are higher when it is more likely wrong
-    seconds: dict[str, float]  # what each of those scores cost, per answer
-    masked_entropy: list[list[float]]  # for each setting, each answer's
-    features: dict[str, list[np.ndarray]]  # for each replay mode, the two inputs of the probe that `fit` trains
+class Recorded(NamedTuple):
+    """All that the model's pass over one answer puts in its row. Apart from `answer`, it is plain data."""
+
+    answer: Answer  # under the first setting
+    scores: dict[str, float]  # all are higher when it is more likely wrong
+    seconds: dict[str, float]  # what each of those scores cost
+    masked_entropy: list[float]  # under each setting
+    features: dict[str, list[str]]  # for each replay mode, the two inputs of the probe that `fit` trains, packed
+    in_core: list[bool]  # for each image token
+    layers: list[int]
+    layer_attention: str | None  # packed [layers, image tokens]: the attention that a head pays for a token
+
+
+def settings_grid(
+    anatomy: Anatomy, layers: Sequence[range], ratios: Sequence[float], replays: Sequence[Any], alpha: float | None
+) -> list[VAUQConfig]:
+    """Each combination of the values, once. Where none is given, the model's preset supplies it."""
+    grid = (
+        resolve(anatomy, VAUQConfig(own, ratio, alpha, replay))[0]
+        for replay in replays or ["exact"]
+        for own in layers or [None]  # type: ignore[list-item]
+        for ratio in ratios or [None]  # type: ignore[list-item]
+    )
+    return list(dict.fromkeys(grid))
+
+
+def probe_layer(depth: int) -> int:
+    """The probe reads the hidden state after this many layers."""
+    return round(0.6 * depth)
 
 
 def _answers(batch: Batch, config: VAUQConfig, score: Callable[[Trace], list[Answer]]) -> list[Answer]:
@@ -41,12 +64,18 @@ def _masked_entropy(batch: Batch, config: VAUQConfig) -> list[float]:
     return values.tolist()
 
 
+def _layer_attention(batch: Batch, index: int) -> str:
+    mass = batch.sums().mass[index].mean(1)[:, batch.trace.prompt.is_image[index]]
+    return results.pack(mass.cpu().numpy() / len(batch.token_ids[index]))
+
+
 def score_grid(
-    batch: Batch, grid: Sequence[VAUQConfig], state_layer: int, score: Callable[[Trace], list[Answer]]
-) -> GridScores:
+    batch: Batch, grid: Sequence[VAUQConfig], score: Callable[[Trace], list[Answer]], by_layer: Sequence[bool]
+) -> list[Recorded]:
     """The first setting gives `vauq`. The same setting in the other replay mode gives, for example, `vauq_cached`.
 
-    `score` scores a trace under the first setting, with any claims and calibration.
+    `score` scores a trace under the first setting, with any claims and calibration. `by_layer` says which answers
+    need their `layer_attention`.
     """
     first = grid[0]
     answers, cost = batch.timed(functools.partial(_answers, config=first, score=score))
@@ -64,8 +93,19 @@ def score_grid(
             for own, value in zip(scores, values, strict=True):
                 own[f"vauq_{config.replay}"] = formula.vauq(own["entropy"], value, config.alpha)
                 own[f"image_information_{config.replay}"] = -formula.image_information(own["entropy"], value)
-    features: dict[str, list[np.ndarray]] = {
-        replay: [x.cpu().numpy() for x in probe_features(batch.trace, state_layer, replay == "exact")]
+    trace, recorded = batch.trace, []
+    features = {
+        replay: [x.cpu().numpy() for x in probe_features(trace, probe_layer(trace.anatomy.depth), replay == "exact")]
         for replay in dict.fromkeys(config.replay for config in grid)
     }
-    return GridScores(answers, scores, seconds, masked, features)
+    for index, answer in enumerate(answers):
+        core, is_image = set(answer.core), trace.prompt.is_image[index, trace.prompt.present[index]]
+        recorded.append(
+            Recorded(
+                answer, scores[index], seconds, [values[index] for values in masked],
+                {name: [results.pack(x[index]) for x in two] for name, two in features.items()},
+                [position in core for position in is_image.nonzero()[:, 0].tolist()],
+                list(trace.spec.layers), _layer_attention(batch, index) if by_layer[index] else None,
+            )
+        )  # fmt: skip
+    return recorded

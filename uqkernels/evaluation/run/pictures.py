@@ -6,12 +6,13 @@ import io
 import torch
 from torch import Tensor
 
-from uqkernels.baselines import Batch
+from uqkernels.baselines import Question
 from uqkernels.errors import UnsupportedError
-from uqkernels.evaluation.run.results import Row
+from uqkernels.evaluation.run.grid import Recorded
+from uqkernels.evaluation.run.results import Row, unpack
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
 from uqkernels.vauq import heatmap
-from uqkernels.vauq.answer import Answer
 
 _HEATMAP_SIDE = 320
 
@@ -32,23 +33,20 @@ def box_attention(mass: Tensor, tokens: Tensor, boxes: Tensor) -> dict[str, list
     return {side: [float(f"{x:.4g}") for x in mass @ w / w.sum()] for side, w in weights.items()}
 
 
-def pictures(batch: Batch, index: int, answer: Answer, with_heatmap: bool) -> Row:
-    """The columns of answer `index`: `box_attention` if its question has boxes, and `heatmap`, a JPEG in base64."""
-    question, prompt = batch.questions[index], batch.trace.prompt
+def pictures(loaded: LoadedModel, question: Question, recorded: Recorded, with_heatmap: bool) -> Row:
+    """The columns of one answer: `box_attention` if its question has boxes, and `heatmap`, a JPEG in base64."""
     if not question.images or not (question.boxes or with_heatmap):
         return {}
     try:
-        tokens = token_boxes(batch.loaded, question.images)
+        tokens = token_boxes(loaded, question.images)
         row: Row = {}
-        if question.boxes:
-            mass = batch.sums().mass[index].mean(1)[:, prompt.is_image[index]].cpu() / len(answer.token_ids)
+        if question.boxes and recorded.layer_attention is not None:
+            mass = torch.tensor(unpack(recorded.layer_attention)).view(len(recorded.layers), -1)
             found = box_attention(mass[:, : len(tokens[0])], tokens[0].float(), torch.tensor(question.boxes))
-            row["box_attention"] = found and {"layers": list(batch.trace.spec.layers), **found}
+            row["box_attention"] = found and {"layers": recorded.layers, **found}
         if with_heatmap:
-            core = set(answer.core)
-            positions = prompt.is_image[index, prompt.present[index]].nonzero()[:, 0].tolist()
-            in_core = [position in core for position in positions]
-            picture = heatmap.draw(question.images, tokens, answer.image_attention, in_core).convert("RGB")
+            attention = recorded.answer.image_attention
+            picture = heatmap.draw(question.images, tokens, attention, recorded.in_core).convert("RGB")
             picture.thumbnail((_HEATMAP_SIDE * 2, _HEATMAP_SIDE))
             picture.save(file := io.BytesIO(), "JPEG", quality=70)
             row["heatmap"] = base64.b64encode(file.getvalue()).decode()

@@ -14,21 +14,20 @@ from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.judge import Judge
 from uqkernels.evaluation.datasets.truth import Truth
 from uqkernels.evaluation.run import changes, claim_rows, results
-from uqkernels.evaluation.run.grid import score_grid
+from uqkernels.evaluation.run.grid import Recorded, probe_layer, score_grid, settings_grid
 from uqkernels.evaluation.run.labelling import Labeller
 from uqkernels.evaluation.run.pictures import pictures
 from uqkernels.evaluation.run.results import Row
-from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.fingerprints import describe_model, digest
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.text import final_text
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
-from uqkernels.vauq.config import VAUQConfig, resolve
 from uqkernels.vauq.scoring import ScoringPlan
 
-_Work = tuple[Item, Question, Sequence[int] | None, Row | None]  # the answer's ids, and an earlier row, if any
+Work = tuple[Item, Question, Sequence[int] | None, Row | None]  # the answer's ids, and an earlier row, if any
 
 
 @dataclass(frozen=True)
@@ -66,21 +65,15 @@ class Scorer:
         self.options = options = options or Options()
         self.labeller = Labeller(options.match, options.date_order, options.judge, options.truth)
         self.features = features or FeatureStore(max_bytes=32 << 20)
-        anatomy = examine(loaded.model)
-        grid = (
-            resolve(anatomy, VAUQConfig(layers, ratio, options.alpha, replay))[0]
-            for replay in options.replays or ["exact"]
-            for layers in options.layers or [None]  # type: ignore[list-item]
-            for ratio in options.mask_ratios or [None]  # type: ignore[list-item]
-        )
-        self.grid = list(dict.fromkeys(grid))
+        anatomy = self._examine()
+        self.grid = settings_grid(anatomy, options.layers, options.mask_ratios, options.replays, options.alpha)
         first = self.grid[0] if calibration is None else None
         self.plan = ScoringPlan.make(anatomy, first, calibration, loaded.processor, claims=True)
         if calibration is not None:
             self.grid = [self.plan.config]
         self.claims = options.claims or options.truth is not None or bool(calibration and calibration.unit == "claim")
         self.config = self.grid[0]
-        self.state_layer = round(0.6 * anatomy.depth)
+        self.state_layer = probe_layer(anatomy.depth)
         self.settings = {
             "model": loaded.model.name_or_path,
             "revision": options.revision,
@@ -99,14 +92,22 @@ class Scorer:
         # Only where they are in force, so that results from before these options resume.
         more: Row = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
         more |= {"template_args": loaded.template_args, "quantize": loaded.quantize}
+        more |= {"engine_options": anatomy.engine_options}
         self.settings |= {name: x for name, x in (more | {"date_order": options.date_order}).items() if x}
         self.method_settings = {method.name: settings_of(method) for method in methods}
         load_methods(methods, loaded.model.device)
 
+    def _examine(self) -> Anatomy:
+        return examine(self.loaded.model)
+
+    def _keeping_features(self) -> contextlib.AbstractContextManager[Any]:
+        model = self.loaded.model
+        return self.features.attach(model) if self.features.supports(model) else contextlib.nullcontext()
+
     def __call__(self, items: Sequence[Item], earlier: Sequence[Row | None] | None = None) -> list[Row]:
         """One row for each item. An item with a row in `earlier` keeps its answer, and is brought up to date."""
         rows: dict[int, Row] = {}
-        groups: dict[Any, dict[int, _Work]] = {}
+        groups: dict[Any, dict[int, Work]] = {}
         for index, (item, row) in enumerate(zip(items, earlier or [None] * len(items), strict=True)):
             row = None if row is None or "error" in row else row
             if row is not None and changes.needs_labels(item, row):
@@ -121,8 +122,7 @@ class Scorer:
             else:
                 kind = (work[2] is None, self._loaded_for(item).skip_reasoning, row and tuple(row["methods"]))
                 groups.setdefault(kind, {})[index] = work
-        model = self.loaded.model
-        with self.features.attach(model) if self.features.supports(model) else contextlib.nullcontext():
+        with self._keeping_features():
             for group in groups.values():
                 rows.update(zip(group, self._isolating(list(group.values())), strict=True))
                 for index, (item, _, _, row) in group.items():
@@ -130,7 +130,7 @@ class Scorer:
                         self._judge(item, rows[index])
         return [rows[index] for index in range(len(items))]
 
-    def _prepare(self, item: Item, row: Row | None) -> _Work:
+    def _prepare(self, item: Item, row: Row | None) -> Work:
         if item.error is not None:
             raise InputError(item.error)
         if self.options.truth is not None:
@@ -155,7 +155,7 @@ class Scorer:
             return {**row, "method_error": reason}
         return {"id": item.id, "error": reason, **self._stamp(item)}
 
-    def _isolating(self, work: Sequence[_Work]) -> list[Row]:
+    def _isolating(self, work: Sequence[Work]) -> list[Row]:
         """Scores the items together. If that fails, because of one bad item or a lack of memory, scores each alone."""
         try:
             return self._score(work)
@@ -164,7 +164,7 @@ class Scorer:
                 return [self._failed(work[0][0], work[0][3], error)]
         return [row for one in work for row in self._isolating([one])]
 
-    def _score(self, work: Sequence[_Work]) -> list[Row]:
+    def _score(self, work: Sequence[Work]) -> list[Row]:
         items, questions, token_ids, earlier = zip(*work, strict=True)
         loaded = self._loaded_for(items[0])
         batch = Batch(loaded, questions, self.config, token_ids, self.options.max_new_tokens, self.clock)
@@ -177,63 +177,70 @@ class Scorer:
                 continue
             scores, seconds = batch.timed(functools.partial(checked_scores, method))
             for row, score in zip(rows, scores, strict=True):
-                row["scores"] = {**row["scores"], method.name: score}
-                row["seconds"] = {**row["seconds"], method.name: round(seconds, 6)}
-                row["methods"] = {**row["methods"], method.name: self.method_settings[method.name]}
+                self._add_score(row, method.name, score, seconds)
         return rows
 
+    def _add_score(self, row: Row, name: str, score: float | None, seconds: float) -> None:
+        row["scores"] = {**row["scores"], name: score}
+        row["seconds"] = {**row["seconds"], name: round(seconds, 6)}
+        row["methods"] = {**row["methods"], name: self.method_settings[name]}
+
+    def _wants_claims(self, item: Item) -> bool:
+        return self.claims or bool(item.fields)
+
     def _first_rows(self, items: Sequence[Item], batch: Batch) -> list[Row]:
-        """The rows of items that have none yet: the answer, its label, and all of VAUQ's scores."""
         start = self.clock()
         if batch.token_ids[0] is None:
             batch.generate()
         batch.trace  # noqa: B018 (given answers are read here, so that it counts as answering)
-        seconds = {"answer": (self.clock() - start) / len(items)}
-        wanted = [self.claims or bool(item.fields) for item in items]
-        scored = score_grid(batch, self.grid, self.state_layer, functools.partial(self.plan.score, claims=wanted))
+        seconds = (self.clock() - start) / len(items)
+        score = functools.partial(self.plan.score, claims=list(map(self._wants_claims, items)))
+        found = score_grid(batch, self.grid, score, [bool(question.boxes) for question in batch.questions])
+        return [self._first_row(*own, seconds) for own in zip(items, batch.questions, found, strict=True)]
 
-        rows = []
-        for index, (item, question, text) in enumerate(zip(items, batch.questions, batch.answers, strict=True)):
-            answer, text = scored.answers[index], text if item.answer is None else item.answer
-            if self.claims and answer.text is not None:  # the text that the claims' offsets refer to
-                text = answer.text
-            row: Row = {
-                "id": item.id,
-                "answer": text,
-                "token_ids": answer.token_ids,
-                "correct": None,
-                "scores": scored.scores[index],
-            }
-            # `text` lacks the marks around reasoning where they are special tokens. `answer.text` has them.
-            whole = (answer.text or text) if item.answer is None else item.answer
-            if (final := final_text(whole, item.answer is None and answer.thinking)) != text.strip():
-                row["final_answer"] = final
-            if dropped := len(item.boxes) - len(question.boxes):
-                row["dropped_boxes"] = dropped
-            if self.calibration and answer.risk is not None:
-                row["risk"] = answer.risk
-                if self.calibration.threshold is not None:
-                    row["abstain"] = self.calibration.abstains(answer)
-            row |= self._claims_and_fields(item, answer)
-            if "fields" in row:  # a field that is missing has a doubt too
-                row["scores"]["doubt"] = max(entry["doubt"] for entry in row["fields"].values())
-            row |= {
-                "question": question.text,
-                "answers": list(item.answers),
-                "columns": item.columns,
-                "truncated": answer.truncated,
-                "images": changes.pixel_hashes(question.images),
-                "files": item.files_hash(),
-                "seconds": {name: round(x, 6) for name, x in (seconds | scored.seconds).items()},
-                "masked_entropy": [values[index] for values in scored.masked_entropy],
-                "methods": {},
-                **self._stamp(item),
-                "features": {name: [results.pack(x[index]) for x in two] for name, two in scored.features.items()},
-            }
-            self.labeller.label(item, row, judged=False)
-            may_be_wrong = row["correct"] is False or bool(row["correct"] and self.options.judge is not None)
-            rows.append(row | pictures(batch, index, answer, with_heatmap=may_be_wrong))
-        return rows
+    def _first_row(self, item: Item, question: Question, recorded: Recorded, seconds: float) -> Row:
+        """The row of an item that has none yet: the answer, which took `seconds`, its label, and VAUQ's scores."""
+        answer, text = recorded.answer, item.answer
+        if self.claims and answer.text is not None:  # the text that the claims' offsets refer to
+            text = answer.text
+        elif text is None:
+            text = self.loaded.tokenizer.decode(answer.token_ids, skip_special_tokens=True).strip()
+        row: Row = {
+            "id": item.id,
+            "answer": text,
+            "token_ids": answer.token_ids,
+            "correct": None,
+            "scores": recorded.scores,
+        }
+        # `text` lacks the marks around reasoning where they are special tokens. `answer.text` has them.
+        whole = (answer.text or text) if item.answer is None else item.answer
+        if (final := final_text(whole, item.answer is None and answer.thinking)) != text.strip():
+            row["final_answer"] = final
+        if dropped := len(item.boxes) - len(question.boxes):
+            row["dropped_boxes"] = dropped
+        if self.calibration and answer.risk is not None:
+            row["risk"] = answer.risk
+            if self.calibration.threshold is not None:
+                row["abstain"] = self.calibration.abstains(answer)
+        row |= self._claims_and_fields(item, answer)
+        if "fields" in row:  # a field that is missing has a doubt too
+            row["scores"]["doubt"] = max(entry["doubt"] for entry in row["fields"].values())
+        row |= {
+            "question": question.text,
+            "answers": list(item.answers),
+            "columns": item.columns,
+            "truncated": answer.truncated,
+            "images": changes.pixel_hashes(question.images),
+            "files": item.files_hash(),
+            "seconds": {name: round(x, 6) for name, x in ({"answer": seconds} | recorded.seconds).items()},
+            "masked_entropy": recorded.masked_entropy,
+            "methods": {},
+            **self._stamp(item),
+            "features": recorded.features,
+        }
+        self.labeller.label(item, row, judged=False)
+        may_be_wrong = row["correct"] is False or bool(row["correct"] and self.options.judge is not None)
+        return row | pictures(self._loaded_for(item), question, recorded, with_heatmap=may_be_wrong)
 
     def _claims_and_fields(self, item: Item, answer: Answer) -> Row:
         if answer.claims is None:

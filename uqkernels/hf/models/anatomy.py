@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from transformers import GenerationMixin
@@ -30,6 +30,12 @@ def unwrap(model: Any) -> Any:
             return model
 
 
+def image_tokens(config: Any) -> tuple[int, ...]:
+    """The ids that stand for a piece of an image or a video."""
+    tokens = {getattr(config, field, None) for field in _IMAGE_TOKEN_FIELDS}
+    return tuple(token for token in tokens if isinstance(token, int))
+
+
 @dataclass(frozen=True)
 class Anatomy:
     model: Any
@@ -37,6 +43,8 @@ class Anatomy:
     text_config: Any
     attention_layers: tuple[int, ...]
     image_tokens: tuple[int, ...]
+
+    keeps_prompt_states: ClassVar[bool] = True  # whether the engine can record the prompt's hidden states
 
     @property
     def name(self) -> str:
@@ -50,6 +58,11 @@ class Anatomy:
     def recurrent(self) -> bool:
         """Whether some layers carry a state, which has no keys to reuse and which a masked token still moves."""
         return len(self.attention_layers) < self.depth
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """The engine's settings that change the model's numbers and that its weights do not show."""
+        return {}
 
     def refuse(self, cause: str) -> UnsupportedError:
         return UnsupportedError(f"cannot score {self.name} with {cause}")
@@ -86,13 +99,12 @@ def examine(model: Any) -> Anatomy:
     config = model.config
     text = config.get_text_config(decoder=True)
     kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-    tokens = {getattr(config, field, None) for field in _IMAGE_TOKEN_FIELDS} - {None}
     anatomy = Anatomy(
         model,
         model.get_decoder(),
         text,
         tuple(index for index, kind in enumerate(kinds) if kind in _ATTENTION_LAYERS),
-        tuple(token for token in tokens if isinstance(token, int)),
+        image_tokens(config),
     )
     if (
         config.is_encoder_decoder

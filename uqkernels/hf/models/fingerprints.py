@@ -7,6 +7,7 @@ A quantised layer counts only by its scheme, since the bytes of its weights depe
 run yet. So two quantised models that differ only in those layers have the same hashes.
 """
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -51,14 +52,19 @@ def _weights(model: nn.Module, schemes: dict[str, str]) -> Iterator[Tensor]:
         yield stored_weight(model, name) if parameter.is_meta else parameter
 
 
-def describe_model(model: Any) -> dict[str, str]:
-    """The `dtype` and the hash of all `weights`, for results and calibrations. A copy or a new name keeps both."""
+@functools.singledispatch  # another engine registers what stands in for its model
+def describe_model(model: Any, dtype: torch.dtype | None = None) -> dict[str, str]:
+    """The `dtype` and the hash of all `weights`, for results and calibrations. A copy or a new name keeps both.
+
+    With `dtype`, they are those that the model would have if it were loaded in that.
+    """
     model = unwrap(model)
     schemes, device = _schemes(model), input_device(model)
     values = torch.cat([_sample(weight, 8).to(device, torch.float32, copy=True) for weight in _weights(model, schemes)])
+    values = values if dtype is None else values.to(dtype).float()
     # Sorted, since transformers renames and reorders modules between versions.
     weights = digest(values.cpu().sort().values, *sorted(set(schemes.values())))
-    return {"dtype": str(model.dtype).removeprefix("torch."), "weights": weights}
+    return {"dtype": str(dtype or model.dtype).removeprefix("torch."), "weights": weights}
 
 
 def sign_fingerprint(model: Any) -> str:

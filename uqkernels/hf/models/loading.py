@@ -162,7 +162,7 @@ def _check_template_args(name: str, processor: Any, arguments: Mapping[str, Any]
         raise InputError(f"the chat template of {name} has no argument {min(unknown)}: {offered}")
 
 
-def _stop_at_end_of_turn(loaded: LoadedModel) -> None:
+def stop_at_end_of_turn(loaded: LoadedModel) -> None:
     """Some checkpoints name only the end of a whole text as their end token, and would run on past their turn."""
     ends = end_tokens(loaded.model)
     if not hasattr(loaded.processor, "tokenizer"):  # a captioner that has a tokenizer for a processor
@@ -231,7 +231,7 @@ def load(
         raise InputError(f"cannot load {name}: {_first_line(error)}") from None
     model = model if "device_map" in weights else model.to(place)
     loaded = LoadedModel(model.eval(), processor, resolution, system, dict(template_args or {}), quantize=quantize)
-    _stop_at_end_of_turn(loaded)
+    stop_at_end_of_turn(loaded)
     if fuse:
         fusing.fuse(loaded.model)
     return loaded

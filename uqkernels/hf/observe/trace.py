@@ -146,7 +146,8 @@ class Trace:
         if self.altered and (replays or extra):
             controls = [planning.control(*answer) for answer in zip(self.layouts, self.token_ids, strict=True)]
         readings = self.engine.run([*controls, *replays, *extra], options)
-        self._check_controls(readings[: len(controls)])
+        if controls:
+            self._check_controls(readings[: len(controls)])
         readings = readings[len(controls) :]
         entropy, logprob = list(self.entropy), list(self.logprob)  # an answer with nothing hidden keeps these
         for index, reading in zip(hidden, readings, strict=False):

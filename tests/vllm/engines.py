@@ -1,0 +1,113 @@
+"""Offline engines in this process, requests for them, and the scores that transformers gives the same answers."""
+
+import base64
+import contextlib
+import functools
+import gc
+import io
+
+import numpy as np
+import pytest
+import vllm
+from PIL import Image
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+
+import uqkernels as uq
+import uqkernels.vllm as uqv
+from uqkernels.hf.models.loading import Turn, load
+
+CONFIG = uq.VAUQConfig(layers=range(1, 4), mask_ratio=0.5, alpha=1.2, replay="cached")
+PER_TOKEN = ("token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob")
+SMALL = {
+    "dtype": "float32", "enforce_eager": True, "max_model_len": 320, "block_size": 32, "num_gpu_blocks_override": 256,
+    "limit_mm_per_prompt": {"image": 2, "video": 0},
+}  # fmt: skip
+
+
+@contextlib.contextmanager
+def engine(folder, scoring=None, **options):
+    """`scoring` is what `engine_options` returns, or `{}` for stock vLLM."""
+    llm = None
+    try:
+        llm = vllm.LLM(folder, **{**SMALL, **(uqv.engine_options(CONFIG) if scoring is None else scoring), **options})
+        yield llm
+    finally:
+        # Once is enough, and a second search of all modules for kernels trips over what numba has loaded since.
+        type(current_platform).register_triton_kernel_overrides = classmethod(lambda _: None)
+        if llm is not None:
+            llm.llm_engine.engine_core.shutdown()
+        del llm
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def scheduler(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def blocks_in_use(llm):
+    pool = scheduler(llm).kv_cache_manager.block_pool
+    return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # vLLM keeps one block for padding
+
+
+def photo(seed):
+    size = (40 + 8 * (seed % 3), 32 + 8 * (seed % 2), 3)
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, size, dtype=np.uint8))
+
+
+def data_url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def messages(parts):
+    """One user's message, from images and pieces of text."""
+    content = [
+        {"type": "text", "text": x} if isinstance(x, str) else {"type": "image_url", "image_url": {"url": data_url(x)}}
+        for x in parts
+    ]
+    return [{"role": "user", "content": content}]
+
+
+QUESTIONS = [
+    [photo(0), "What is this, and what else can you see behind it?"],
+    [photo(0), "What is this, and what else can you see near it?"],  # its first blocks are those of the last
+    ["Compare ", photo(1), " with ", photo(2), " and say why."],
+    ["There is no image here."],
+    [photo(3), "abcabcabcabcabcabcabcabc"],
+]
+
+
+def sampling(tokens=24, **options):
+    return vllm.SamplingParams(**{"max_tokens": tokens, "temperature": 0, **options})
+
+
+@functools.cache
+def _loaded(name):
+    return load(name, dtype="float32")
+
+
+def expected(name, parts, token_ids, config=CONFIG, **options):
+    """`uq.score` under transformers."""
+    loaded = _loaded(name)
+    inputs = loaded.encode([[Turn("user", parts)]])
+    if "token_type_ids" in inputs:  # vLLM's CPU attention does not let Gemma 3's image tokens see later ones
+        inputs["token_type_ids"].zero_()
+    return uq.score(loaded.model, inputs, [token_ids], config, processor=loaded.processor, **options)[0]
+
+
+def assert_same(found, wanted, tolerance=1e-4):
+    assert found.token_ids == wanted.token_ids
+    assert found.core == wanted.core
+    for name in ("vauq", "entropy", "image_information", *PER_TOKEN):
+        assert getattr(found, name) == pytest.approx(getattr(wanted, name), abs=tolerance), name
+    assert found.image_attention == pytest.approx(wanted.image_attention, rel=tolerance, abs=tolerance)
+
+
+def check_all(llm, folder, params=None, questions=QUESTIONS):
+    """Asks all the questions at once, and holds each answer's score to transformers'."""
+    answers = uqv.chat(llm, [messages(parts) for parts in questions], params or sampling(), use_tqdm=False)
+    for answer, parts in zip(answers, questions, strict=True):
+        assert_same(answer, expected(folder, parts, answer.token_ids))
+    return answers

@@ -1,0 +1,53 @@
+"""Reading a layer's cache in the GPU backends' layout, and in FP8, neither of which every CPU's vLLM can make."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from uqkernels.errors import UnsupportedError
+from uqkernels.vllm.cache import LayerCache
+
+HEADS, SIZE, PAGE = 2, 32, 16
+TYPES = {"auto": torch.float32, "fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def write(layer, key, value, cache, slots):
+    stored = torch.cat([key / layer._k_scale_float, value / layer._v_scale_float], -1).to(TYPES[layer.kv_cache_dtype])
+    cache[slots // PAGE, :, slots % PAGE] = stored.view(cache.dtype)
+
+
+def make_layer(kind, writer=write, tokens_first=False):
+    cache = torch.zeros(4, HEADS, PAGE, 2 * SIZE, dtype=torch.float32 if kind == "auto" else torch.uint8)
+    scales = (1.0, 1.0) if kind == "auto" else (0.25, 0.5)
+    return SimpleNamespace(
+        kv_cache=cache.transpose(1, 2).contiguous().transpose(1, 2) if tokens_first else cache, kv_cache_dtype=kind,
+        num_kv_heads=HEADS, head_size=SIZE, dtype=torch.float32, _k_scale_float=scales[0], _v_scale_float=scales[1],
+        query_quant=None, sliding_window=None, has_sink=False, attn_backend=SimpleNamespace(get_name=lambda: "OTHER"),
+        impl=SimpleNamespace(do_kv_cache_update=writer, scale=0.2, logits_soft_cap=0),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("tokens_first", [False, True])
+@pytest.mark.parametrize("kind", TYPES)
+def test_attention_equals_float64_on_the_keys_as_they_are_stored(kind, tokens_first):
+    layer, draw = make_layer(kind, tokens_first=tokens_first), torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(rows, heads, SIZE, generator=draw) for rows, heads in ((3, 4), (23, HEADS), (23, HEADS)))
+    write(layer, k[:20], v[:20], layer.kv_cache, torch.tensor([*range(3 * PAGE, 4 * PAGE), *range(PAGE, PAGE + 4)]))
+    ints = {"block_table": [[3, 1]], "row_starts": [0, 3], "sequence": [0], "prefix_len": [20]}
+    segments = {name: torch.tensor(x, dtype=torch.int32) for name, x in ints.items()}
+    found = LayerCache(layer, 0, PAGE).attend(q, k[20:], v[20:], max_rows=3, **segments)
+
+    keys, values = (
+        ((x / scale).to(TYPES[kind]).double() * scale).repeat_interleave(2, 1)
+        for x, scale in ((k, layer._k_scale_float), (v, layer._v_scale_float))
+    )
+    scores = 0.2 * torch.einsum("thd,nhd->htn", q.double(), keys)
+    weights = scores.masked_fill(torch.arange(23) > torch.arange(20, 23)[:, None], -torch.inf).softmax(-1)
+    torch.testing.assert_close(found, torch.einsum("htn,nhd->thd", weights, values).float(), atol=1e-5, rtol=1e-5)
+
+
+def test_an_unknown_layout_is_refused():
+    values_first = make_layer("auto", lambda layer, key, value, *rest: write(layer, value, key, *rest))
+    with pytest.raises(UnsupportedError, match="the layout of OTHER's cache"):
+        LayerCache(values_first, 0, PAGE)

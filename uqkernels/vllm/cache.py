@@ -1,0 +1,98 @@
+"""One layer's part of vLLM's paged KV cache, as the views that `ops.packed_attention` reads in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels import ops
+from uqkernels.vllm.refusals import FP8_CACHES, refuse
+
+_Views = tuple[Tensor, Tensor]  # keys and values, each [pages, page_size, Hkv, D]
+
+
+def _side_by_side(cache: Tensor) -> _Views:
+    """The GPU backends keep each token's value after its key."""
+    keys, values = cache.transpose(1, 2).chunk(2, dim=-1)
+    return keys, values
+
+
+def _keys_transposed(cache: Tensor) -> _Views:
+    """The CPU backend fills each head's part of a page with the keys, transposed, and then with the values."""
+    pages, heads, size, _ = cache.shape
+    keys, values = cache.view(pages, heads, 2, -1).unbind(2)
+    return keys.view(pages, heads, -1, size).permute(0, 3, 1, 2), values.view(pages, heads, size, -1).transpose(1, 2)
+
+
+class LayerCache:
+    """The cache of one `Attention` layer, whose group of layers has blocks of `block_size` tokens.
+
+    vLLM declares every cache as [pages, Hkv, page_size, 2 * D], whatever order its backend keeps inside. So we let
+    the backend write known keys to a scratch page, and look for them.
+    """
+
+    def __init__(self, layer: Any, group: int, block_size: int) -> None:
+        self.layer, self.group, shape = layer, group, layer.kv_cache.shape
+        self._fp8: torch.dtype | None = None
+        if layer.kv_cache_dtype in FP8_CACHES:
+            self._fp8 = torch.float8_e5m2 if layer.kv_cache_dtype.endswith("e5m2") else torch.float8_e4m3fn
+        layouts = (_side_by_side, _keys_transposed) if shape[1::2] == (layer.num_kv_heads, 2 * layer.head_size) else ()
+        found = next(filter(self._reads_back, layouts), None)
+        if found is None or block_size % shape[2]:
+            backend = layer.attn_backend.get_name()
+            advice = "--dtype float32 on x86" if backend == "CPU_ATTN" else "another --attention-backend"
+            raise refuse(f"the layout of {backend}'s cache, which is unknown (try {advice})")
+        self._layout, self.page_size = found, shape[2]
+        self.pages_in_block = block_size // self.page_size
+
+    def _reads_back(self, layout: Callable[[Tensor], _Views]) -> bool:
+        layer, cache = self.layer, self.layer.kv_cache
+        if not hasattr(layer.impl, "do_kv_cache_update") or (
+            layout is _keys_transposed and not cache[0].is_contiguous()
+        ):
+            return False
+        scratch = torch.empty_strided((1, *cache.shape[1:]), cache.stride(), dtype=cache.dtype, device=cache.device)
+        # Small whole numbers times the scales are exact in every type of cache.
+        shape, slots = (2, cache.shape[2], layer.num_kv_heads, layer.head_size), torch.arange(cache.shape[2])
+        known = torch.randint(-7, 8, shape, generator=torch.Generator().manual_seed(0)).to(cache.device, layer.dtype)
+        key_scale, value_scale = self._scales
+        layer.impl.do_kv_cache_update(
+            layer, known[0] * key_scale, known[1] * value_scale, scratch, slots.to(cache.device)
+        )
+        stored = layout(scratch if self._fp8 is None else scratch.view(self._fp8))
+        return all(torch.equal(own[0].to(layer.dtype), wanted) for own, wanted in zip(stored, known, strict=True))
+
+    @property
+    def _scales(self) -> tuple[float, float]:
+        return (1.0, 1.0) if self._fp8 is None else (self.layer._k_scale_float, self.layer._v_scale_float)
+
+    def _views(self) -> _Views:
+        cache = self.layer.kv_cache  # not kept, since vLLM may bind another after a sleep
+        return self._layout(cache if self._fp8 is None else cache.view(self._fp8))
+
+    def _as_stored(self, x: Tensor, scale: float) -> Tensor:
+        """`x` as the cache would hold it. Generation reads even the newest key from there, rounded."""
+        if self._fp8 is None:
+            return x
+        most = torch.finfo(self._fp8).max
+        return (x.float() / scale).clamp(-most, most).to(self._fp8).to(x.dtype)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **segments: Any) -> Tensor:
+        """[T, H, D], for rows with queries [T, H, D], and keys and values [T, Hkv, D]. Nothing is written."""
+        layer, (key_scale, value_scale), scale = self.layer, self._scales, self.layer.impl.scale
+        if q.dtype != k.dtype:  # the model has quantised the queries
+            q, scale = q.to(k.dtype), scale * layer._q_scale_float
+        elif layer.query_quant is not None:  # the layer would have
+            q, scale = self._as_stored(q, layer._q_scale_float), scale * layer._q_scale_float
+        out = ops.packed_attention(
+            q, self._as_stored(k, key_scale), self._as_stored(v, value_scale), *self._views(),
+            scale=scale * key_scale, window=layer.sliding_window, softcap=layer.impl.logits_soft_cap or None,
+            sinks=layer.impl.sinks if layer.has_sink else None, **segments,
+        )  # fmt: skip
+        return out if value_scale == 1 else out * value_scale
+
+    def drift(self, k: Tensor, pages: Tensor, slots: Tensor) -> Tensor:
+        """[T]: how far each of the keys `k` is from the cached one at its page and slot, as a share of its length."""
+        cached = self._views()[0][pages, slots].float().flatten(1)
+        return (self._as_stored(k, self._scales[0]).flatten(1) - cached).norm(dim=1) / cached.norm(dim=1)

@@ -1,0 +1,75 @@
+"""From a worker's result to the `uncertainty` object that a client of vLLM's server gets."""
+
+import asyncio
+import copy
+import io
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+from uqkernels.fields.shape import Shape
+from uqkernels.images import read_image
+from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
+from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.api import doubting_missing_fields
+from uqkernels.vauq.claiming import ClaimSettings
+from uqkernels.view.api import view_of
+from uqkernels.vllm import methods
+from uqkernels.vllm.checkpoint import Checkpoint, VllmAnatomy
+from uqkernels.vllm.inbox import Results
+from uqkernels.vllm.jobs import Result, reason, unpack
+
+_NO_SCORE = "it has no score for this answer"
+
+
+class Asked(NamedTuple):
+    """What a request adds to the description of each of its choices. `required` are the fields of its JSON."""
+
+    wanted: Wanted
+    photos: Sequence[bytes]
+    warnings: Sequence[str]
+    required: Sequence[str] = ()
+
+
+class Describer:
+    """Whatever takes more than a moment runs on a thread, with a tokenizer of its own, so that no stream stalls."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        calibration, loaded = checkpoint.calibration, checkpoint.loaded
+        self.policy = Policy(calibration, tuple(method.name for method in methods.select(checkpoint.settings)))
+        self._loaded = replace(loaded, processor=copy.deepcopy(loaded.processor))
+        self._tokenizer = getattr(self._loaded.processor, "tokenizer", self._loaded.processor)
+        self._weights = ClaimSettings.of(VllmAnatomy.of(checkpoint)).weights
+        if calibration is not None and calibration.rules:
+            self._weights = calibration.doubt_weights(self._weights)
+        self._thread = ThreadPoolExecutor(1, "uqkernels-replies")
+
+    async def choice(self, results: Results, asked: Asked, index: int, text: str) -> Uncertainty:
+        """The object for the choice `index`, whose client has `text`. A failure gives null scores with the reason."""
+        result, wanted = results[index], asked.wanted
+        if "error" in result:
+            return failed(result["error"], wanted)
+        try:
+            if wanted.needs_claims or wanted.tokens:
+                found = await asyncio.wrap_future(self._thread.submit(self._describe, result, asked, text))
+            else:
+                found = self._describe(result, asked, text)
+        except Exception as error:
+            return failed(reason(error), wanted)
+        return with_warnings(found, asked.warnings)
+
+    def _describe(self, result: Result, asked: Asked, text: str) -> Uncertainty:
+        def view(shown: Answer) -> str:
+            images = [read_image(io.BytesIO(file), f"image {number}") for number, file in enumerate(asked.photos, 1)]
+            return view_of(self._loaded, images, shown).html()
+
+        answer = unpack(result["answer"])
+        if asked.wanted.needs_claims:
+            answer = doubting_missing_fields(answer, Shape({"required": asked.required}, grammar=""))
+        found = self.policy.describe(answer, asked.wanted, text, self._tokenizer, self._weights, view)
+        if scores := {name: score for name, (score, _) in result.get("methods", {}).items()}:
+            found["methods"] = scores
+        if missing := {name: _NO_SCORE for name, score in scores.items() if score is None}:
+            found["method_errors"] = missing
+        return found

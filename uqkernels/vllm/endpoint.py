@@ -1,0 +1,132 @@
+"""The plugin for vLLM's OpenAI server: `uncertainty` on the chat route, and the route `/v1/score`.
+
+vLLM loads it only if `VLLM_PLUGINS` names it.
+"""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from vllm import SamplingParams
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+from uqkernels.errors import UnsupportedError, UQKernelsError
+from uqkernels.serving.uncertainty import ParameterError, Wanted, read_wanted
+from uqkernels.vllm import replies
+from uqkernels.vllm.checkpoint import Checkpoint
+from uqkernels.vllm.describing import Asked, Describer
+from uqkernels.vllm.inbox import Inbox
+from uqkernels.vllm.prompting import Prompter
+from uqkernels.vllm.settings import KEY
+
+
+class Plugin:
+    name, required_tasks = KEY, ("generate",)
+
+    def attach_router(self, app: FastAPI) -> None:
+        @app.post("/v1/score")
+        async def score(http: Request) -> JSONResponse:
+            reply = await self._routes.score(await http.body())
+            return JSONResponse(reply, reply["error"]["code"] if "error" in reply else 200)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        self._routes = _Routes(engine_client, state.openai_serving_chat)
+
+
+class _ScoreRequest(ChatCompletionRequest):
+    answer: str
+
+
+def _required_fields(request: Any) -> list[str]:
+    """The fields at the top of the JSON that the request forces, by `response_format` or by naming a function."""
+    schema = getattr(getattr(request.response_format, "json_schema", None), "json_schema", None)
+    if function := getattr(request.tool_choice, "function", None):
+        schema = next((own.function.parameters for own in request.tools if own.function.name == function.name), None)
+    required = (schema or {}).get("required")
+    return [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
+
+
+class _Routes:
+    """Takes the place of `chat.create_chat_completion`, which it calls."""
+
+    def __init__(self, engine: Any, chat: Any) -> None:
+        checkpoint = Checkpoint(engine.vllm_config)
+        self._engine, self._chat, self._inbox = engine, chat, Inbox.of(engine)
+        self._describer = Describer(checkpoint)
+        self._policy = self._describer.policy
+        self._prompter = Prompter(checkpoint, self._policy, chat)
+        self._create, chat.create_chat_completion = chat.create_chat_completion, self.create
+
+    def _refusal(self, error: UQKernelsError) -> Any:
+        return self._chat.create_error_response(str(error), param=getattr(error, "param", None))
+
+    def _wanted(self, request: Any, body: dict[str, Any]) -> Wanted | None:
+        wanted = self._policy.resolve(read_wanted(request.model_extra.pop("uncertainty", None)), body)
+        if wanted is not None and request.use_beam_search:
+            raise ParameterError("a beam search cannot be scored: send uncertainty: false with it", "use_beam_search")
+        return wanted
+
+    async def create(self, request: Any, raw_request: Any = None) -> Any:
+        body = request.model_dump(exclude_unset=True, exclude={"messages", "tools"})
+        try:
+            wanted = self._wanted(request, body)
+            self._prompter.adapt(request)
+            photos = self._prompter.photos(request) if wanted and wanted.view else []
+        except UQKernelsError as error:
+            return self._refusal(error)
+        request.temperature = self._policy.temperature(request.temperature)
+        if wanted is None:
+            return await self._create(request, raw_request)
+        order, results = self._inbox.order(claims=wanted.needs_claims, methods=wanted.methods)
+        request.vllm_xargs = {**(request.vllm_xargs or {}), **order}
+        warnings = [*self._policy.warnings(body), *self._prompter.warnings(request)]
+        asked = Asked(wanted, photos, warnings, _required_fields(request))
+        describe = functools.partial(self._describer.choice, results, asked)
+        reply = await self._create(request, raw_request)
+        if isinstance(reply, AsyncIterator):
+            return replies.add_to_stream(reply, describe, hold=wanted.abstain)
+        if hasattr(reply, "choices"):
+            await replies.add_to_reply(reply, describe)
+        return reply
+
+    async def score(self, body: bytes) -> dict[str, Any]:
+        """The JSON of the reply, which has an `error` if the request is refused."""
+        try:
+            return await self._score(_ScoreRequest.model_validate_json(body))
+        except ValidationError as invalid:
+            return self._refusal(ParameterError.of(invalid)).model_dump()
+        except UQKernelsError as error:
+            return self._refusal(error).model_dump()
+
+    async def _score(self, request: Any) -> dict[str, Any]:
+        wanted = self._wanted(request, {}) or Wanted(methods=[])
+        self._prompter.adapt(request)
+        photos = self._prompter.photos(request) if wanted.view else []
+        given = self._prompter.given_answer(request)
+        # From here on the prompt must reach the engine, whose cache of images is in step with the renderer's.
+        rendered = await self._chat.render_chat_request(request)
+        if hasattr(rendered, "error"):
+            return rendered.model_dump()
+        (prompt,) = rendered[1]
+        prompt["prompt_token_ids"] = given.prompt(prompt["prompt_token_ids"])
+        order, results = self._inbox.order(
+            claims=wanted.needs_claims, methods=wanted.methods, answer=given.token_ids, truncated=False
+        )
+        outputs = self._engine.generate(
+            prompt, SamplingParams(max_tokens=1, temperature=0, extra_args=order), f"score-{order[KEY]['ticket']}",
+            lora_request=self._chat._maybe_get_adapters(request, supports_default_mm_loras=True),
+        )  # fmt: skip
+        async with contextlib.aclosing(outputs):
+            async for _ in outputs:
+                pass
+        if "error" in results[0]:
+            raise UnsupportedError(results[0]["error"])
+        asked = Asked(wanted, photos, self._prompter.warnings(request))
+        found = await self._describer.choice(results, asked, 0, request.answer)
+        counts = {"prompt_tokens": len(prompt["prompt_token_ids"]), "completion_tokens": len(given.token_ids)}
+        usage = {**counts, "total_tokens": sum(counts.values())}
+        return {"object": "score", "model": self._chat.models.model_name(), "uncertainty": found, "usage": usage}

@@ -1,0 +1,51 @@
+"""Puts scores into the replies that vLLM's chat route has made, plain and streamed."""
+
+import json
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+from uqkernels.serving.uncertainty import Uncertainty, with_score
+
+# From a choice's index and the content that its client gets, to its `uncertainty` object.
+Describe = Callable[[int, str], Awaitable[Uncertainty]]
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    """What the claims' offsets index: the content, followed by the arguments of any tool calls."""
+    calls = (call.get("function") or {} for call in message.get("tool_calls") or ())
+    return (message.get("content") or "") + "".join(call.get("arguments") or "" for call in calls)
+
+
+async def add_to_reply(reply: Any, describe: Describe) -> None:
+    for place, choice in enumerate(reply.choices):
+        plain = choice.model_dump()
+        found = await describe(choice.index, _text(plain["message"]))
+        reply.choices[place] = type(choice).model_validate(with_score(plain, found))
+
+
+def _event(chunk: dict[str, Any]) -> str:
+    return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+
+
+async def add_to_stream(events: AsyncIterator[str], describe: Describe, hold: bool) -> AsyncIterator[str]:
+    """The score goes into the chunk that ends each choice. With `hold`, a choice's earlier chunks wait for it."""
+    content: dict[int, list[str]] = defaultdict(list)
+    held: dict[int, list[str]] = defaultdict(list)
+    async for event in events:
+        chunk = json.loads(event.removeprefix("data: ")) if event.startswith("data: {") else {}
+        if not chunk.get("choices"):  # the usage, an error or the end
+            yield event
+            continue
+        (choice,) = chunk["choices"]
+        index = choice["index"]
+        content[index].append(_text(choice["delta"]))
+        if choice.get("finish_reason"):
+            found = await describe(index, "".join(content[index]))
+            for earlier in () if found.get("abstained") else held[index]:
+                yield earlier
+            yield _event({**chunk, "choices": [with_score(choice, found)]})
+        elif hold:
+            held[index].append(event)
+        else:
+            yield event
