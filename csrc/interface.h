@@ -62,6 +62,13 @@ struct SplitHeads {
   int64_t threads;
 };
 
+// `weight` is float32 [N, K], and `panels` is [at least N / 16, K, 16], contiguous and of a 16-bit `dtype`. `inexact` is
+// one bool. If it gets set, the panels are left unfinished.
+struct Narrow {
+  View weight, panels, inexact;
+  int64_t dtype, threads;
+};
+
 struct TopkMask {
   View scores, eligible, mask;
   double ratio;
@@ -82,6 +89,7 @@ struct Kernels {
   void (*beam_rerank)(const BeamRerank&);
   void (*linear)(const Linear&);
   void (*split_heads)(const SplitHeads&);
+  void (*narrow)(const Narrow&);
 };
 
 // Each is kernels.cpp, compiled with that set's flags.

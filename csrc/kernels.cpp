@@ -5,6 +5,7 @@
 #include "beam_rerank.h"
 #include "linear.h"
 #include "linear_token_stats.h"
+#include "narrow.h"
 #include "split_heads.h"
 #include "token_stats.h"
 #include "topk_mask.h"
@@ -27,6 +28,8 @@ void linear_token_stats(const LinearTokenStats& a) { LogitStats(a).run(); }
 
 void linear(const Linear& a) { FusedLinear(a).run(); }
 
+void any_narrow(const Narrow& a) { a.dtype == kBFloat16 ? narrow<BFloat16>(a) : narrow<Float16>(a); }
+
 void any_topk_mask(const TopkMask& a) {
   with_type(a.dtype, [&](auto x) { topk_mask<decltype(x)>(a); });
 }
@@ -38,6 +41,6 @@ void any_beam_rerank(const BeamRerank& a) {
 }  // namespace
 
 const Kernels UQ_SET = {attention,       any_token_stats, linear_token_stats, any_topk_mask,
-                        any_beam_rerank, linear,          split_heads};
+                        any_beam_rerank, linear,          split_heads,        any_narrow};
 
 }  // namespace uq

@@ -59,6 +59,7 @@ PYBIND11_MODULE(_C, module) {
   define<V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
   define<V, V, V, V, V, V, V, V, V, V, V, double, I, I, I, I, I, I, I, I, I>(module, "linear", kernels.linear);
   define<V, V, V, V, V, V, V, V, double, I>(module, "split_heads", kernels.split_heads);
+  define<V, V, V, I, I>(module, "narrow", kernels.narrow);
   define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);
   define<V, V, V, V, V, V, double, I, I, I>(module, "beam_rerank", kernels.beam_rerank);
   uq::Torch::get();

@@ -129,6 +129,20 @@ def test_three_weights_side_by_side_packed_or_not(backend, monkeypatch, dtype, t
 
 
 @only_cpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_weight_is_packed_only_if_every_value_is_exact(backend, dtype):
+    every = torch.arange(1 << 16).to(torch.int16).view(dtype).float()
+    weight = every.where(~every.isnan(), 0.0).repeat(2)[: 37 * 1801].view(1801, 37).T
+    rows = cpu.packed(weight, dtype).mT.flatten(0, 1)
+    assert rows[:37].float().equal(weight) and len(rows) == 64 and not rows[37:].any()
+    for place in ((0, 0), (36, 1800)):
+        for value in (1 + 2**-23, 1e-45, torch.finfo(torch.float32).max, math.nan):
+            changed = weight.clone()
+            changed[place] = value
+            assert cpu.packed(changed, dtype) is None
+
+
+@only_cpu
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize("size", [6, 64])
 def test_heads_are_rotated_into_the_end_of_the_cache(backend, normed, size):

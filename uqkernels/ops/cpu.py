@@ -2,13 +2,13 @@
 
 import functools
 import importlib
+import math
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels.ops._options import ACTIVATIONS, AttentionOptions, LinearOptions, PackedOptions
@@ -133,12 +133,16 @@ def suits_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     )
 
 
-def packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy of `weight` [N, K] in a 16-bit `dtype`, in the order in which the kernel reads it: [panels, K, 16]."""
-    padded = weight.detach().to(dtype)
-    if spare := -len(weight) % (2 * _PANEL):
-        padded = F.pad(padded, (0, 0, 0, spare))
-    return padded.unflatten(0, (-1, _PANEL)).mT.contiguous()
+def packed(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A float32 `weight` [N, K] in a 16-bit `dtype`, in the order in which the kernel reads it: [panels, K, 16].
+
+    The result is None if any value is not exact in that dtype.
+    """
+    count = 2 * math.ceil(len(weight) / (2 * _PANEL))
+    panels = weight.new_empty((count, weight.shape[1], _PANEL), dtype=dtype)
+    inexact = weight.new_zeros(1, dtype=torch.bool)
+    _C.narrow(weight, panels, inexact, _DTYPES[dtype], torch.get_num_threads())
+    return None if inexact else panels
 
 
 class Norm(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-OPS = ["attention", "token_stats", "linear_token_stats", "topk_mask", "beam_rerank", "linear", "split_heads"]
+OPS = ["attention", "token_stats", "linear_token_stats", "topk_mask", "beam_rerank", "linear", "split_heads", "narrow"]
 
 # name: (instruction set, compiler and flags, emulator)
 BUILDS = {

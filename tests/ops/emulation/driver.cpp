@@ -38,5 +38,6 @@ int main() {
     if (op == 4) serve(kernels.beam_rerank, views);
     if (op == 5) serve(kernels.linear, views);
     if (op == 6) serve(kernels.split_heads, views);
+    if (op == 7) serve(kernels.narrow, views);
   }
 }

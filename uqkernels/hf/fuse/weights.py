@@ -7,13 +7,6 @@ from torch import Tensor, nn
 
 from uqkernels.ops import cpu
 
-_VALUES_AT_ONCE = 1 << 18  # few enough to stay in the cache, and for an inexact weight to be found out at once
-
-
-def _is_exact(weight: Tensor, dtype: torch.dtype) -> bool:
-    pieces = weight.detach().split(max(1, _VALUES_AT_ONCE // weight.shape[1]))
-    return all(piece.to(dtype).float().equal(piece) for piece in pieces)
-
 
 class Weights:
     """Binds one block's linear layers to the kernel, and keeps their copies for as long as they are up to date."""
@@ -30,8 +23,9 @@ class Weights:
 
     def _choose(self, weights: list[Tensor]) -> list[Tensor]:
         for dtype in (torch.bfloat16, torch.float16) if self.narrow else ():
-            if all(_is_exact(weight, dtype) for weight in weights):
-                return [cpu.packed(weight, dtype) for weight in weights]
+            copies = [copy for weight in weights if (copy := cpu.packed(weight, dtype)) is not None]
+            if len(copies) == len(weights):
+                return copies
         return weights
 
     def bind(
