@@ -13,7 +13,7 @@ PACKAGE = Path(__file__).parents[1] / "uqkernels"
 # A module may import from its own level or a lower one.
 LEVELS = [
     {"errors", "_lazy"},
-    {"text", "wording", "json_leaves", "files", "images", "transfers", "_ray"},
+    {"text", "wording", "json_leaves", "tagged_leaves", "files", "images", "transfers", "_ray"},
     {"ops"},
     {"passes"},
     {"hf"},

@@ -38,7 +38,7 @@ class _CutOff(Exception):
     """The text ends where valid JSON would go on."""
 
 
-def _path(steps: tuple[str | int, ...]) -> str:
+def path_of(steps: tuple[str | int, ...]) -> str:
     plain = re.compile(r"[^.\[\]]+").fullmatch
     parts = (f".{step}" if isinstance(step, str) and plain(step) else f"[{json.dumps(step)}]" for step in steps)
     return "".join(parts).removeprefix(".")
@@ -161,7 +161,7 @@ def find_leaves(text: str, start: int = 0, truncated: bool = False) -> list[Leaf
         if candidate.problem is not None and not truncated:
             raise InputError("the answer is not valid JSON: it ends before its JSON does")
         prefix = (number,) if len(candidates) > 1 else ()
-        leaves += [Leaf(_path((*prefix, *steps)), *rest) for steps, *rest in candidate.leaves]
+        leaves += [Leaf(path_of((*prefix, *steps)), *rest) for steps, *rest in candidate.leaves]
     if not leaves and candidates:
         raise InputError("the answer was cut off before any value of its JSON ended")
     if not leaves:

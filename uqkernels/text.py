@@ -14,6 +14,8 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
+from uqkernels.tagged_leaves import TAG
+
 Range = tuple[int, int]  # start and stop, as in a slice
 REASONING = ("<think>", "</think>")  # the markers around a thinking model's reasoning
 _OTHER_MARKERS = re.compile(r"</?(?:thinking|reasoning)>|\[/?THINK\]|◁/?think▷")  # as other models write them
@@ -62,8 +64,10 @@ class TextStream:
         return self._tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
     def _is_silent(self, token: int) -> bool:
-        """Whether this is a special token that is left out of the text."""
-        return not self._decode([token], skip_special=True) and self._decode([token]) not in ("", *self._keep)
+        """Whether this is a special token that is left out of the text. Donut's tags, which hold its fields, stay."""
+        if self._decode([token], skip_special=True):
+            return False
+        return (text := self._decode([token])) not in ("", *self._keep) and not TAG.fullmatch(text)
 
     def _push(self, token: int) -> str:
         """Returns the text of all the tokens since the last `_settle`."""

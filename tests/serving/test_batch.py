@@ -178,7 +178,7 @@ def test_a_request_that_breaks_the_model_does_not_fail_its_batch(folder):
 
 
 @pytest.mark.parametrize(
-    "broken", ["uqkernels.hf.observe.trace.Trace.replay", "uqkernels.hf.observe.recorder.read_prompt"]
+    "broken", ["uqkernels.hf.observe.trace.Trace.replay", "uqkernels.hf.observe.prefill.PrefillReader.prompt"]
 )
 def test_the_answer_arrives_when_scoring_fails(loaded, monkeypatch, broken):
     healthy = run(loaded, (4, 4))

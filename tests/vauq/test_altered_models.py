@@ -167,21 +167,13 @@ def test_backend_changed_before_scoring():
         run.answers(output)
 
 
-def test_positions_from_the_caches_length_are_refused():
-    config = hf.Llama4TextConfig(num_hidden_layers=4, layer_types=["full_attention"] * 4)
-    with torch.device("meta"):
-        model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="uqkernels")
-    with pytest.raises(uq.UnsupportedError, match="attn_temperature_tuning"):
-        uq.generate(model, tiny.batch(counts=(0,)))
-
-
 def test_a_stock_model_stores_no_logits_even_when_compiled(monkeypatch):
     model = tiny.build()
     uq.prepare(model)
     model.forward = torch.compile(model.forward, backend="eager")
     with torch.compiler.set_stance("force_eager"), uq.observe(model, CONFIG) as run:
         output = model.generate(**tiny.batch(), max_new_tokens=3)
-    monkeypatch.setattr(uq.ops, "token_stats", None)
+    monkeypatch.setattr("uqkernels.hf.engine.head.from_logits", None)
     assert_defined(run.answers(output), "llava")
 
 

@@ -25,45 +25,13 @@ def observed(model, **options):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"prefill_chunk_size": 8}, "chunked prefill"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
-        ({"use_cache": False}, "no cache"),
         ({"output_attentions": True}, "no attention weights"),
+        ({"assistant_early_exit": 2}, r"assisted decoding.*uq\.score"),
     ],
 )
 def test_ways_of_generating(model, options, cause):
     with pytest.raises(uq.UnsupportedError, match=cause):
         uq.generate(model, tiny.batch(), CONFIG, max_new_tokens=3, **options)
-
-
-def test_assistant_model(model):
-    with pytest.raises(uq.UnsupportedError, match="assisted decoding"):
-        observed(model, assistant_model=tiny.build())
-
-
-def test_prefilled_cache(model):
-    cache = model(input_ids=tiny.batch()["input_ids"][:, :2], use_cache=True)[CACHE]
-    with pytest.raises(uq.UnsupportedError, match="prefilled cache"):
-        observed(model, **{CACHE: cache})
-
-
-def test_quantised_cache(model):
-    class QuantizedLayer(hf.cache_utils.DynamicLayer):
-        pass
-
-    with pytest.raises(uq.UnsupportedError, match="quantised cache"):
-        observed(model, **{CACHE: hf.Cache(layers=[QuantizedLayer() for _ in range(4)])})
-
-
-def test_layers_on_two_devices(model):
-    model.get_decoder().layers[3].to("meta")
-    with pytest.raises(uq.UnsupportedError, match="several devices"):
-        observed(model)
-
-
-def test_autocast(model):
-    with torch.autocast("cpu"), pytest.raises(uq.UnsupportedError, match="autocast"):
-        observed(model)
 
 
 def test_cross_attention():

@@ -9,6 +9,7 @@ from uqkernels.claims import english
 from uqkernels.claims.claim import Kind
 from uqkernels.errors import InputError
 from uqkernels.json_leaves import find_leaves
+from uqkernels.tagged_leaves import find_tagged
 from uqkernels.text import Range, final_start, sentences, words
 
 SHORT_ANSWER_WORDS = 4
@@ -91,6 +92,8 @@ def _in_prose(text: str, first: int) -> Iterator[Mention]:
 
 
 def _fields(text: str, first: int, cut_off: bool) -> list[Mention]:
+    if tagged := find_tagged(text, first):
+        return [Mention(leaf.start, leaf.stop, "field", leaf.path) for leaf in tagged]
     if not re.compile(r'\{\s*"').search(text, first):  # a list such as "[1]" in prose is no JSON answer
         return []
     try:

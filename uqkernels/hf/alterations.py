@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from uqkernels.hf import patching
 from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.models.placement import only_moves_tensors
 
 
 class Equivalent:
@@ -40,6 +41,14 @@ def _wrapped(module: nn.Module) -> bool:
 
 def class_patched(module: nn.Module) -> bool:
     return _foreign(inspect.unwrap(type(module).forward, stop=_foreign))
+
+
+def _dispatched(module: nn.Module) -> bool:
+    """Whether the only wrapper is accelerate's, which moves tensors between devices and changes no value."""
+    own = patching.instance_method(module, "forward")
+    inner = getattr(vars(module).get("_old_forward"), "__func__", None)
+    is_theirs = getattr(getattr(own, "func", None), "__module__", "") == "accelerate.hooks"
+    return is_theirs and only_moves_tensors(module) and inner is type(module).forward
 
 
 def _hooked(module: nn.Module) -> bool:
@@ -75,13 +84,13 @@ class Alterations:
     def __init__(self, anatomy: Anatomy) -> None:
         model = anatomy.model
         modules = {model, model.base_model, model.get_output_embeddings(), *anatomy.decoder.modules()} - {None}
-        self._hooked = list(filter(_hooked, modules))
-        self.found = global_hooks() or class_patched(model) or any(map(_wrapped, modules))
+        self._hooked, self._wrapped = list(filter(_hooked, modules)), list(filter(_wrapped, modules))
+        self.found = global_hooks() or class_patched(model) or not all(map(_dispatched, self._wrapped))
 
     @property
     def possible(self) -> bool:
         """Whether the user has put any code of their own in the model, whatever it does."""
-        return self.found or bool(self._hooked)
+        return self.found or bool(self._hooked or self._wrapped)
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         methods = []

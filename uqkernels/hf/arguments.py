@@ -48,10 +48,18 @@ def _matters(layer: type, name: str) -> bool:
     return _MATTERS[layer, name]
 
 
-def unknown_argument(module: nn.Module, arguments: Mapping[str, Any], has_mask: bool) -> str | None:
+@torch.compiler.assume_constant_result
+def _masks_its_choice(layer: Any) -> bool:
+    """Qwen4 passes the keys that its indexer chose, and also writes that choice into the mask."""
+    return "build_attention_mask_from_topk" in inspect.unwrap(layer.forward).__code__.co_names
+
+
+def unknown_argument(module: nn.Module, arguments: Mapping[str, Any], mask: Any) -> str | None:
     """The first of `arguments` that may change this layer's attention, or None."""
     for name, value in arguments.items():
-        harmless = value is None or name in _HARMLESS or (has_mask and name in _PACKING)
+        harmless = value is None or name in _HARMLESS or (mask is not None and name in _PACKING)
+        if name == "indices" and isinstance(mask, torch.Tensor):
+            harmless = harmless or _masks_its_choice(type(module))
         if not harmless and _matters(type(module), name):
             return name
     return None

@@ -158,16 +158,27 @@ class Call:
             q, k, v, mask, self.dropout, is_causal, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1]
         )
 
+    def received(self, rows: range) -> Tensor:
+        """float32 [H, N]: the attention that each key gets from `rows` of the first sequence, under any mask."""
+        k, heads, keys = self._per_head()[0], self.q.shape[1], self.k.shape[2]
+        total, step = self.q.new_zeros(heads, keys, dtype=torch.float32), max(1, _PIECE // (heads * keys))
+        for start in rows[::step]:
+            stop = min(start + step, rows.stop)
+            total += self._weights(self.q[:, :, start:stop], k, self._rows(start, stop))[0].sum(1)
+        return total
+
     def _eager(self, q: Tensor, bias: Tensor) -> Tensor:
         k, v = self._per_head()
+        return F.dropout(self._weights(q, k, bias).to(v.dtype), self.dropout) @ v
+
+    def _weights(self, q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
         scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * self.scale
         if self.softcap is not None:
             scores = self.softcap * torch.tanh(scores / self.softcap)
         scores = scores + bias
         if self.sinks is not None:
             scores = torch.cat([scores, self.sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
-        weights = scores.softmax(-1)[..., : k.shape[2]].to(v.dtype)
-        return F.dropout(weights, self.dropout) @ v
+        return scores.softmax(-1)[..., : k.shape[2]]
 
 
 class Tap(Protocol):
@@ -196,7 +207,7 @@ def attention(
             'the "uqkernels" backend stores no attention weights: read `Answer.image_attention`, '
             'or load the model with attn_implementation="eager"'
         )
-    if (unknown := unknown_argument(module, kwargs, has_mask=attention_mask is not None)) is not None:
+    if (unknown := unknown_argument(module, kwargs, attention_mask)) is not None:
         raise UnsupportedError(
             f'{type(module).__name__} gives its attention the argument {unknown!r}, which the "uqkernels" backend '
             'cannot honour: load this model with attn_implementation="eager"'

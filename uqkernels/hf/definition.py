@@ -51,6 +51,52 @@ def image_columns(model: Any, prompt: Tensor) -> list[int]:
     return [column for column, token in enumerate(prompt[0].tolist()) if token in marks]
 
 
+def _statistics(logits: Tensor, answer_ids: Sequence[int]) -> tuple[list[float], list[float]]:
+    """From the `logits` [1, n, V] of a sequence that ends with the answer."""
+    logp = logits[0, -len(answer_ids) - 1 : -1].cpu().double().log_softmax(-1)
+    return torch.special.entr(logp.exp()).sum(-1).tolist(), logp[range(len(logp)), list(answer_ids)].tolist()
+
+
+def _most_attended(image: list[int], received: Tensor, mask_ratio: float) -> list[int]:
+    size = max(1, int(len(image) * mask_ratio)) if mask_ratio else 0
+    return sorted(sorted(image, key=lambda column: -received[column].item())[:size])
+
+
+def _with_an_encoder(
+    model: Any,
+    inputs: Mapping[str, Any],
+    answer_ids: Sequence[int],
+    layers: range,
+    mask_ratio: float,
+    core: Sequence[int] | None,
+) -> Definition:
+    """The attention is the decoder's cross-attention, and the core is hidden from that alone."""
+    start = model.generate(**inputs, max_new_tokens=1, num_beams=1, do_sample=False)[:, :-1]
+    whole = {**inputs, "decoder_input_ids": torch.cat([start, start.new_tensor([answer_ids])], 1), "use_cache": False}
+    hidden: list[int] = []
+    weights: list[Tensor] = []
+
+    def hide(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        states = kwargs["encoder_hidden_states"]
+        mask = start.new_ones(states.shape[:2]).index_fill(1, start.new_tensor(hidden), 0)
+        return args, {**kwargs, "encoder_attention_mask": mask}
+
+    def note_weights(module: Any, args: Any, output: Any) -> None:
+        weights.append(output[1][0, :, -len(answer_ids) :].cpu().double().sum((0, 1)))
+
+    decoder = getattr(model.get_decoder(), "decoder", model.get_decoder())  # Florence-2 returns all of its BART
+    with eager_decoder(model), contextlib.ExitStack() as hooks:
+        hooks.callback(decoder.register_forward_pre_hook(hide, with_kwargs=True).remove)
+        for name, module in decoder.named_modules():
+            if name.endswith(("encoder_attn", "crossattention")):
+                hooks.callback(module.register_forward_hook(note_weights).remove)
+        plain = _statistics(model(**whole).logits, answer_ids)
+        received = torch.stack(weights)[layers.start : layers.stop].sum(0)
+        image = image_columns(model, inputs["input_ids"]) if "input_ids" in inputs else list(range(len(received)))
+        hidden += _most_attended(image, received, mask_ratio) if core is None else core
+        return Definition(*plain, *_statistics(model(**whole).logits, answer_ids), received[image].tolist(), hidden)
+
+
 @torch.no_grad()
 def definition(
     model: Any,
@@ -61,6 +107,8 @@ def definition(
     core: Sequence[int] | None = None,
 ) -> Definition:
     """For one unpadded prompt. `core` replaces the choice by attention."""
+    if model.config.is_encoder_decoder:
+        return _with_an_encoder(model, inputs, answer_ids, layers, mask_ratio, core)
     whole, count = with_answer(model, inputs, answer_ids), len(answer_ids)
     ids = whole["input_ids"]
     received = torch.zeros(ids.shape[1], dtype=torch.float64)
@@ -71,8 +119,7 @@ def definition(
 
     def stats(mask: Tensor) -> tuple[list[float], list[float]]:
         logits = model(**{**whole, "attention_mask": mask}, use_cache=False, logits_to_keep=count + 1).logits
-        logp = logits[0, -count - 1 : -1].cpu().double().log_softmax(-1)
-        return torch.special.entr(logp.exp()).sum(-1).tolist(), logp[range(count), list(answer_ids)].tolist()
+        return _statistics(logits, answer_ids)
 
     with eager_decoder(model), suspended():
         with contextlib.ExitStack() as hooks:
@@ -81,8 +128,6 @@ def definition(
                     hooks.callback(module.register_forward_hook(note_weights).remove)
             plain = stats(whole["attention_mask"])
         image = image_columns(model, inputs["input_ids"])
-        if core is None:
-            size = max(1, int(len(image) * mask_ratio)) if mask_ratio else 0
-            core = sorted(sorted(image, key=lambda column: -received[column].item())[:size])
+        core = _most_attended(image, received, mask_ratio) if core is None else core
         masked = stats(whole["attention_mask"].index_fill(1, ids.new_tensor(core), 0))
     return Definition(*plain, *masked, received[image].tolist(), list(core))

@@ -80,7 +80,12 @@ class Mask:
         args, kwargs = tree_map_only(cls, cls.additive, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Any) -> "Mask | Tensor":
+        match index:  # Gemma 4 keeps only the last rows, which are a mask like this one
+            case (batch, heads, slice(step=None, stop=None) as rows, keys) if all(
+                isinstance(axis, slice) and axis == slice(None) for axis in (batch, heads, keys)
+            ):
+                return replace(self, shape=(*self.shape[:2], len(range(self.shape[2])[rows]), self.shape[3]))
         return self.additive()[index]
 
     def size(self, dim: int | None = None) -> Any:
@@ -93,6 +98,8 @@ class Mask:
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not like.is_floating_point():
             return self.additive().to(like)
+        if (like.dtype, like.device) == (self.dtype, self.device):  # accelerate asks at every module
+            return self
         moved = {name: x.to(like.device) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **{**moved, "dtype": like.dtype, "device": like.device})  # type: ignore[arg-type]
 
@@ -127,6 +134,15 @@ def _causal_pattern(function: Callable[..., Any]) -> dict[str, Any] | None:
     return None
 
 
+def _in_one_chunk(function: Callable[..., Any], columns: int, chunk: int | None) -> bool:
+    """Whether `function` is Llama 4's causal attention in chunks, of which the first holds all the `columns`."""
+    if chunk is None or columns > chunk or torch.compiler.is_compiling():
+        return False
+    overlay, *rest = _made_by(function, "and_masks") or (None,)
+    is_chunked = any(getattr(overlay, "__code__", 0) is c for c in masking_utils.chunked_overlay.__code__.co_consts)
+    return is_chunked and rest == [masking_utils.causal_mask_function]
+
+
 def _slots(x: Tensor, offset: int, count: int, fill: int) -> Tensor:
     """Columns `offset` to `offset + count` of x [B, length]."""
     return F.pad(x[:, offset : offset + count], (0, max(0, offset + count - x.shape[1])), value=fill)
@@ -159,6 +175,8 @@ def make_mask(
         return attention_mask
     causal = mask_function is not masking_utils.bidirectional_mask_function
     pattern = _causal_pattern(mask_function) if causal else {}
+    if pattern is None and _in_one_chunk(mask_function, kv_offset + kv_length, kwargs.get("local_size")):
+        pattern = {}
     if pattern is None:
         return masking_utils.eager_mask(
             batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,

@@ -2,15 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.fields.constraint import generate_options
 from uqkernels.fields.shape import Shape
+from uqkernels.hf import patching
 from uqkernels.hf.models.anatomy import Anatomy, examine
-from uqkernels.hf.models.inputs import pad_left
+from uqkernels.hf.models.inputs import batch_size, for_generation
 from uqkernels.hf.observe import compiled, tracing
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.vauq.answer import Answer
@@ -29,19 +31,55 @@ def _plan(
     )
 
 
+def _in_a_pipeline() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("transformers.pipelines.") for name in modules)
+
+
+def _count_records(output: Any) -> int | None:
+    """How many answers a pipeline's result holds, or None if `output` is no such thing."""
+    if not isinstance(output, list):
+        return 1 if isinstance(output, dict) and output.keys() & {"generated_text", "generated_token_ids"} else None
+    counts = list(map(_count_records, output))
+    return None if None in counts else sum(filter(None, counts))
+
+
 class Observation:
     """What `observe` yields."""
 
-    def __init__(self, recorder: Recorder, plan: ScoringPlan) -> None:
-        self._recorder: Recorder | None = recorder
-        self._plan = plan
+    def __init__(self, model: Any, anatomy: Anatomy, plan: ScoringPlan) -> None:
+        self._model, self._anatomy, self._plan = model, anatomy, plan
+        self._exact = plan.config.replay == "exact"
+        self._recorder: Recorder | None = self._new_recorder()
+        self._attachment = contextlib.ExitStack()
+        self._from_pipeline: list[Answer] = []
+
+    def _new_recorder(self) -> Recorder:
+        exact = self._exact and bool(self._plan.config.mask_ratio)
+        return Recorder(self._model, self._anatomy, self._plan.spec, exact=exact)
+
+    def _score(self, recorder: Recorder, output: Any) -> list[Answer]:
+        return self._plan.score(tracing.trace_generation(recorder, output, self._exact))
+
+    def _on_generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A pipeline calls `generate` once for each batch and keeps the tokens, so each call is scored as it ends."""
+        if self._recorder is None or self._recorder.started or not _in_a_pipeline():
+            if self._from_pipeline:
+                raise InputError("an observe block watches one generate() call or a pipeline: open a new block")
+            return original(*args, **kwargs)
+        self._attachment.close()
+        with (recorder := self._new_recorder()).attached():
+            output = original(*args, **kwargs)
+        self._from_pipeline += self._score(recorder, output)
+        return output
 
     def answers(self, output: Any) -> list[Answer]:
-        """Score what `generate` returned, tensor or output object, and release the cache. Call it once."""
+        """Score what `generate` or a pipeline returned, and release the cache. Call it once."""
         if self._recorder is None:
             raise InputError("this observation is over: answers() works once, and not after a failed block")
-        exact = self._plan.config.replay == "exact"
-        answers = self._plan.score(tracing.trace_generation(self._recorder, output, exact))
+        answers = self._from_pipeline or self._score(self._recorder, output)
+        if self._from_pipeline and _count_records(output) != len(answers):
+            raise InputError(f"answers() takes all that the pipeline returned in this block: {len(answers)} results")
         self._recorder = None
         return answers
 
@@ -62,16 +100,19 @@ def observe(
     answers = run.answers(output)
 
     Args:
+        model: the model, or an "image-text-to-text" pipeline. Around a pipeline, `answers` takes what that returned.
         calibration: a `Calibration` or its file's path. Each answer gets a `risk`, under the fitted settings.
         processor: the model's processor. Each answer gets its `text`.
         claims: also find each answer's claims, and give each a `doubt`. This needs `processor`.
     """
+    if any(kind.__module__ == "transformers.pipelines.base" for kind in type(model).__mro__):
+        model, processor = model.model, processor or model.processor or model.tokenizer
     anatomy = examine(model)
-    plan = _plan(anatomy, config, calibration, processor, claims)
-    run = Observation(Recorder(model, anatomy, plan.spec), plan)
+    run = Observation(model, anatomy, _plan(anatomy, config, calibration, processor, claims))
     assert run._recorder is not None
     try:
-        with run._recorder.attached():
+        with run._attachment, patching.override(anatomy.model, "generate", run._on_generate):
+            run._attachment.enter_context(run._recorder.attached())
             yield run
     except BaseException:
         run._recorder = None
@@ -104,7 +145,7 @@ def generate(
         shape = Shape.of(fields, schema)
         claims, generate_kwargs = True, generate_options(model, processor, shape, generate_kwargs)
     with observe(model, config, calibration=calibration, processor=processor, claims=claims) as run:
-        output = model.generate(**{**pad_left(inputs), **generate_kwargs})
+        output = model.generate(**{**for_generation(run._anatomy, inputs), **generate_kwargs})
     return [doubting_missing_fields(answer, shape) for answer in run.answers(output)]
 
 
@@ -126,8 +167,8 @@ def score(
     """Score given answers, one list of token ids for each prompt. No end token is added."""
     anatomy = examine(model)
     plan = _plan(anatomy, config, calibration, processor, claims)
-    inputs = pad_left(inputs)
-    answers = tracing.check_answers(anatomy, answer_ids, len(inputs["input_ids"]))
+    inputs = for_generation(anatomy, inputs)
+    answers = tracing.check_answers(anatomy, answer_ids, batch_size(inputs))
     return plan.score(tracing.read_answers(tracing.record_prompts(model, anatomy, inputs, plan.spec), answers))
 
 

@@ -75,6 +75,8 @@ class Texts:
         for index, (settings, aligned, ids) in enumerate(zip(claims, self._aligned, trace.token_ids, strict=True)):
             if settings is not None:
                 assert trace.spec.prompt_layer == settings.gaze.state_layer, "record the trace `with_claims`"
+                if trace.prompt_states is None:  # as for an image that was already in the cache
+                    settings = replace(settings, gaze=replace(settings.gaze, fitted=None, lens=False))
                 self.options, cut_off = settings.gaze.options, trace.truncated[index] is not False
                 mentions = find_mentions(aligned.text, self._thinking[index], cut_off, settings.short)
                 cached = trace.generated and trace.engine.prompt.cache_is_whole()

@@ -81,7 +81,8 @@ def preset(model: Any, dataset: str = "vilp") -> VAUQConfig:
     if name not in DATASETS:
         raise InputError(f"there is no preset for {dataset!r}: choose from {', '.join(DATASETS)}")
     config = getattr(model, "config", model)
-    depth = config.get_text_config(decoder=True).num_hidden_layers
+    text = config.get_text_config(decoder=True)
+    depth = getattr(text, "decoder_layers", None) or text.num_hidden_layers  # BART's other name counts its encoder
     is_13b = (config.model_type, depth) == ("llava", _LLAVA_13B.depth)
     known = _LLAVA_13B if is_13b else _BY_FAMILY.get(config.model_type, _LLAVA_7B)
     start = known.layers.start * depth // known.depth

@@ -6,6 +6,7 @@ from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.json_leaves import find_leaves
+from uqkernels.tagged_leaves import find_tagged
 from uqkernels.text import REASONING, align, final_start, words
 from uqkernels.vauq import formula
 from uqkernels.vauq.answer import Answer
@@ -91,8 +92,9 @@ class Parts:
 
         The JSON may stand in a code fence or among prose. Several objects count as the items of one array
         (`[0].total`, `[1].total`). An answer that was cut off gives the values that were complete by then.
-        `thinking` is as for `final`.
+        Donut's tags, such as `<s_total>`, count as JSON. `thinking` is as for `final`.
         """
         may_be_cut_off = self._answer.truncated is not False  # None: the answer was given, so we cannot know
-        leaves = find_leaves(self.text, self.final(thinking=thinking).start, may_be_cut_off)
+        start = self.final(thinking=thinking).start
+        leaves = find_tagged(self.text, start) or find_leaves(self.text, start, may_be_cut_off)
         return {leaf.path: self.span(leaf.start, leaf.stop) for leaf in leaves}

@@ -82,7 +82,9 @@ def score_trace(trace: Trace, config: VAUQConfig, texts: Texts | None = None) ->
         entropy, logprob, masked_entropy, masked_logprob = (x[row][: len(ids)] for x in columns)
         attention = mass[row, is_image[row]].tolist()
         if not math.isfinite(sum(entropy + masked_entropy + attention)):
-            raise UnsupportedError(f"the model gave NaN or infinity for answer {row}; float16 may have overflowed")
+            raise UnsupportedError(
+                f"the model gave NaN or infinity for answer {row}; float16 may have overflowed: use bfloat16"
+            )
         answers.append(
             Answer(
                 token_ids=ids,

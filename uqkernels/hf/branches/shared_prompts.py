@@ -24,7 +24,7 @@ from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.models.anatomy import CACHE, Anatomy, examine
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.observe import hooks
-from uqkernels.hf.observe.prompt import read_prompt
+from uqkernels.hf.observe.prefill import read_prompt
 
 GIT_RESUMES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
@@ -62,6 +62,8 @@ def _head_input(decoder: Any, last_logits_only: bool) -> Iterator[list[Tensor]]:
 def require_side_passes(model: Any) -> Anatomy:
     """Raises where a side pass cannot run, or would have to compute the prompt again for each caption."""
     anatomy = examine(model)
+    if anatomy.has_encoder:
+        raise anatomy.refuse("cross-attention to its input, which leaves no image tokens for captions to share")
     if anatomy.recurrent:
         raise anatomy.refuse("linear-attention layers, which keep no keys for captions to share")
     if torch.is_autocast_enabled(model.device.type):
@@ -159,6 +161,7 @@ class SharedPrompts:
         self.states: Tensor | None = None
         if state_layer is not None:
             self.states, self._output.hidden_states = self._output.hidden_states[state_layer], None
+            self.states = self.states if anatomy is None else anatomy.states(self.states)
         if CACHE not in self._output:
             raise UnsupportedError(f"{type(self.decoder).__name__} returns no cache to continue from")
         self._cache = self._output[CACHE]
@@ -179,7 +182,7 @@ class SharedPrompts:
     def _engine(self, anatomy: Anatomy, mask: Tensor | None) -> TransformersEngine | None:
         present = torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask.bool()
         try:
-            return TransformersEngine(anatomy, read_prompt(anatomy, self._probe, self.ids, present, self._cache, False))
+            return TransformersEngine(anatomy, read_prompt(anatomy, self._probe, self.ids, present, self._cache))
         except UnsupportedError:
             return None
 

@@ -57,11 +57,14 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
     """The logits of the predicting rows from a call of the whole model, hooks included, and the decoder's output."""
     model, outputs = anatomy.model, []
 
+    def last_rows(x: Tensor) -> Tensor:
+        return x[..., 0, packed.predicting.to(x.device), None, :]
+
     def keep_output(decoder: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs.append(output := decoder(*args, **kwargs))
         # As in a decode step, each is the last row of a sequence, where code that edits only that row will find it.
         states = {name: output[name] for name in ("last_hidden_state", "hidden_states") if name in output}
-        return type(output)(**{**output, **tree_map_only(Tensor, lambda x: x[0, packed.predicting, None], states)})
+        return type(output)(**{**output, **tree_map_only(Tensor, last_rows, states)})
 
     def run_eagerly(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return uncompiled(forward)(*args, **kwargs)  # it was compiled for decoding, with other shapes
@@ -82,10 +85,10 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
         ).logits
     if len(outputs) != 1 or logits.shape[:2] != (len(packed.predicting), 1):
         raise anatomy.refuse("a forward pass that does not get its logits from one call of its decoder")
-    return logits[:, 0], outputs[0]
+    return logits[:, 0].to(packed.device), outputs[0]
 
 
-def _from_logits(logits: Tensor, packed: PackedSegments, likeliest: bool) -> Predictions:
+def from_logits(logits: Tensor, packed: PackedSegments, likeliest: bool) -> Predictions:
     (entropy, logprob, logsumexp), (rows, tokens) = ops.token_stats(logits, packed.targets), packed.candidates()
     assert logprob is not None
     best = logits.argmax(-1) if likeliest else packed.targets[:0]
@@ -117,9 +120,9 @@ def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: b
     head = plain_head(anatomy)
     if head is None:
         logits, output = _through_the_model(anatomy, packed, tap)
-        return _from_logits(logits, packed, likeliest), output
+        return from_logits(logits, packed, likeliest), output
     output = anatomy.decoder(**tap.inputs, **{TAP: tap})
     hidden = output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)
     if likeliest:
-        return _from_logits(multiply(head, hidden), packed, True), output
+        return from_logits(multiply(head, hidden), packed, True), output
     return _from_states(hidden, head, packed), output

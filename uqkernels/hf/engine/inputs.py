@@ -7,6 +7,7 @@ import torch
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches
+from uqkernels.hf.observe.embedding import embed
 from uqkernels.hf.observe.prompt import DEEPSTACK, RecordedPrompt
 from uqkernels.passes.packing import PackedSegments
 
@@ -23,16 +24,21 @@ def decoder_inputs(anatomy: Anatomy, prompt: RecordedPrompt, packed: PackedSegme
     )
     source = (packed.row_sequence[old], packed.row_column[old])
     ids = packed.token_ids
-    embeds = anatomy.model.get_input_embeddings()(ids[None]).to(prompt.embeds.dtype)
-    embeds[0, old] = prompt.embeds[source]
+    tokens = embed(anatomy, ids[None], prompt.per_token)
+    for name, recorded in {"inputs_embeds": prompt.embeds, **prompt.per_token}.items():
+        tokens[name] = tokens[name].to(recorded.dtype, copy=name != "inputs_embeds")  # one of them may be `ids`
+        tokens[name][0, old] = recorded[source]
+    embeds = tokens["inputs_embeds"]
 
     positions = (prompt.positions[..., packed.row_sequence, anchors] + (packed.row_column - anchors)).unsqueeze(-2)
     anatomy.check_positions(prompt.positions, positions)
 
     # Attention takes its mask from the tap. This one stops the decoder from building another.
     mask: Any = Mask((1, 1, packed.rows, packed.rows), embeds.dtype, embeds.device)
-    inputs = {**prompt.settings, "inputs_embeds": embeds, "position_ids": positions, "use_cache": False}
-    if anatomy.recurrent:
+    inputs = {**prompt.settings, **tokens, "position_ids": positions, "use_cache": False}
+    if "chunked_attention" in anatomy.layer_kinds:  # the function that makes those masks takes none of ours
+        mask = dict.fromkeys(anatomy.layer_kinds, mask)
+    if anatomy.recurrent or prompt.cache is None:
         (segment,) = segments
         mask = (torch.ones_like(ids, dtype=torch.bool) if packed.row_mask is None else packed.row_mask)[None]
         if segment.prefix:  # a closing step, which goes on from the state that generation ended in

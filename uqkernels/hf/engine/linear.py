@@ -27,7 +27,7 @@ def multiply(layer: nn.Linear, x: Tensor, forward: Callable[[Tensor], Tensor] | 
 
 
 def _forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return original(input)
     read = READ_ROWS.get()
     if read is None or input.shape[:-1] != (1, read[1]):

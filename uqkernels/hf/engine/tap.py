@@ -17,7 +17,7 @@ from uqkernels.hf.observe.prompt import RecordedPrompt
 from uqkernels.ops import _dispatch, pieces
 from uqkernels.ops._options import PackedOptions
 from uqkernels.passes.packing import PackedSegments
-from uqkernels.passes.segments import PassOptions
+from uqkernels.passes.segments import PassOptions, Segment
 
 
 class NothingLeftToCompute(Exception):
@@ -33,7 +33,7 @@ def _runs(packed: PackedSegments) -> list[tuple[int, range]]:
 
 
 class PassTap:
-    """After the pass, `mass` holds the attention that the segments asked for."""
+    """After the pass, `gathered_mass` has the attention that the segments asked for."""
 
     def __init__(
         self,
@@ -46,11 +46,12 @@ class PassTap:
     ) -> None:
         self.inputs = inputs
         self._prompt, self._packed, self._options, self._products = prompt, packed, options, products
-        self._last_layer = anatomy.depth - 1
+        self._anatomy, self._last_layer = anatomy, anatomy.depth - 1
+        self._elsewhere: dict[torch.device, PassTap] = {}  # for the layers that are on other devices
         self._read_rows = torch.cat([packed.predicting, packed.state_rows])
         self._positions = packed.row_column.int()
         heads = (len(options.mass_layers), anatomy.text_config.num_attention_heads) if options.mass_by_head else ()
-        self._recomputes_prompt = anatomy.recurrent and not packed.keys
+        self._recomputes_prompt = prompt.layouts[0].recurrent and not packed.keys
         columns = max(packed.segments[0].columns) + 1 if self._recomputes_prompt else packed.keys
         self.mass = torch.zeros((len(packed.mass_rows), *heads, columns), dtype=torch.float32, device=packed.device)
         self._runs = _runs(packed) if _dispatch.is_gpu(packed.device) and not has_kernels(packed.device) else None
@@ -66,14 +67,40 @@ class PassTap:
         states = kwargs.get("output_hidden_states") or self.inputs.get("output_hidden_states", False)
         return (), {**self.inputs, "output_hidden_states": states, TAP: self}
 
+    def gathered_mass(self) -> Tensor:
+        return sum((tap.mass.to(self.mass.device) for tap in self._elsewhere.values()), self.mass)
+
     def attend(self, call: Call) -> Tensor:
-        layer, packed, layers = call.layer, self._packed, self._options.mass_layers
-        assert layer is not None  # checked at the prefill
-        pattern = self._prompt.masks[layer]
+        assert call.layer is not None  # checked at the prefill
+        tap, device = self, call.q.device
+        if device != self.mass.device:
+            if device not in self._elsewhere:
+                packed = PackedSegments(self._packed.segments, device)
+                shared = (self._options, self.inputs, Products())
+                self._elsewhere[device] = type(self)(self._anatomy, self._prompt, packed, *shared)
+            tap = self._elsewhere[device]
+        out = tap._attend(call, call.layer)
+        if not len(self._read_rows) and call.layer == max(self._options.mass_layers, default=call.layer):
+            raise NothingLeftToCompute
+        return out
+
+    def _mass_of(self, layer: int) -> Tensor | None:
+        layers = self._options.mass_layers
+        if layer not in layers or not self.mass.numel():
+            return None
+        return self.mass[:, layers.index(layer)] if self._options.mass_by_head else self.mass
+
+    def _attend(self, call: Call, layer: int) -> Tensor:
+        packed, pattern = self._packed, self._prompt.masks[layer]
         keys, values, first = self._prompt.cached(layer, packed.keys)
-        mass = None
-        if layer in layers and self.mass.numel():
-            mass = (self.mass[:, layers.index(layer)] if self._options.mass_by_head else self.mass)[..., first:]
+        # A layer that shares keys may be on another device than they are.
+        if keys.device != call.q.device:
+            keys, values = keys.to(call.q.device), values.to(call.q.device)
+        if not call.q.dtype == keys.dtype == values.dtype:  # under autocast, which the backend treats in the same way
+            keys, q, k, v = (x.to(values.dtype) for x in (keys, call.q, call.k, call.v))
+            call = replace(call, q=q, k=k, v=v)
+        mass = self._mass_of(layer)
+        mass = None if mass is None else mass[..., first:]
         if mass is not None and self._recomputes_prompt:
             self._add_own_mass(call, pattern, mass)
             mass = None
@@ -94,8 +121,6 @@ class PassTap:
         for index in self._in_blocks if pattern.blocks is not None else ():
             rows = slice(*packed.starts[index : index + 2])
             out[:, :, rows] = self._attend_both_ways(call, index, pattern, keys, values)
-        if not len(self._read_rows) and layer == max(layers, default=layer):
-            raise NothingLeftToCompute
         if layer == self._last_layer:  # nothing after the last attention mixes rows
             self._products.compute_only(self._read_rows, packed.rows)
         return out
@@ -115,21 +140,42 @@ class PassTap:
 
     def _attend_both_ways(self, call: Call, index: int, pattern: Mask, keys: Tensor, values: Tensor) -> Tensor:
         """One segment whose rows lie in a block that sees ahead. The kernel is causal, so this copies its keys."""
-        assert pattern.blocks is not None
         segment, rows = self._packed.segments[index], slice(*self._packed.starts[index : index + 2])
         k, v = (
             torch.cat([cached[segment.sequence, None, :, : segment.prefix], own[:, :, rows]], dim=2)
             for cached, own in ((keys, call.k), (values, call.v))
         )
+        return replace(call, q=call.q[:, :, rows], k=k, v=v, mask=self._mask_with_blocks(segment, pattern)).run()
+
+    def _mask_with_blocks(self, segment: Segment, pattern: Mask) -> Mask:
+        """For the keys of `segment`'s prefix, followed by those of its rows."""
+        assert pattern.blocks is not None
         columns = [*range(segment.prefix), *segment.columns]
-        blocks = F.pad(pattern.blocks[segment.sequence, : segment.start], (0, len(segment.tokens)), value=-1)
         positions = self._packed.tensor(columns)
-        mask = replace(
+        blocks = pattern.blocks[segment.sequence, : segment.start].to(positions.device)
+        blocks = F.pad(blocks, (0, len(segment.tokens)), value=-1)
+        return replace(
             pattern,
+            device=positions.device,
             shape=(1, 1, len(segment), len(columns)),
             key_mask=self._packed.tensor((column not in segment.hidden for column in columns), torch.bool)[None],
             kv_len=None,
             positions=positions[None],
             blocks=blocks[positions][None],
         )
-        return replace(call, q=call.q[:, :, rows], k=k, v=v, mask=mask).run()
+
+
+class WholeSequenceTap(PassTap):
+    """For one segment from the prompt's first token on. Attention is whatever the model asks for, with no cache."""
+
+    def _attend(self, call: Call, layer: int) -> Tensor:
+        (segment,), pattern = self._packed.segments, self._prompt.masks.get(layer)
+        if call.k.shape[2] != len(segment):
+            raise self._anatomy.refuse("attention that does not have one key for each token")
+        if pattern is not None and pattern.blocks is not None:  # these come from outside the decoder
+            call = replace(call, mask=self._mask_with_blocks(segment, pattern))
+        if (mass := self._mass_of(layer)) is not None:
+            for line, rows in zip(mass[..., segment.columns[0] :], segment.mass_rows, strict=True):
+                by_head = call.received(rows)
+                line += by_head if self._options.mass_by_head else by_head.sum(0)
+        return call.run()

@@ -1,14 +1,18 @@
 """The parts of a model that scoring needs, and the models that it must refuse."""
 
+import copy
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.backend import NAME
+from uqkernels.hf.models.placement import input_device
 from uqkernels.hf.models.quantisation import shares_one_scale
 
 # The keyword that takes the cache was renamed within the supported range.
@@ -16,7 +20,10 @@ _GENERATION_INPUTS = inspect.signature(GenerationMixin.prepare_inputs_for_genera
 CACHE = "cache" if "cache" in _GENERATION_INPUTS else "past_key_values"
 
 _IMAGE_TOKEN_FIELDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention")
+# A side pass can go on from what the cache holds for these kinds of layer.
+RESUMABLE_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv")
+OWN_MASK_LAYERS = ("chunked_attention", "indexed_attention")  # their masks may be tensors, which the decoder makes
+_WITHOUT_ATTENTION = ("linear_attention", "conv", "mamba", "mlp", "moe")
 
 
 def unwrap(model: Any) -> Any:
@@ -34,6 +41,25 @@ def image_tokens(config: Any) -> tuple[int, ...]:
     """The ids that stand for a piece of an image or a video."""
     tokens = {getattr(config, field, None) for field in _IMAGE_TOKEN_FIELDS}
     return tuple(token for token in tokens if isinstance(token, int))
+
+
+def _layer_kinds(text_config: Any) -> list[str]:
+    return getattr(text_config, "layer_types", None) or ["full_attention"] * text_config.num_hidden_layers
+
+
+def _decoder(model: Any) -> nn.Module:
+    """The stack of layers without the output projection, which Llama 4's `get_decoder` includes."""
+    decoder = model.get_decoder()
+    return getattr(decoder, "model", decoder) if isinstance(decoder, GenerationMixin) else decoder
+
+
+def _decoder_config(config: Any) -> Any:
+    """The usual names in a configuration of BART's kind stand for its encoder, so a copy gets the decoder's values."""
+    text = config.get_text_config(decoder=True)
+    if hasattr(text, "decoder_layers") and hasattr(text, "decoder_attention_heads"):
+        text = copy.copy(text)
+        text.num_hidden_layers, text.num_attention_heads = text.decoder_layers, text.decoder_attention_heads
+    return text
 
 
 @dataclass(frozen=True)
@@ -64,6 +90,41 @@ class Anatomy:
         """The engine's settings that change the model's numbers and that its weights do not show."""
         return {}
 
+    @property
+    def has_encoder(self) -> bool:
+        return self.model.config.is_encoder_decoder
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """Where the inputs go, and where the results of a side pass are gathered."""
+        return input_device(self.model)
+
+    @functools.cached_property
+    def layer_kinds(self) -> list[str]:
+        return _layer_kinds(self.text_config)
+
+    @functools.cached_property
+    def shared_keys(self) -> dict[int, int]:
+        """The last layers of Gemma 3n and Gemma 4 have no keys. For each, the layer whose keys it reads."""
+        first = self.depth - (getattr(self.text_config, "num_kv_shared_layers", 0) or 0)
+        last = {kind: layer for layer, kind in enumerate(self.layer_kinds[:first])}
+        return {layer: last[self.layer_kinds[layer]] for layer in range(first, self.depth)}
+
+    @functools.cached_property
+    def plain_length(self) -> int | None:
+        """Up to this many columns, Llama 4's attention is plain. Then it has chunks, and scales queries by column."""
+        text, limits = self.text_config, []
+        if "chunked_attention" in self.layer_kinds:
+            limits.append(text.attention_chunk_size)
+        if getattr(text, "attn_temperature_tuning", False) and not all(text.no_rope_layers):
+            limits.append(text.floor_scale - 1)
+        return min(limits, default=None)
+
+    def states(self, x: Tensor) -> Tensor:
+        """A layer's output as [B, T, hidden] on `device`. Gemma 3n and Qwen4 carry several streams of that size."""
+        x, width = (x[0] if x.dim() == 4 else x).to(self.device), self.text_config.hidden_size
+        return x if x.shape[-1] <= width or x.shape[-1] % width else x.unflatten(-1, (-1, width)).mean(-2)
+
     def refuse(self, cause: str) -> UnsupportedError:
         return UnsupportedError(f"cannot score {self.name} with {cause}")
 
@@ -76,9 +137,9 @@ class Anatomy:
                 continue
             shorter, longer = sorted(int(positions.max()) + 1 for positions in (prompt, later))
             if "dynamic" in kind and longer >= (limit := self.text_config.max_position_embeddings):
-                raise self.refuse(f"dynamic RoPE scaling in effect (from {limit} positions on)")
+                raise self.refuse(f"dynamic RoPE scaling in effect (from {limit} positions on): shorten the prompt")
             if kind == "longrope" and shorter <= (limit := one["original_max_position_embeddings"]) < longer:
-                raise self.refuse(f"an answer that crosses LongRoPE's switch at {limit} positions")
+                raise self.refuse(f"an answer that crosses LongRoPE's switch at {limit} positions: shorten the prompt")
 
     def adapters(self) -> list[tuple[Any, ...]]:
         """Which PEFT adapters are in force. PEFT picks them per row (`adapter_names`) through hooks."""
@@ -92,30 +153,22 @@ class Anatomy:
 
 
 def examine(model: Any) -> Anatomy:
-    """Refuses what can be seen without running the model. `observe/prompt.py` refuses the rest after the prefill."""
+    """Refuses what can be seen without running the model. `observe/prefill.py` refuses the rest after the prefill."""
     model = unwrap(model)
     if not isinstance(model, GenerationMixin):
         raise InputError(f"{type(model).__name__} is not a transformers model that can generate")
     config = model.config
-    text = config.get_text_config(decoder=True)
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    text = _decoder_config(config)
     anatomy = Anatomy(
         model,
-        model.get_decoder(),
+        _decoder(model),
         text,
-        tuple(index for index, kind in enumerate(kinds) if kind in _ATTENTION_LAYERS),
+        tuple(index for index, kind in enumerate(_layer_kinds(text)) if kind not in _WITHOUT_ATTENTION),
         image_tokens(config),
     )
-    if (
-        config.is_encoder_decoder
-        or getattr(text, "cross_attention_layers", None)
-        or getattr(text, "add_cross_attention", 0)
-    ):
-        raise anatomy.refuse("cross-attention to its input: VAUQ needs image tokens in the decoder's sequence")
-    if unknown := set(kinds) - {*_ATTENTION_LAYERS, "linear_attention"}:
-        raise anatomy.refuse(f"layers of type {', '.join(sorted(unknown))}")
-    if getattr(text, "attn_temperature_tuning", False) and not all(getattr(text, "no_rope_layers", ())):
-        raise anatomy.refuse("layers that count positions from the cache's length (attn_temperature_tuning)")
+    crosses = getattr(text, "cross_attention_layers", None) or getattr(text, "add_cross_attention", 0)
+    if crosses and not anatomy.has_encoder:
+        raise anatomy.refuse("cross-attention in a model that is no encoder-decoder: see docs/adding-a-family.md")
     if text._attn_implementation != NAME:
         raise InputError(
             f'{anatomy.name} runs under "{text._attn_implementation}" attention: load it with '
@@ -126,7 +179,4 @@ def examine(model: Any) -> Anatomy:
             "activations that are quantised with one scale for all the rows of a pass, as by quantize_dynamic, so "
             "that a token's logits depend on what it is computed with: quantise only the weights, or scale each token"
         )
-    places = set(getattr(model, "hf_device_map", {}).values())
-    if len(places) > 1 or len({parameter.device for parameter in anatomy.decoder.parameters()}) > 1:
-        raise anatomy.refuse("layers spread over several devices")
     return anatomy

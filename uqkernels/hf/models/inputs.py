@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.errors import InputError
+from uqkernels.hf.models.anatomy import Anatomy
 
 # Inputs with one entry per prompt token, on their last axis.
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
@@ -37,3 +38,14 @@ def pad_left(inputs: Mapping[str, Any]) -> dict[str, Any]:
     if (embeds := inputs.get("inputs_embeds")) is not None:
         moved["inputs_embeds"] = embeds.take_along_dim(source[..., None], dim=1)
     return moved
+
+
+def for_generation(anatomy: Anatomy, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """An encoder takes padding on the right, and Donut's has no `input_ids`."""
+    if anatomy.has_encoder and isinstance(inputs, Mapping) and inputs.keys() & {"input_ids", "pixel_values"}:
+        return dict(inputs)
+    return pad_left(inputs)
+
+
+def batch_size(inputs: Mapping[str, Any]) -> int:
+    return len(inputs["input_ids" if "input_ids" in inputs else "pixel_values"])

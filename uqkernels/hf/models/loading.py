@@ -104,6 +104,8 @@ class LoadedModel:
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> Any:
         """A left-padded batch on the model's device."""
+        if self.takes_a_task:
+            return self._encode_tasks(conversations).to(input_device(self.model), self.model.dtype)
         texts = list(map(self.chat.prompt, conversations))
         images = [
             [self.fit(part) for turn in turns for part in turn.parts if not isinstance(part, str)]
@@ -121,12 +123,43 @@ class LoadedModel:
         )
         return inputs.to(input_device(self.model), self.model.dtype)
 
+    @property
+    def takes_a_task(self) -> bool:
+        """Whether it is an encoder-decoder with no chat template, whose question is a task such as `<OCR>`."""
+        has_encoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+        return has_encoder and not getattr(self.processor, "chat_template", None)
+
+    def _encode_tasks(self, conversations: Sequence[Sequence[Turn]]) -> Any:
+        """Florence-2's encoder reads the task. Donut's decoder starts with it."""
+        images, texts = [], []
+        for turns in conversations:
+            own = [self.fit(part) for part in turns[0].parts if not isinstance(part, str)]
+            if self.system or len(turns) != 1 or len(own) != 1:
+                raise InputError("this model takes one image and one task, with no system prompt or earlier turns")
+            images += own
+            texts.append("".join(part for part in turns[0].parts if isinstance(part, str)))
+        if not hasattr(self.processor, "image_processor"):
+            raise UnsupportedError("this captioner takes no question: use `uqkernels caption`, or uq.generate")
+        if self.model.main_input_name == "input_ids":
+            return self.processor(images=images, text=texts, padding=True, return_tensors="pt")
+        starts = self.tokenizer(texts, add_special_tokens=False).input_ids
+        if len(set(map(len, starts))) > 1:  # its positions would count the padding
+            raise UnsupportedError("this model cannot take tasks of different lengths in one batch")
+        inputs = self.processor.image_processor(images, return_tensors="pt")
+        inputs["decoder_input_ids"] = torch.tensor(starts)
+        return inputs
+
     def prompts(self, images: Sequence[Sequence[Image.Image]], questions: Sequence[str]) -> Any:
         """`encode` for prompts that each have their images, then their question."""
         return self.encode([[Turn("user", [*own, text])] for own, text in zip(images, questions, strict=True)])
 
     def reply_ids(self, turns: Sequence[Turn], answer: str, ended: bool = True) -> list[int]:
         """`answer` as the model would have produced it after `turns`, with the turn's end token if it `ended`."""
+        if self.takes_a_task:
+            if not (ids := self.tokenizer(answer.strip(), add_special_tokens=False).input_ids):
+                raise InputError("the answer is empty")
+            opener = self.model.generation_config.forced_bos_token_id
+            return [*([] if opener is None else [opener]), *ids, *end_tokens(self.model)[: int(ended)]]
         return self.chat.reply_ids(turns, answer, end_tokens(self.model), ended)
 
     def answer_ids(self, question: str, answer: str) -> list[int]:

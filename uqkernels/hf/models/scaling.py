@@ -67,5 +67,7 @@ def encode_within(loaded: LoadedModel, turns: Sequence[Turn], max_tokens: int) -
 
 def encode_for_answer(loaded: LoadedModel, turns: Sequence[Turn], answer_tokens: int) -> FittedPrompt:
     """The photos are scaled down if they would leave the model's context no room for the answer."""
+    if loaded.takes_a_task:  # its image has a fixed size, and takes none of the decoder's context
+        return FittedPrompt(loaded.encode([turns]), loaded, 0)
     context = getattr(loaded.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
     return encode_within(loaded, turns, context - answer_tokens)

@@ -118,7 +118,7 @@ _KNOWN: weakref.WeakKeyDictionary[Any, tuple[Any, QuestionTemplate | None]] = we
 
 def question_template(anatomy: Anatomy, processor: Any) -> QuestionTemplate | None:
     """None for a bare tokenizer, and where there is no chat template or it puts the question before the image."""
-    if not hasattr(processor, "image_processor"):
+    if not hasattr(processor, "image_processor") or anatomy.has_encoder:
         return None
     key = (repr(getattr(processor, "chat_template", None)), anatomy.image_tokens)
     if _KNOWN.get(processor, (None,))[0] != key:

@@ -8,24 +8,24 @@ from torch import Tensor
 from transformers import cache_utils
 
 from uqkernels.errors import InputError
-from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.models.anatomy import RESUMABLE_LAYERS, Anatomy
 
 _READABLE = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
 
 
-def check_usable(anatomy: Anatomy, cache: Any) -> None:
-    """Refuse a cache that a side pass cannot read. Call it before the prefill."""
-    if cache is None:
-        raise anatomy.refuse("no cache (use_cache=False)")
-    kinds = {type(cache.layers[index]).__name__ for index in anatomy.attention_layers if index < len(cache.layers)}
-    if any("Quantized" in kind for kind in kinds):
-        raise anatomy.refuse("a quantised cache")
-    if unknown := kinds - set(_READABLE):
-        raise anatomy.refuse(f"a cache of {', '.join(sorted(unknown))}")
-    if getattr(cache, "offloading", False):
-        raise anatomy.refuse("an offloaded cache")
-    if cache.get_seq_length(anatomy.attention_layers[0]) > 0:
-        raise anatomy.refuse("a prefilled cache: pass the whole conversation, with an empty cache or none")
+def _own_layers(anatomy: Anatomy, cache: Any) -> list[Any]:
+    own = (index for index in anatomy.attention_layers if index not in anatomy.shared_keys)
+    return [cache.layers[index] for index in own if index < len(cache.layers)]
+
+
+def is_readable(anatomy: Anatomy, cache: Any) -> bool:
+    """Whether a side pass can go on from `cache`. It cannot from one that is quantised or offloaded."""
+    return (
+        hasattr(cache, "layers")
+        and not getattr(cache, "offloading", False)
+        and set(anatomy.layer_kinds) <= set(RESUMABLE_LAYERS)
+        and all(type(layer).__name__ in _READABLE for layer in _own_layers(anatomy, cache))
+    )
 
 
 def fork_states(anatomy: Anatomy, cache: Any, rows: Tensor) -> Any:
@@ -45,7 +45,7 @@ class CacheGuard:
     def __init__(self, anatomy: Anatomy, cache: Any, prompt_length: int) -> None:
         """Made after the prefill."""
         self._cache = cache
-        self._layers = [cache.layers[index] for index in anatomy.attention_layers]
+        self._layers = _own_layers(anatomy, cache)
         self._column = prompt_length - 1
         # Tensors made in inference mode count no versions, so also keep values that depend on the whole prompt.
         self._witness = self._read_witness().clone()

@@ -19,9 +19,11 @@ from uqkernels.hf.models.anatomy import Anatomy
 
 # Each method of the generation loop, and the observer's method that handles it.
 _HANDLERS = {
+    "_prepare_model_inputs": "on_model_inputs",
     "_get_stopping_criteria": "on_start",
     "_get_candidate_generator": "on_assisted_decoding",
     "get_compiled_call": "on_compile",
+    "_prefill": "on_prefill",
     "prepare_inputs_for_generation": "on_inputs",
     "_update_model_kwargs_for_generation": "on_outputs",
 }

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.models.quantisation import rounding
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.passes import planning
 from uqkernels.passes.planning import PromptLayout
@@ -141,6 +142,10 @@ class Trace:
     ) -> Replayed:
         """Each token's statistics with the prompt's columns `core` [B, P] hidden. `extra` segments share the pass."""
         hidden = {index: columns for index, own in enumerate(core.cpu()) if (columns := own.nonzero()[:, 0].tolist())}
+        if not exact and any(self.layouts[index].recurrent and self.layouts[index].image_end for index in hidden):
+            raise self.anatomy.refuse(
+                'cached replay, since its cache has no keys that can be reused: use replay="exact"'
+            )
         replays = [planning.replay(self.layouts[i], self.token_ids[i], columns, exact) for i, columns in hidden.items()]
         controls = []
         if self.altered and (replays or extra):
@@ -156,7 +161,7 @@ class Trace:
 
     def _check_controls(self, controls: Sequence[Reading]) -> None:
         """With nothing hidden, a side pass must give what was recorded. Hooks that depend on shapes make it differ."""
-        tolerance = _CONTROL_TOLERANCE[self.engine.prompt.embeds.dtype]
+        tolerance = _CONTROL_TOLERANCE.get(self.engine.prompt.autocast or rounding(self.anatomy.model), 1e-3)
         errors = []
         for control, entropy, logprob in zip(controls, self.entropy, self.logprob, strict=False):
             count = len(control.entropy)
@@ -167,7 +172,7 @@ class Trace:
             if error > tolerance:
                 raise self.anatomy.refuse(
                     "a hook or a wrapper that does not treat every token alike, or that has since been removed: "
-                    "the answer's tokens get other logits when they are computed again"
+                    "the answer's tokens get other logits when they are computed again. Make it act on all rows"
                 )
 
     def masked(self, core: Tensor, exact: bool) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from uqkernels.errors import InputError
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.models.anatomy import Anatomy
-from uqkernels.hf.models.inputs import pad_left
+from uqkernels.hf.models.inputs import for_generation
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import PromptTokens, Trace, closing_step
@@ -38,21 +38,26 @@ def read_answers(
     truncated: Sequence[bool | None] | None = None,
 ) -> Trace:
     """Teacher-force `answers`, each after the recorded prompt in `rows` (by default, one for each)."""
-    prompt, spec, rows = recorder.prompt, recorder.spec, list(range(len(answers)) if rows is None else rows)
+    prompt = recorder.prompt.reaching(recorder.anatomy, max(map(len, answers)))
+    spec, rows = recorder.spec, list(range(len(answers)) if rows is None else rows)
     engine, layouts = TransformersEngine(recorder.anatomy, prompt), [prompt.layouts[row] for row in rows]
     segments = []
     for layout, ids in zip(layouts, answers, strict=True):
         segment = planning.read(layout, ids)
         own = range(len(segment) - len(ids), len(segment))
+        if prompt.cache is None:  # the pass has the prompt's last row too
+            segment = replace(segment, predicting=range(own.start - 1, own.stop - 1), targets=ids)
         segments.append(replace(segment, mass_rows=[own[:-1], own[-1:]], state_rows=own if spec.detail else ()))
     readings = engine.run(segments, spec.pass_options(recorder.anatomy))
 
     index, first_tokens = to_device([rows, [ids[0] for ids in answers]], prompt.ids.device)
-    first = ops.token_stats(recorder.first_logits[index], first_tokens)
-    entropy, logprob = (
-        torch.cat([getattr(first, name)[:, None], pad_sequence([getattr(x, name) for x in readings], True)], dim=1)
-        for name in ("entropy", "logprob")
-    )
+    entropy, logprob = (pad_sequence([getattr(x, name) for x in readings], True) for name in ("entropy", "logprob"))
+    if prompt.cache is not None:
+        first = ops.token_stats(recorder.first_logits[index], first_tokens)
+        assert first.logprob is not None
+        entropy, logprob = (
+            torch.cat([a[:, None], b], 1) for a, b in ((first.entropy, entropy), (first.logprob, logprob))
+        )
     return Trace(
         engine, spec, layouts, list(map(list, answers)), entropy, logprob,
         truncated=list(truncated or [None] * len(answers)),
@@ -67,7 +72,7 @@ def record_prompts(model: Any, anatomy: Anatomy, inputs: Mapping[str, Any], spec
     """Run the prompts alone, for `read_answers`. `generate` does it, since it knows each model's positions."""
     recorder = Recorder(model, anatomy, spec, prefill_only=True)
     with recorder.attached():
-        model.generate(**{**pad_left(inputs), **_PREFILL_ONLY})
+        model.generate(**{**for_generation(anatomy, inputs), **_PREFILL_ONLY})
     return recorder
 
 
@@ -100,8 +105,8 @@ def _fetch(checks: Sequence[_Check], *tensors: Tensor) -> list[Tensor]:
     return found[: len(tensors)]
 
 
-def _beam_trace(recorder: Recorder, generated: Tensor) -> Trace:
-    """The cache holds the last step's running beams, of which only the prompt belongs to the returned ones."""
+def _candidates_trace(recorder: Recorder, generated: Tensor) -> Trace:
+    """After beam search or assisted decoding, only the prompt's part of the cache belongs to the returned answers."""
     each = len(generated) * recorder.beams // len(recorder.prompt.ids)
     answers, truncated = [], []
     for row, padded in enumerate(generated.tolist()):
@@ -120,27 +125,32 @@ def trace_generation(recorder: Recorder, output: Any, exact: bool | None = None)
 
     `exact` is as for `trace_steps`.
     """
-    if not hasattr(recorder, "guard"):
+    if not hasattr(recorder, "steps"):
         raise InputError("no generate() call was observed: make it inside the block, in the thread that entered it")
     sequences = getattr(output, "sequences", output)
     if not isinstance(sequences, Tensor) or sequences.dim() != 2:
         raise InputError("answers() takes what generate() returned")
-    prompt, prompts = recorder.prompt, recorder.prompt.ids[:: recorder.beams]
+    prompt, prompts = recorder.prompt, recorder.opening[:: recorder.beams]
     sequences = sequences.to(prompts.device)
-    generated = sequences[:, prompt.length :]
+    generated = sequences[:, prompts.shape[1] :]
     count, each = generated.shape[1], len(sequences) // len(prompts)
     if count == 0 or each == 0 or len(sequences) % len(prompts):
         raise _not_ours()
-    checks: list[_Check] = [((sequences[:, : prompt.length] == prompts.repeat_interleave(each, 0)).all(), _not_ours())]
+    checks: list[_Check] = [
+        ((sequences[:, : prompts.shape[1]] == prompts.repeat_interleave(each, 0)).all(), _not_ours())
+    ]
     # transformers may run one step too many and undo it, in the cache or only in the tokens.
     fed = recorder.forwards - 1
-    checks.append(recorder.guard.check({prompt.length + fed, prompt.length + count - 1}))
+    if recorder.guard is not None and prompt.cache is not None:
+        checks.append(recorder.guard.check({prompt.length + fed, prompt.length + count - 1}))
     if recorder.anatomy.text_config._attn_implementation != NAME:
         raise InputError("the model's attention backend was changed after generate(): call answers() first")
     if recorder.adapters != recorder.anatomy.adapters():
-        raise recorder.anatomy.refuse("adapters that changed after generate(), as they do with adapter_names")
-    if recorder.beams > 1:
-        return _beam_trace(recorder, *_fetch(checks, generated))
+        raise recorder.anatomy.refuse(
+            "adapters that changed after generate(), as they do with adapter_names: use set_adapter, one batch each"
+        )
+    if recorder.has_candidates:
+        return _candidates_trace(recorder, *_fetch(checks, generated))
 
     if len(recorder.steps) < count or each != 1:
         raise _not_ours()
@@ -167,6 +177,10 @@ def trace_steps(
     index = slice(None) if rows is None else to_device(list(rows), prompt.ids.device)
     layouts = prompt.layouts if rows is None else [prompt.layouts[row] for row in rows]
     tokens, alive, ended, entropy, logprob = (x[index, :count] for x in steps[:5])
+    if prompt.cache is None:
+        tokens, alive, ended = _fetch(checks, tokens, alive, ended & alive)
+        answers = [ids[counted].tolist() for ids, counted in zip(tokens, alive, strict=True)]
+        return read_answers(recorder, answers, rows, (~ended.any(1)).tolist())
     body, last, unfed = steps.body.select(index), steps.last.select(index), count >= recorder.forwards
     # The host does not yet know which answers reach the last step, so each gets a row. On a CPU that would cost more
     # than asking, and a recurrent model would need a pass for each.
