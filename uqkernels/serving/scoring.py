@@ -13,6 +13,7 @@ from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import Trace
+from uqkernels.hf.precompile import compile_kernels
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
@@ -67,8 +68,9 @@ class Scoring:
     def recorder(self, wanted: Sequence[Wanted]) -> Recorder:
         return Recorder(self._loaded.model, self._anatomy, self._spec(wanted))
 
-    def warm_up(self, inputs: Any) -> None:
+    def warm_up(self, inputs: Any, max_batch: int) -> None:
         api.generate(self._loaded.model, inputs, self._plan.config, max_new_tokens=3, num_beams=1, disable_compile=True)
+        compile_kernels(self._anatomy, inputs, max_batch)
 
     def prefill(self, conversation: Conversation, wanted: Wanted) -> Recorder:
         """Runs a prompt whose answer comes from elsewhere, for `given`."""

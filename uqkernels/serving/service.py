@@ -55,7 +55,9 @@ class Service:
         """A model that cannot be scored fails here, before it has a client."""
         turns = [Turn("user", [drawn_shapes(), "What is this?"])]
         try:
-            await self.worker.call(lambda: self.scoring.warm_up(self.loaded.encode([turns])))
+            await self.worker.call(
+                lambda: self.scoring.warm_up(self.loaded.encode([turns]), self.settings.limits.max_batch)
+            )
             self.ready = True
         except Exception:
             logging.getLogger("uqkernels").exception("the warm-up failed")
