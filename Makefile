@@ -86,7 +86,7 @@ docs: setup
 
 # These two use the machine's own Python and install nothing.
 gpu-check:
-	$(PYTHON) -m bench.gpu
+	$(PYTHON) -m bench.gpu $(STEPS)
 
 gpu-rehearsal:
-	$(PYTHON) -m bench.gpu --rehearse
+	$(PYTHON) -m bench.gpu --rehearse $(STEPS)

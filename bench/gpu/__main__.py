@@ -1,4 +1,4 @@
-"""Test and time everything on a GPU, in under eight minutes, and write JSON.
+"""Time and then test everything on a GPU, in under eight minutes, and write JSON.
 
 Each step is a process of its own with a time limit, so a crash or a hang costs only that step.
 """
@@ -20,17 +20,23 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 # Seconds. What a step does not use passes to the next, so all of them end within the sum.
-LIMITS = {"machine": 25, "tests": 145, "entropy": 40, "attention": 55, "selection": 20, "scoring": 120, "beams": 55}
+LIMITS = {
+    "machine": 15, "entropy": 25, "attention": 45, "selection": 10, "scoring": 55, "qwen": 40, "beams": 25,
+    "server": 45, "prepared": 120, "tests": 75,
+}  # fmt: skip
 GRACE = 2  # for an interrupted step to say how far it got
 _REHEARSAL_SLOWDOWN = 10
+# Rehearsed with kernels that do nothing: the interpreter has no variants to count, and is too slow for a warm-up.
+_NOT_INTERPRETED = {"server"}
 
 
 def command(step: str, records: Path, rehearse: bool) -> list[str]:
     if step != "tests":
         return [sys.executable, "-m", "bench.gpu.step", step, str(records), *["--rehearse"] * rehearse]
-    workers = ["-n", "1", "-m", "smoke"] if rehearse else ["-n", str(min(12, os.cpu_count() or 1))]
+    workers = ["-n", "1", "-m", "smoke"] if rehearse else ["-n", str(min(16, os.cpu_count() or 1))]
     needs_no_gpu = [f"--ignore=tests/ops/triton/test_{name}.py" for name in ("compiled", "gpu_check")]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", *workers, *needs_no_gpu]
+    reporting = ["-q", "--tb=short", "-p", "bench.gpu.early_tracebacks", "-o", "faulthandler_timeout=60"]
+    options = [*reporting, "-p", "no:cacheprovider", *workers, *needs_no_gpu]
     return [sys.executable, "-m", "pytest", "tests/ops", "-k", "triton", *options]
 
 
@@ -50,11 +56,12 @@ def _finish(process: subprocess.Popen[bytes], limit: float) -> bool:
 
 
 def run_step(step: str, limit: float, rehearse: bool) -> dict[str, Any]:
-    environment = {**os.environ, "TRITON_INTERPRET": str(int(rehearse)), "HF_HUB_OFFLINE": "1"}
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment["TRITON_INTERPRET"] = str(int(rehearse and step not in _NOT_INTERPRETED))
     if rehearse:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     if step == "tests":
-        environment["OMP_NUM_THREADS"] = "1"  # a dozen workers, each with a float64 oracle
+        environment["OMP_NUM_THREADS"] = "1"  # many workers, each with a float64 oracle
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         records, log = Path(folder, "records.jsonl"), Path(folder, "log")
@@ -68,7 +75,8 @@ def run_step(step: str, limit: float, rehearse: bool) -> dict[str, Any]:
         results = dict(map(json.loads, records.read_text().split("\n")[:-1]))  # A kill may cut the last line.
         tail = log.read_text(errors="replace")[-20_000:]
     failed = process.returncode != 0 or any("error" in result for result in results.values())
-    status = "timed out" if not in_time else "failed" if failed else "ok"
+    skipped = any("skipped" in result for result in results.values())
+    status = "timed out" if not in_time else "failed" if failed else "incomplete" if skipped else "ok"
     return {"status": status, "seconds": round(time.monotonic() - start, 1), "results": results, "output": tail}
 
 
@@ -99,15 +107,18 @@ def main(argv: list[str] | None = None) -> int:
     out.parent.mkdir(parents=True, exist_ok=True)
 
     outcomes: dict[str, dict[str, Any]] = {}
+    chosen = {step: limit for step, limit in LIMITS.items() if not args.steps or step in ("machine", *args.steps)}
+    # The steps that were asked for share the time of all.
+    stretch = sum(LIMITS.values()) / sum(chosen.values()) * (_REHEARSAL_SLOWDOWN if args.rehearse else 1)
     deadline = time.monotonic()
-    for step, limit in LIMITS.items():
-        deadline += limit * (_REHEARSAL_SLOWDOWN if args.rehearse else 1)
-        if args.steps and step not in ("machine", *args.steps):
-            continue
+    for step, limit in chosen.items():
+        deadline += limit * stretch
         outcomes[step] = run_step(step, deadline - time.monotonic(), args.rehearse)
         out.write_text(json.dumps({"format": 1, "rehearsal": args.rehearse, "steps": outcomes}, indent=2) + "\n")
         _show(step, outcomes[step])
     print(f"Wrote {out}" + (". A rehearsal's times mean nothing." if args.rehearse else ""))
+    if late := [step for step, outcome in outcomes.items() if outcome["status"] == "timed out"]:
+        print(f"What was compiled is kept. For more time: {parser.prog} {' '.join(late)} --out ANOTHER_FILE")
     return int(any(outcome["status"] != "ok" for outcome in outcomes.values()))
 
 

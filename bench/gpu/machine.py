@@ -8,6 +8,7 @@ import torch
 from bench.gpu.rig import Measurements, Rig
 from bench.timing import machine
 from uqkernels.ops import flash
+from uqkernels.ops.triton import obstacle
 
 
 def _describe() -> dict[str, Any]:
@@ -16,6 +17,8 @@ def _describe() -> dict[str, Any]:
         gpu = torch.cuda.get_device_properties(0)
         found.update(gpu=gpu.name, multiprocessors=gpu.multi_processor_count, cuda=torch.version.cuda)
         found.update(cudnn=torch.backends.cudnn.version(), flash=flash.provider())
+        if (reason := obstacle(torch.device("cuda", 0))) is not None:
+            found["error"] = reason  # The other steps would time plain PyTorch, or fail.
     return found
 
 

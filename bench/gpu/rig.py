@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import torch
+import triton
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.gpu.stand_ins import cpu_as_gpu
+from bench.gpu.variants import launches_that_do_nothing
 from bench.timing import Race, seconds
 from uqkernels.ops import _dispatch
 
@@ -34,11 +36,14 @@ class _NoWaiting(TorchDispatchMode):
 
 class Rig:
     def __init__(self, rehearse: bool) -> None:
+        """A rehearsal's kernels run in Triton's interpreter, or do nothing if this process is not interpreting."""
         self.rehearse = rehearse
         self.device = "cpu" if rehearse else "cuda"
         self._pretences = contextlib.ExitStack()  # never closed, since a step is a process
         if rehearse:
-            self._pretences.enter_context(cpu_as_gpu())
+            self._pretences.enter_context(
+                cpu_as_gpu() if triton.knobs.runtime.interpret else launches_that_do_nothing()
+            )
 
     def pick(self, real: T, rehearsal: T) -> T:
         return rehearsal if self.rehearse else real
@@ -82,14 +87,16 @@ class Rig:
     def eager(self, work: Work, calls: int = 1) -> Timer:
         return lambda: seconds(work, self.pick(calls, 1))
 
+    def timing(self) -> contextlib.AbstractContextManager[object]:
+        """A rehearsal's checks have been through the interpreter, so what is only timed need not go again."""
+        return mock.patch.dict(_dispatch._PREFERENCE, self.pick({}, {"cpu": ("reference",)}))
+
     def race(self, timers: Mapping[str, Timer], rounds: int = 7) -> dict[str, float]:
         contest = Race(timers)
-        if self.rehearse:  # The checks have been through the interpreter, so a model need not go again.
-            with mock.patch.dict(_dispatch._PREFERENCE, cpu=("reference",)):
-                contest.round()
-        else:
-            contest.warm_up()
-            for _ in range(rounds):
+        with self.timing():
+            if not self.rehearse:
+                contest.warm_up()
+            for _ in range(self.pick(rounds, 1)):
                 contest.round()
         return contest.medians()
 

@@ -1,178 +1,136 @@
-"""What VAUQ adds to a 32-token answer from LLaVA-1.5-7B, beside the alternatives."""
+"""What VAUQ and claims add to an eagerly generated answer from LLaVA-1.5-7B, beside the alternatives."""
 
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import StaticCache
 
 import uqkernels as uq
-from bench.gpu.llava import Llava
-from bench.gpu.rig import Measurements, Rig, Timer, check
-from bench.timing import seconds
-from uqkernels import ops
+from bench.gpu.models import Inputs, Llava, RandomModel
+from bench.gpu.processor import DESCRIPTION, llava_processor
+from bench.gpu.rig import Measurements, Rig
+from bench.timing import now, seconds
 from uqkernels.baselines.three_passes import three_passes
-from uqkernels.hf.backend import TAP, Call
-from uqkernels.hf.mask import Mask
-from uqkernels.hf.models import random_llava
-from uqkernels.hf.models.anatomy import CACHE
+from uqkernels.hf.backend import NAME
 
-_MODES = ("exact", "cached")
 _STEPS_TARGET = 1.5
 
-
-def _observed(llava: Llava, tokens: int, mode: str) -> tuple[Any, Tensor]:
-    with uq.observe(llava.model, uq.VAUQConfig(replay=mode)) as run:
-        output = llava.generate(tokens)
-    return run, output
+Contestant = Callable[[Inputs], dict[str, float]]
 
 
-def _three_passes(llava: Llava, answer: uq.Answer) -> tuple[float, float, list[int]]:
-    config = answer.config
-    return three_passes(llava.model, llava.inputs, answer.token_ids, config.layers, config.mask_ratio)
+def plain(subject: RandomModel, implementation: str, tokens: int, **options: Any) -> Contestant:
+    """An unscored answer, and its decode step, which is counted from its first token to its last."""
+
+    def contestant(inputs: Inputs) -> dict[str, float]:
+        first = []
+
+        def note_first_token(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            first.extend([] if first else [now()])
+            return scores
+
+        with subject.under(implementation):
+            start = now()
+            subject.generate(inputs, tokens, logits_processor=[note_first_token], **options)
+            end = now()
+        return {f"answer, {implementation}": end - start, f"step, {implementation}": (end - first[0]) / (tokens - 1)}
+
+    return contestant
 
 
-def _agreement(llava: Llava, answer: uq.Answer) -> dict[str, Any]:
-    with llava.under("eager"):
-        entropy, masked_entropy, core = _three_passes(llava, answer)
+def scored(subject: RandomModel, mode: str, tokens: int, **options: Any) -> Contestant:
+    """The calls that a user makes: `generate` under `uq.observe`, and then `answers()`."""
+
+    def contestant(inputs: Inputs) -> dict[str, float]:
+        start = now()
+        with uq.observe(subject.model, uq.VAUQConfig(replay=mode)) as run:
+            output = subject.generate(inputs, tokens, **options)
+        return {f"observed, {mode}": now() - start, f"scoring, {mode}": seconds(partial(run.answers, output))}
+
+    return contestant
+
+
+def in_steps(rig: Rig, times: dict[str, list[float]], modes: tuple[str, ...]) -> dict[str, Any]:
+    """The cost in decode steps, against the fastest unscored answer. The target is for both of the cached figures."""
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    step = min(value for name, value in medians.items() if name.startswith("step"))
+    fastest = min((name for name in medians if name.startswith("answer")), key=medians.__getitem__)
+    result: dict[str, Any] = {"seconds": medians, "rounds": times, "decode_step_seconds": step}
+    for mode in modes:
+        rounds = zip(times[f"observed, {mode}"], times[f"scoring, {mode}"], times[fastest], strict=True)
+        result[f"{mode}_scoring_steps"] = medians[f"scoring, {mode}"] / step
+        result[f"{mode}_added_steps"] = statistics.median(a + b - unscored for a, b, unscored in rounds) / step
+    met = max(result["cached_scoring_steps"], result["cached_added_steps"]) <= _STEPS_TARGET
+    return {**result, "target": _STEPS_TARGET, "met": rig.verdict(met)}
+
+
+def eager(subject: RandomModel, tokens: int) -> dict[str, Any]:
+    inputs = subject.prompt()
+    (answer,) = uq.generate(subject.model, inputs, max_new_tokens=tokens)
+    ids, config = answer.token_ids, answer.config
+    errors = {
+        "logprob_error": subject.check_logprobs(inputs, ids, answer.token_logprob),
+        "masked_logprob_error": subject.check_logprobs(inputs, ids, answer.token_masked_logprob, answer.core),
+    }
+    with subject.under("eager"):
+        core = three_passes(subject.model, inputs, ids, config.layers, config.mask_ratio)[2]
+
+    def authors(own: Inputs) -> dict[str, float]:
+        with subject.under("eager"):
+            work = partial(three_passes, subject.model, own, ids, config.layers, config.mask_ratio)
+            return {"three passes": seconds(work)}
+
+    def five_samples(own: Inputs) -> dict[str, float]:
+        """VL-Uncertainty's five images and questions, sampled as one batch. Its helper models are left out."""
+        batch = {name: torch.cat([x] * 5) for name, x in own.items()}
+        with subject.under("sdpa"):
+            return {"VL-Uncertainty": seconds(partial(subject.generate, batch, tokens, do_sample=True))}
+
+    modes = ("exact", "cached")
+    contestants = [plain(subject, name, tokens) for name in ("sdpa", NAME)] + [
+        scored(subject, x, tokens) for x in modes
+    ]
+    with subject.rig.timing():
+        result = in_steps(subject.rig, subject.rounds([*contestants, authors, five_samples]), modes)
+    times = result["seconds"]
+    for mode in modes:
+        result[f"{mode}_speedup_over_three_passes"] = times["three passes"] / times[f"scoring, {mode}"]
+        result[f"{mode}_speedup_over_vl_uncertainty"] = times["VL-Uncertainty"] / times[f"scoring, {mode}"]
+    return {**result, **errors, "share_of_core_in_common": len(set(core) & set(answer.core)) / len(core)}
+
+
+def _claims(llava: Llava) -> dict[str, Any]:
+    """The model is made to say a description. Its claims' segments share the cached replay's pass."""
+    processor = llava_processor()
+    ids = processor.tokenizer.encode(llava.rig.pick(DESCRIPTION, " A cat sleeps on a sofa."))
+
+    def answer(inputs: Inputs, claims: bool) -> tuple[uq.Answer, float]:
+        start = inputs["input_ids"].shape[1]
+        config = uq.VAUQConfig(replay="cached")
+        with llava.rig.timing(), uq.observe(llava.model, config, processor=processor, claims=claims) as run:
+            output = llava.generate(inputs, len(ids), prefix_allowed_tokens_fn=lambda _, own: [ids[len(own) - start]])
+        generated = now()
+        return run.answers(output)[0], now() - generated
+
+    inputs = llava.prompt()
+    (alone, _), (found, _) = answer(inputs, False), answer(inputs, True)
+    error = statistics.fmean(
+        abs(a - b) for a, b in zip(alone.token_masked_logprob, found.token_masked_logprob, strict=True)
+    )
+    if not error < 0.25 or not any("check" in claim.signals for claim in found.claims):
+        raise AssertionError(f"the claims are {found.claims}, and they moved the replay by {error:.3g}")
+    with llava.rig.timing():
+        times = llava.rounds([lambda own: {"with claims": answer(own, True)[1], "without": answer(own, False)[1]}])
+    medians = {name: statistics.median(own) for name, own in times.items()}
     return {
-        "logprob_error": llava.check_logprobs(answer.token_ids, answer.token_logprob),
-        "masked_logprob_error": llava.check_logprobs(answer.token_ids, answer.token_masked_logprob, answer.core),
-        "entropy_error": abs(answer.entropy - entropy),
-        "masked_entropy_error": abs(answer.masked_entropy - masked_entropy),
-        "share_of_core_in_common": len(set(core) & set(answer.core)) / len(core),
+        "seconds": medians,
+        "claims": len(found.claims),
+        "time_over_none": medians["with claims"] / medians["without"],
     }
-
-
-def _eager(llava: Llava, answer: uq.Answer) -> dict[str, Any]:
-    """Added latency is observed generation and scoring, less plain generation under SDPA."""
-    rig, tokens = llava.rig, len(answer.token_ids)
-    agreement = _agreement(llava, answer)
-    pending = {}
-
-    def generating(mode: str) -> float:
-        return seconds(lambda: pending.update({mode: _observed(llava, tokens, mode)}))
-
-    def scoring(mode: str) -> float:
-        if mode not in pending:  # Every other round runs backwards, after one that used its observation.
-            generating(mode)
-        run, output = pending.pop(mode)
-        return seconds(partial(run.answers, output))
-
-    # Five perturbed images and questions, sampled as one batch. Its helper models are left out.
-    five = [random_llava.prompt(llava.model, seed=seed) for seed in range(5)]
-    batch = {name: torch.cat([inputs[name] for inputs in five]) for name in five[0]}
-    timers: dict[str, Timer] = {
-        "first token, sdpa": llava.timed_under("sdpa", partial(llava.generate, 1)),
-        "answer, sdpa": llava.timed_under("sdpa", partial(llava.generate, tokens)),
-        "answer, unobserved": rig.eager(partial(llava.generate, tokens)),
-        **{
-            f"{name}, {mode}": partial(f, mode)
-            for mode in _MODES
-            for name, f in (("observed", generating), ("scoring", scoring))
-        },
-        "three passes": llava.timed_under("eager", partial(_three_passes, llava, answer)),
-        "VL-Uncertainty's generations": llava.timed_under(
-            "sdpa", partial(llava.model.generate, **batch, max_new_tokens=tokens, do_sample=True)
-        ),
-    }
-    times = rig.race(timers, rounds=5)
-    step = (times["answer, sdpa"] - times["first token, sdpa"]) / (tokens - 1)
-    result = {"seconds": times, "decode_step_seconds": step, **agreement}
-    for mode in _MODES:
-        scored = times[f"scoring, {mode}"]
-        # Generation that is faster than SDPA's does not pay for the scoring.
-        added = scored + max(0.0, times[f"observed, {mode}"] - times["answer, sdpa"])
-        result[f"{mode}_added_seconds"] = added
-        result[f"{mode}_added_steps"] = added / step
-        result[f"{mode}_speedup_over_three_passes"] = times["three passes"] / scored
-        result[f"{mode}_speedup_over_vl_uncertainty"] = times["VL-Uncertainty's generations"] / added
-    return {**result, "target": _STEPS_TARGET, "met": rig.verdict(result["cached_added_steps"] <= _STEPS_TARGET)}
-
-
-@dataclass
-class _Watching:
-    """The tap of an observed decode step."""
-
-    layers: range
-    mass: Tensor
-
-    def attend(self, call: Call) -> Tensor:
-        return call.run(self.mass if call.layer in self.layers else None)
-
-
-def _graphed_step(llava: Llava, tokens: int, layers: range | None = None) -> Timer:
-    """One decode step against a static cache, under the current attention; observed if there are `layers`."""
-    model, start = llava.model, llava.prompt_length
-    cache = StaticCache(config=model.config, max_cache_len=start + tokens)
-    with llava.under("sdpa"):
-        token = model(**llava.inputs, **{CACHE: cache}, logits_to_keep=1).logits.argmax(-1)
-    inputs = {"input_ids": token, "position_ids": torch.full_like(token, start), CACHE: cache}
-    if layers is not None:
-        inputs[TAP] = _Watching(layers, torch.zeros(1, start + tokens, device=token.device))
-
-    def step() -> None:
-        logits = model(**inputs).logits[:, -1]
-        if layers is not None:
-            ops.token_stats(logits, token[0])
-
-    replay = llava.rig.capture(step)
-
-    def timer() -> float:
-        for layer in cache.layers:  # Each replay takes the next slot.
-            layer.cumulative_length.fill_(start)
-        return seconds(replay, tokens - 1)
-
-    return timer
-
-
-def _graphed_replay(llava: Llava, tokens: int) -> Timer:
-    """The device's work in a cached replay: selection, one decoder pass and the entropies.
-
-    `answers()` waits for the device to plan the pass and to return lists, so only these parts can be captured.
-    """
-    model, seen = llava.model, {}
-    decoder = model.get_decoder()
-    run, output = _observed(llava, tokens, "cached")
-    with decoder.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True):
-        (answer,) = run.answers(output)
-    rows = seen["inputs_embeds"].shape[1]
-    seen["attention_mask"] = Mask((1, 1, rows, rows), model.dtype, model.device)  # The tap has the real one.
-    mass, targets = torch.tensor([answer.image_attention], device=model.device), output[:, -tokens:]
-    eligible, latest = torch.ones_like(mass, dtype=torch.bool), {}
-
-    def work() -> None:
-        ops.topk_mask(mass, eligible, answer.config.mask_ratio)
-        hidden = decoder(**seen).last_hidden_state[:, -tokens:]
-        latest["logprob"] = ops.linear_token_stats(hidden, model.lm_head.weight, targets).logprob
-
-    replay = llava.rig.capture(work)
-    replay()
-    check([latest["logprob"][0]], [mass.new_tensor(answer.token_masked_logprob)], 1e-2)
-    return llava.rig.eager(replay, 8)
-
-
-def _in_graphs(llava: Llava, answer: uq.Answer) -> dict[str, Any]:
-    tokens = len(answer.token_ids)
-    timers = {
-        "step": _graphed_step(llava, tokens),
-        "observed step": _graphed_step(llava, tokens, answer.config.layers),
-        "replay": _graphed_replay(llava, tokens),
-    }
-    with llava.under("sdpa"):
-        timers["step, sdpa"] = _graphed_step(llava, tokens)
-    times = llava.rig.race(timers, rounds=5)
-    step = min(times["step"], times["step, sdpa"])
-    steps = (times["replay"] + (tokens - 1) * max(0.0, times["observed step"] - step)) / step
-    met = llava.rig.verdict(steps <= _STEPS_TARGET)
-    return {"seconds": times, "cached_added_steps": steps, "target": _STEPS_TARGET, "met": met}
 
 
 def measurements(rig: Rig) -> Measurements:
     llava = Llava(rig)
-    (answer,) = uq.generate(llava.model, llava.inputs, max_new_tokens=rig.pick(32, 2))
-    yield "eager", partial(_eager, llava, answer)
-    # Last, since a capture that fails can leave the device unusable.
-    yield "in CUDA graphs", partial(_in_graphs, llava, answer)
+    yield "eager", partial(eager, llava, rig.pick(32, 2))
+    yield "claims", partial(_claims, llava)

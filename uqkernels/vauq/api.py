@@ -5,11 +5,9 @@ import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from uqkernels.errors import InputError
-from uqkernels.fields.constraint import generate_options
-from uqkernels.fields.shape import Shape
 from uqkernels.hf import patching
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.inputs import batch_size, for_generation
@@ -19,6 +17,9 @@ from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, as_calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
 from uqkernels.vauq.scoring import ScoringPlan
+
+if TYPE_CHECKING:
+    from uqkernels.fields.shape import Shape
 
 _Calibration = Calibration | str | os.PathLike[str] | None
 
@@ -140,6 +141,10 @@ def generate(
     """
     shape = None
     if fields is not None or schema is not None:
+        # Imported here, so that `make gpu-check` can score on a machine that has no llguidance.
+        from uqkernels.fields.constraint import generate_options
+        from uqkernels.fields.shape import Shape
+
         if not hasattr(getattr(processor, "tokenizer", processor), "decode"):
             raise InputError("fields= and schema= need processor=, the model's processor")
         shape = Shape.of(fields, schema)
@@ -149,7 +154,7 @@ def generate(
     return [doubting_missing_fields(answer, shape) for answer in run.answers(output)]
 
 
-def doubting_missing_fields(answer: Answer, shape: Shape | None) -> Answer:
+def doubting_missing_fields(answer: Answer, shape: "Shape | None") -> Answer:
     """An answer that lacks a required field, as a cut-off one may, has a doubt of 1."""
     return replace(answer, doubt=1.0) if shape is not None and shape.missing(answer.fields) else answer
 

@@ -39,6 +39,20 @@ def test_a_crash_and_a_hang_cost_only_their_own_steps(tmp_path, monkeypatch):
     assert "a last word" in steps["crashes"]["output"]
 
 
+def test_a_test_that_failed_before_the_time_limit_keeps_its_traceback(tmp_path, monkeypatch):
+    script = "import os, signal\ndef test_a(): assert 6 * 7 == 43\ndef test_b(): os.kill(os.getpid(), signal.SIGKILL)"
+    (tmp_path / "test_it.py").write_text(script)
+    real = runner.command("tests", None, False)
+    plugin = real[real.index("bench.gpu.early_tracebacks") - 1 :][:2]
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr(runner, "command", lambda *_: [*real[:3], *plugin, tmp_path / "test_it.py"])
+    assert "(6 * 7) == 43" in runner.run_step("tests", 120, False)["output"]
+
+
+def test_it_times_first_and_tests_afterwards():
+    assert list(runner.LIMITS)[-1] == "tests"
+
+
 @pytest.mark.parametrize("wrong", [1.1, torch.nan])
 def test_a_wrong_result_is_not_timed(wrong):
     with pytest.raises(AssertionError, match="off by"):
