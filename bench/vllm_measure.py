@@ -25,7 +25,17 @@ from uqkernels.images import read_image
 PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")
 TOKENS = 64
 ROUNDS = {1: 12, 4: 6, 16: 4}  # by the number of clients, each of which sends one request in a round
-_ENGINE = ("--dtype", "float32", "--max-model-len", "512", "--limit-mm-per-prompt", '{"image": 1}')
+_ENGINE = (
+    "--dtype",
+    "float32",
+    "--max-model-len",
+    "512",
+    "--max-num-seqs",
+    "16",
+    "--skip-mm-profiling",
+    "--limit-mm-per-prompt",
+    '{"image": 1}',
+)
 _LENGTH = {"min_tokens": TOKENS}
 
 
