@@ -32,7 +32,7 @@ _RESHAPE: dict[str, tuple[Any, ...]] = {
     "temperature": (0, 1), "repetition_penalty": (1,), "frequency_penalty": (0,), "presence_penalty": (0,),
     "logit_bias": ({},),
 }  # fmt: skip
-# How far a token's log-probability may be from the upstream's, in float32 and in 16 bits. docs/proxy.md has the basis.
+# How far a token's log-probability may be from the upstream's, in float32 and in 16 bits. See docs/proxy.md.
 _TOLERANCE, _HALF_TOLERANCE = 0.005, 0.5
 
 
