@@ -77,6 +77,19 @@ def test_two_gpus(family):
     assert_as_on_one_device(found, family)
 
 
+def test_descriptions_on_two_gpus():
+    def described(model, device):
+        inputs = {name: x.to(device) for name, x in tiny.batch().items()}
+        (found,) = uq.describe(model, inputs, uq.TLCConfig(), tokenizer=TOKENIZER, max_new_tokens=5)
+        return found.text
+
+    model = tiny.build()
+    with PretendGPUs(2):
+        accelerate.dispatch_model(model, halves(model, "cuda:0", "cuda:1"), skip_keys=model._skip_keys_device_placement)
+        spread = described(model, "cuda:0")
+    assert spread and spread == described(tiny.build(), "cpu")
+
+
 def test_the_device_auto(tmp_path):
     folder = tiny.save_llava(tmp_path)
     spread, plain = (uq.load(folder, device=device).ask(PHOTO, "What?", max_new_tokens=3) for device in ("auto", "cpu"))

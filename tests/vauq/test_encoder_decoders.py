@@ -128,3 +128,5 @@ def test_the_commands(family, tmp_path, capsys):
     row = json.loads(results.read_text())
     expected = definition(vlm.model, vlm.inputs(PHOTO, task), row["token_ids"], config.layers, config.mask_ratio)
     assert row["scores"]["entropy"] == pytest.approx(sum(expected.token_entropy) / len(row["token_ids"]), abs=1e-4)
+    assert main(["run", str(data), "--out", str(tmp_path / "more.jsonl"), *options, "--methods", "eigenscore"]) != 0
+    assert "needs a chat model" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import transformers as hf
 import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CACHED, CONFIG, assert_defined, assert_same, stop_after
+from uqkernels.hf.definition import definition
 
 pytestmark = pytest.mark.smoke
 FREE = {"max_new_tokens": 5, "eos_token_id": tiny.VISION_START}  # an end token that is never generated
@@ -49,3 +50,10 @@ def test_cached_replay_and_claims(family):
     else:
         (answer,) = uq.generate(model, inputs, CACHED, **FREE)
         assert_same(answer, uq.score(model, inputs, [answer.token_ids], CACHED)[0])
+
+
+@pytest.mark.parametrize("family", ["gemma4_shared", "gemma3n", "llama4", "llama4_long", "lfm2_vl"])
+def test_given_captions(family):
+    (caption,) = uq.token_confidence(tiny.build(family), tiny.batch(family), [[5, 6, 7, 8]])
+    stock = definition(tiny.build(family, "eager"), tiny.batch(family), [5, 6, 7, 8], CONFIG.layers, 0.0)
+    assert caption.score == pytest.approx(sum(stock.token_logprob), abs=1e-3)

@@ -49,3 +49,16 @@ def test_several_chats_and_the_pipeline_in_place_of_its_model(pipe, batch_size):
         assert answer.text == record["generated_text"].strip()
         assert_defined(pipe, answer, question)
     assert "generate" not in vars(pipe.model)
+
+
+def test_a_pipeline_of_ones_own_that_scores_inside(pipe):
+    class Scoring(type(pipe)):
+        def _forward(self, inputs, **_):
+            del inputs["text"]
+            return uq.generate(self.model, inputs, CONFIG, max_new_tokens=3)
+
+        def postprocess(self, answers, **_):
+            return answers
+
+    (answer,) = Scoring(model=pipe.model, processor=pipe.processor, device="cpu")(text=chat("What?"))
+    assert_defined(pipe, answer, "What?")

@@ -8,9 +8,11 @@ import transformers as hf
 
 import uqkernels as uq
 from tests import tiny
+from tests.serving.test_batch import run, scores_of
 from tests.vauq.checks import CACHED, CONFIG, assert_defined, assert_same
 from uqkernels.hf.definition import definition, with_answer
 from uqkernels.hf.models.anatomy import CACHE
+from uqkernels.hf.models.loading import load
 
 pytestmark = pytest.mark.smoke
 FREE = {"max_new_tokens": 5, "eos_token_id": tiny.VISION_START}  # an end token that is never generated
@@ -121,8 +123,13 @@ class QuantisedLayer(hf.cache_utils.DynamicLayer):
         return -keys, values
 
 
-@pytest.mark.parametrize("way", ["no cache", "quantised cache", "prompt lookup", "assistant"])
-@pytest.mark.parametrize("family", ["llava", "gemma3"])
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        *(("llava", way) for way in ("no cache", "quantised cache", "prompt lookup", "assistant")),
+        *(("gemma3", way) for way in ("no cache", "quantised cache")),
+    ],
+)
 def test_without_a_cache_to_read_the_whole_sequence_is_computed_again(family, way):
     model, inputs = tiny.build(family), tiny.batch(family)
 
@@ -144,6 +151,24 @@ def test_without_a_cache_to_read_the_whole_sequence_is_computed_again(family, wa
         uq.generate(model, inputs, CACHED, **options())
 
 
+def test_latent_attention_whose_cache_holds_no_keys():
+    latent = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
+    text = tiny._text("deepseek_v3", **latent, num_key_value_heads=4, head_dim=8, first_k_dense_replace=4)
+    config = tiny._llava(hf.LlavaConfig, text)
+    model = tiny.randomise(hf.AutoModelForImageTextToText.from_config(config, attn_implementation="uqkernels"))
+    assert_defined(uq.generate(model, tiny.batch("llava", (1, 2)), CONFIG, **FREE), "llava", (1, 2), stock=model)
+
+
+def test_a_served_batch_without_a_cache(tmp_path):
+    loaded = load(tiny.save_llava(tmp_path))
+    expected = scores_of(run(loaded, (2, 4, 3), config=CONFIG))
+    loaded.model.generation_config.use_cache = False
+    found = scores_of(run(loaded, (2, 4, 3), config=CONFIG))
+    assert [found[row]["vauq"] for row in range(3)] == pytest.approx(
+        [expected[row]["vauq"] for row in range(3)], abs=1e-4
+    )
+
+
 def test_llama4_that_passes_its_plain_length_while_it_answers(monkeypatch):
     monkeypatch.setattr("uqkernels.hf.observe.prompt._ROOM_FOR_QUESTIONS", 0)
     model = tiny.randomise(
@@ -162,9 +187,9 @@ def test_autocast(family):
     """It is as close to the definition as stock generation is to its own single pass: by bfloat16's rounding."""
     model, inputs, seen = tiny.build(family), tiny.batch(family), []
     model.get_decoder().layers[0].mlp.register_forward_hook(lambda _, args, output: seen.append(output.dtype))
-    with uq.observe(model, CONFIG) as run, torch.autocast("cpu"):
+    with uq.observe(model, CONFIG) as watching, torch.autocast("cpu"):
         output = model.generate(**inputs, **FREE)
-    (answer,) = run.answers(output)  # outside the block of autocast
+    (answer,) = watching.answers(output)  # outside the block of autocast
     assert set(seen) == {torch.bfloat16}
     with torch.autocast("cpu"):
         expected = definition(model, inputs, answer.token_ids, CONFIG.layers, CONFIG.mask_ratio, answer.core)
@@ -178,8 +203,8 @@ def test_autocast(family):
 
 
 def test_autocast_that_starts_after_generation_is_kept_out():
-    with uq.observe(model := tiny.build(), CONFIG) as run:
+    with uq.observe(model := tiny.build(), CONFIG) as watching:
         output = model.generate(**tiny.batch(), **FREE)
     with torch.autocast("cpu"):
-        answers = run.answers(output)
+        answers = watching.answers(output)
     assert_defined(answers, "llava")

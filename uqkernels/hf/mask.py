@@ -88,6 +88,9 @@ class Mask:
                 return replace(self, shape=(*self.shape[:2], len(range(self.shape[2])[rows]), self.shape[3]))
         return self.additive()[index]
 
+    def repeat(self, *sizes: Any) -> Tensor:
+        return self.additive().repeat(*sizes)
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 

@@ -50,6 +50,7 @@ class Scoring:
     def __init__(self, loaded: LoadedModel, settings: Settings, metrics: Metrics) -> None:
         self._loaded, self._metrics, self.calibration = loaded, metrics, settings.calibration
         self._anatomy, self._max_tokens = examine(loaded.model), settings.limits.max_tokens
+        self._anatomy.require_no_encoder("the server")
         self._claiming = plan = ScoringPlan.make(
             self._anatomy, settings.config, self.calibration, loaded.processor, claims=True
         )

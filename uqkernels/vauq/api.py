@@ -32,9 +32,9 @@ def _plan(
     )
 
 
-def _in_a_pipeline() -> bool:
+def _pipeline_frames() -> int:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("transformers.pipelines.") for name in modules)
+    return sum(name.startswith("transformers.pipelines.") for name in modules)
 
 
 def _count_records(output: Any) -> int | None:
@@ -54,6 +54,7 @@ class Observation:
         self._recorder: Recorder | None = self._new_recorder()
         self._attachment = contextlib.ExitStack()
         self._from_pipeline: list[Answer] = []
+        self._outer_frames = _pipeline_frames()  # the block itself may be inside a pipeline of the user's
 
     def _new_recorder(self) -> Recorder:
         exact = self._exact and bool(self._plan.config.mask_ratio)
@@ -64,7 +65,7 @@ class Observation:
 
     def _on_generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A pipeline calls `generate` once for each batch and keeps the tokens, so each call is scored as it ends."""
-        if self._recorder is None or self._recorder.started or not _in_a_pipeline():
+        if self._recorder is None or self._recorder.started or _pipeline_frames() <= self._outer_frames:
             if self._from_pipeline:
                 raise InputError("an observe block watches one generate() call or a pipeline: open a new block")
             return original(*args, **kwargs)

@@ -66,6 +66,8 @@ class Scorer:
         self.labeller = Labeller(options.match, options.date_order, options.judge, options.truth)
         self.features = features or FeatureStore(max_bytes=32 << 20)
         anatomy = self._examine()
+        for method in methods:
+            anatomy.require_no_encoder(f"the method {method.name}")
         self.grid = settings_grid(anatomy, options.layers, options.mask_ratios, options.replays, options.alpha)
         first = self.grid[0] if calibration is None else None
         self.plan = ScoringPlan.make(anatomy, first, calibration, loaded.processor, claims=True)

@@ -129,7 +129,8 @@ def measure(
     includes the cost of recording. `round_seconds` and `scores` have one entry for each timed round.
     """
     model, methods = requests.loaded.model, {"plain": None, **methods}
-    config, names = resolve(examine(model), config)[0], list(methods)
+    (anatomy := examine(model)).require_no_encoder("timing the methods")
+    config, names = resolve(anatomy, config)[0], list(methods)
     load_methods([method for method in methods.values() if method is not None], model.device)
     memory: dict[str, int | None] = {}
     phases: dict[str, list[dict[str, float]]] = {name: [] for name in names}

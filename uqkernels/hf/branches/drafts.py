@@ -38,7 +38,9 @@ class _StoringTap(PassTap):
         out, packed = super().attend(call), self._packed
         layer = self._prompt.cache.layers[call.layer]
         for stored, new in ((layer.keys, call.k), (layer.values, call.v)):
-            stored[packed.row_sequence, :, packed.row_column] = new[0].transpose(0, 1)
+            stored[packed.row_sequence.to(stored.device), :, packed.row_column.to(stored.device)] = new[0].transpose(
+                0, 1
+            )
         return out
 
 

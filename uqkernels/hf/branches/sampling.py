@@ -15,6 +15,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.models.loading import end_tokens
+from uqkernels.hf.models.placement import input_device
 from uqkernels.hf.patching import override
 from uqkernels.transfers import to_device
 
@@ -90,7 +91,7 @@ def sample(
 
     With `state_layer`, 1 or more, each answer also gets a hidden state after that many layers.
     """
-    inputs, device, prompts = pad_left(inputs), model.device, len(seeds)
+    inputs, device, prompts = pad_left(inputs), input_device(model), len(seeds)
     # `generate` may run one step too many, and undo it.
     draws = [seeded_uniforms(seed, max_new_tokens + 1, count) for seed in seeds]
     heat = torch.tensor(temperature, dtype=torch.float32).expand(prompts).repeat_interleave(count)

@@ -128,6 +128,13 @@ class Anatomy:
     def refuse(self, cause: str) -> UnsupportedError:
         return UnsupportedError(f"cannot score {self.name} with {cause}")
 
+    def require_no_encoder(self, what: str) -> None:
+        if self.has_encoder:
+            raise UnsupportedError(
+                f"{what} needs a chat model, and {self.name} is an encoder-decoder: use ask, uq.generate, "
+                "or run with no --methods"
+            )
+
     def check_positions(self, prompt: Tensor, later: Tensor) -> None:
         """Refuse rotary frequencies that differ between the `prompt`'s positions and those of a `later` pass."""
         rope = getattr(self.text_config, "rope_parameters", None) or {}
