@@ -158,6 +158,11 @@ def test_deep_grey_shows_the_picture(values):
     assert_shows(read_image(encoded(Image.fromarray(values), "TIFF")), GREY)
 
 
+def test_deep_grey_in_which_zero_is_white():
+    for values in ((255 - GREY) * np.uint16(257), (255 - GREY) / np.float32(255)):
+        assert_shows(read_image(encoded(Image.fromarray(values), "TIFF", tiffinfo={262: 0})), GREY)
+
+
 def test_a_dim_deep_picture_is_not_brightened():
     for values in ((GREY // 3) * np.uint16(257), (GREY // 3) / np.float32(255), (GREY // 3).astype(np.int32)):
         assert_shows(read_image(encoded(Image.fromarray(values), "TIFF")), GREY // 3)

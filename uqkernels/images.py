@@ -43,6 +43,7 @@ Size = tuple[int, int]
 _FULL_SCALES = (1, 255, 1023, 4095, 65535)
 _OVERSHOOT = 0.25  # of full scale: resampling leaves floats a little outside their range
 _TIFF_THUMBNAIL_OR_MASK = 0b101
+_TIFF_WHITE_IS_ZERO = 0
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -79,6 +80,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     white = next((x for x in _FULL_SCALES if -slack * high <= low and high <= x * (1 + slack)), None)
     black, span = (low, high - low or 1) if white is None else (0, white)
     scaled = np.nan_to_num((values.astype(np.float32) - black) / (span / 255), copy=False)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _TIFF_WHITE_IS_ZERO:
+        scaled = 255 - scaled  # Pillow does this only for 8 bits or fewer
     grey = Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
