@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -19,3 +20,14 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)\s]*\)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_quantised_figures_are_the_committed_results():
+    results, page = (
+        json.loads((ROOT / "bench/results/quantised.json").read_text()),
+        (ROOT / "docs/models.md").read_text(),
+    )
+    assert max(errors["vauq"] for errors in results["4bit"].values()) < 3e-6 and "3e-6" in page
+    for name in ("vauq", "stock"):
+        found = [errors[name] for errors in results["8bit"].values()]
+        assert f"{min(found):.3f} to {max(found):.3f}" in page
