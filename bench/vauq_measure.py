@@ -37,6 +37,7 @@ STAGES = {
     "all": (_GRID, _SINGLE_PASS, 16),
     "subset": (_ONE, [kind.name for group in GROUPS.values() for kind in group], 10),
     "authors": (_ONE, ["chain_of_embeddings", "eigenscore", "vl_uncertainty"], 5),
+    "chain": (_ONE, ["chain_of_embeddings"], 10),  # the one of those three that is cheap enough for the whole subset
 }
 
 

@@ -2,14 +2,15 @@
 
 python -m bench.vauq_tables WORK [PART ...]
 
-A PART is all, fit or subset; the others keep their saved figures. A table in the page stands between two
-comments that name it.
+A PART is all, fit, subset, chain or authors; the others keep their saved figures. A table in the page stands between
+two comments that name it. A saved part's `first_release` lists the methods that ran under that release's settings.
 """
 
+import functools
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy as np
 from scipy import stats
 
 from bench.markdown import table
-from bench.vauq_measure import FILES
+from bench.vauq_measure import FILES, STAGES
 from uqkernels.evaluation.analysis import compare, fitting, metrics, risk_models
 from uqkernels.evaluation.analysis.compare import with_interval
 from uqkernels.evaluation.analysis.labelled import Labelled, read_labelled
@@ -85,9 +86,25 @@ def subset(work: Path) -> Figures:
     return figures | {"information_alone": {name: _rank(data, scores) for name, scores in variants.items()}}
 
 
+def some_methods(stage: str, work: Path) -> Figures:
+    """The stage's own methods beside entropy and VAUQ, on as many items as it has finished."""
+    data = read_labelled([work / f"{stage}.jsonl"], compare_methods=True)
+    for row in data.rows:  # these stages share vision features with others, so their times would mislead
+        row["scores"], row["seconds"] = {x: row["scores"][x] for x in ("entropy", "vauq", *STAGES[stage][1])}, {}
+    return compare.compare(data, None)
+
+
+def _named(name: str, part: Figures) -> str:
+    return f"`{name}`" + " †" * (name in part.get("first_release", ()))
+
+
 def _methods(part: Figures) -> str:
-    rows = ([f"`{name}`", *cells] for name, *cells in compare.table(part))
-    return f"{compare.headline(part)}.\n\n{table(compare.HEADINGS, rows)}"
+    if "note" in part:
+        return f"No figures, with {part['note']}."
+    rows = [[_named(name, part), *cells] for name, *cells in compare.table(part)]
+    filled = [index for index in range(len(compare.HEADINGS)) if any("".join(row[index : index + 1]) for row in rows)]
+    headings, *rows = ([row[index] for index in filled if index < len(row)] for row in (compare.HEADINGS, *rows))
+    return f"{compare.headline(part)}.\n\n{table(headings, rows)}"
 
 
 def _cell(figures: Figures | None, difference: bool = False) -> str:
@@ -98,7 +115,8 @@ def _by_kind(figures: Figures) -> str:
     parts = [figures["parts"][kind] for kind in KINDS]
     headings = ["Method", *(f"{kind}: {compare.headline(part)}" for kind, part in zip(KINDS, parts, strict=True))]
     names = (row[0] for row in compare.table(figures))
-    return table(headings, ([f"`{name}`", *(_cell(part["methods"].get(name)) for part in parts)] for name in names))
+    rows = ([_named(name, figures), *(_cell(part["methods"].get(name)) for part in parts)] for name in names)
+    return table(headings, rows)
 
 
 def _fit_tables(fitted: Figures) -> dict[str, str]:
@@ -172,20 +190,27 @@ def tables(saved: Figures) -> dict[str, str]:
         "layers": table(["Layers", *spans], [[f"Ratio over {boxes['items']} items", *(f"{x:.2f}" for x in ratios)]]),
         **(_fit_tables(saved["fit"]) if "fit" in saved else {}),
         **(_subset_tables(saved["subset"]) if "subset" in saved else {}),
+        **{stage: _methods(saved[stage]) for stage in ("chain", "authors") if stage in saved},
     }
 
 
-def main(work: Path, parts: Sequence[str]) -> None:
-    steps = {"all": all_items, "fit": fits, "subset": subset}
-    saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
-    saved |= {part: steps[part](work) for part in parts or steps}
-    SAVED.write_text(json.dumps(json.loads(json.dumps(saved), parse_float=lambda x: round(float(x), 6))) + "\n")
+def redrawn() -> str:
+    """The page, with its tables drawn from the saved figures."""
     page = PAGE.read_text()
-    for name, text in tables(saved).items():
+    for name, text in tables(json.loads(SAVED.read_text())).items():
         page = re.sub(
             f"(?s)(<!-- {name} -->\n).*?(<!-- /{name} -->)", lambda m, text=text: f"{m[1]}{text}\n{m[2]}", page
         )
-    PAGE.write_text(page)
+    return page
+
+
+def main(work: Path, parts: Sequence[str]) -> None:
+    steps: dict[str, Callable[[Path], Figures]] = {"all": all_items, "fit": fits, "subset": subset}
+    steps |= {stage: functools.partial(some_methods, stage) for stage in ("chain", "authors")}
+    saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
+    saved |= {part: steps[part](work) for part in parts or steps}
+    SAVED.write_text(json.dumps(json.loads(json.dumps(saved), parse_float=lambda x: round(float(x), 6))) + "\n")
+    PAGE.write_text(redrawn())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import json
 import re
 from pathlib import Path
 
-from bench import receipts_tables, report
+from bench import receipts_tables, report, vauq_tables
 
 ROOT = Path(__file__).parents[1]
 
@@ -14,6 +14,10 @@ def test_tables_show_the_committed_results():
 
 def test_the_receipt_tables_show_the_committed_results():
     assert receipts_tables.PAGE.read_text() == receipts_tables.redrawn(), "run `python -m bench.receipts_tables`"
+
+
+def test_the_vauq_tables_show_the_committed_results():
+    assert vauq_tables.PAGE.read_text() == vauq_tables.redrawn(), "run `python -m bench.vauq_tables`"
 
 
 def test_links_lead_somewhere():
