@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from uqkernels.ops import _dispatch, _library, flash, reference
+from uqkernels.ops import _dispatch, flash, reference
 from uqkernels.ops._options import AttentionOptions
 
 
@@ -24,7 +24,6 @@ def cpu_as_gpu() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(_dispatch._PREFERENCE, cpu=_dispatch._PREFERENCE["cuda"]))
-        stack.enter_context(mock.patch.object(_library, "direct", lambda backend, first: None))  # a short cut to C++
         stack.enter_context(mock.patch.object(_launch, "DEVICE_TYPES", {"cuda", "cpu"}))
         stack.enter_context(mock.patch.multiple(flash, _capable=lambda device: True, _pytorch_flash=_cpu_flash))
         stack.enter_context(mock.patch.object(torch.backends.cuda, "can_use_flash_attention", lambda params: True))

@@ -60,7 +60,8 @@ def direct(backend: str | None, first: Any) -> Any:
 
     Its `try_<op>` functions check the arguments and run the kernel, or return None for the usual route to take over.
     """
-    suits = (backend is None or backend == "cpu") and type(first) is Tensor and first.is_cpu
+    chosen = _dispatch._PREFERENCE["cpu"][0] if backend is None else backend
+    suits = chosen == "cpu" and type(first) is Tensor and first.is_cpu
     return cpu._C if suits and not intercepted() and not torch.autograd._profiler_enabled() else None
 
 
