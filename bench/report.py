@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import claims_tables
+from bench.gpu.tables import gpu_host
 from bench.markdown import table
 from bench.timing import RESULTS
 from uqkernels.evaluation.speed.latency import METHODS
@@ -234,7 +235,7 @@ def against_release() -> str:
 
 
 _OWN = (latency, targets, against_release, memory, growth, kernels, sweep, serving)
-_TABLES: dict[str, Callable[[], str]] = {f.__name__: f for f in (*_OWN, *claims_tables.TABLES)}
+_TABLES: dict[str, Callable[[], str]] = {f.__name__: f for f in (*_OWN, *claims_tables.TABLES, gpu_host)}
 
 
 def redrawn() -> dict[Path, str]:

@@ -75,13 +75,13 @@ def _steps_in_turn(contestants: dict[str, tuple[Any, bool]], steps: int) -> dict
 def measure(dtype: torch.dtype, rounds: int) -> dict[str, Any]:
     settings = {"sdpa": ("sdpa", False), "observed": ("uqkernels", True), "unobserved": ("uqkernels", False)}
     times: dict[str, list[float]] = {name: [] for name in settings}
-    for number in range(-1, rounds):
+    for number in range(-1, rounds):  # The first compiles the kernels, and is not counted.
         # New models and another order each time, since a model's place in memory changes its speed a little.
         order = [*settings][number % 3 :] + [*settings][: number % 3]
         contestants = {name: (_narrow_llava(settings[name][0], dtype), settings[name][1]) for name in order}
         gc.collect()
         gc.freeze()  # or a collection would charge one contestant for walking all the models
-        for name, steps in _steps_in_turn(contestants, _STEPS if number >= 0 else 2).items():
+        for name, steps in _steps_in_turn(contestants, _STEPS).items():
             # The mean, since some of an observation's work is done once in many steps.
             times[name] += [statistics.fmean(steps)] if number >= 0 else []
     result: dict[str, Any] = {"seconds": {name: statistics.fmean(own) for name, own in times.items()}}
