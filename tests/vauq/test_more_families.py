@@ -32,6 +32,10 @@ def test_generated_and_given_answers_match_the_stock_model(family):
     assert generated[1].token_masked_logprob != pytest.approx(generated[1].token_logprob, abs=3e-3)
 
 
+def test_fused_as_the_commands_run_it(family):
+    assert_defined(uq.generate(uq.fuse(tiny.build(family)), tiny.batch(family), CONFIG, **FREE), family)
+
+
 def test_plain_generation_equals_stock(family):
     inputs, options = tiny.batch(family, (1, 1)), {"output_logits": True, "return_dict_in_generate": True, **FREE}
     ours, theirs = (tiny.build(family, name).generate(**inputs, **options) for name in ("uqkernels", "eager"))

@@ -57,7 +57,9 @@ def fuse(model: Model, *, narrow: bool = True) -> Model:
             total would pass three quarters of the machine's memory.
     """
     module = _module(model)
-    if cpu.instruction_set() is not None:
+    # compressed-tensors rewraps every layer's `forward` as it unpacks the weights, and fails on one of ours.
+    compressed = any("quantization_scheme" in vars(layer) for layer in module.modules())
+    if cpu.instruction_set() is not None and not compressed:
         _swap(module, narrow and _copies_fit(module))
     return model
 
