@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from bench.intervals import ratio
 from bench.markdown import table
 from bench.timing import RESULTS
 
@@ -83,10 +84,9 @@ def claims_time() -> str:
         "Generating under `sdpa`, seconds": spread([x["sdpa"] for x in requests], ".2f"),
         "VAUQ and the claims, seconds": spread([x["scoring"] for x in requests], ".2f"),
         "The same, as a share of generating": spread([x["scoring"] / x["sdpa"] for x in requests], ".1%"),
-        "The whole request, against `sdpa`'s (target: at most +15%)": spread(
-            [(x["observed"] + x["scoring"]) / x["sdpa"] - 1 for x in requests], "+.1%"
-        ),
     }
+    whole = ratio([x["observed"] + x["scoring"] for x in requests], [x["sdpa"] for x in requests])
+    rows["The whole request against `sdpa`'s, with its interval (target: at most +15%)"] = whole.change()
     return table(["Measure", f"Median of {len(requests)} requests (lowest to highest)"], rows.items())
 
 

@@ -4,7 +4,8 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench import timing
+from bench.intervals import ratio
 from uqkernels.ops import cpu
 
 # Inputs are taken in turn from this much memory, several times any last-level cache.
@@ -80,14 +82,16 @@ def entropy_formula(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Te
     return -(logp.exp() * logp).sum(-1), logp.gather(1, targets[:, None])[:, 0], lse[:, 0]
 
 
-def compare(seconds: Mapping[str, float], bytes_read: int | None = None) -> dict[str, Any]:
+def compare(rounds: Mapping[str, Sequence[float]], bytes_read: int | None = None) -> dict[str, Any]:
     """Ours against the fastest other contestant, and against the bandwidth of `plain_read`."""
-    times = {name: value for name, value in seconds.items() if name != "read"}
+    times = {name: statistics.median(own) for name, own in rounds.items() if name != "read"}
     baseline = min((name for name in times if name != "ours"), key=times.__getitem__)
-    row = {"seconds": times, "baseline": baseline, "speedup": times[baseline] / times["ours"]}
+    speedup = ratio(rounds[baseline], rounds["ours"])
+    row = {"seconds": times, "baseline": baseline, "speedup": speedup.value, "speedup_interval": speedup[1:]}
     if bytes_read is not None:
-        bandwidth = _READ_BYTES / seconds["read"]
-        row |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": bytes_read / times["ours"] / bandwidth}
+        share = ratio([seconds * bytes_read / _READ_BYTES for seconds in rounds["read"]], rounds["ours"])
+        bandwidth = _READ_BYTES / statistics.median(rounds["read"])
+        row |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": share.value, "share_interval": share[1:]}
     return row
 
 

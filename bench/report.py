@@ -1,7 +1,6 @@
 """Redraws the tables of the docs, and the README's chart, from `bench/results/`: `make docs`."""
 
 import collections
-import json
 import math
 import re
 import statistics
@@ -9,21 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench import claims_tables
+from bench import claims_tables, speed_tables
 from bench.gpu.tables import gpu_host
 from bench.markdown import table
-from bench.timing import RESULTS
+from bench.timing import load as _read
 from uqkernels.evaluation.speed.latency import METHODS
 
 DOCS = Path(__file__).parents[1] / "docs"
-
-
-def _read(name: str) -> Any:
-    return json.loads((RESULTS / f"{name}.json").read_text())
-
-
-def _cpu(name: str) -> str:
-    return _read(name)["machine"]["cpu_capability"].replace("512", "-512")
 
 
 def _table(titles: str, rows: Iterable[Sequence[object]]) -> str:
@@ -34,90 +25,14 @@ def _verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
 
 
-def targets() -> str:
-    scoring, beams, rows = _read("scoring"), _read("beams"), []
-    for mode, goal in (("exact", 9), ("cached", 35)):
-        ratio, share = scoring["times_faster"][mode], scoring["share_of_time"][mode]
-        products = share["linear"] + share["linear_token_stats"]
-        figure = f"{ratio:.1f}x faster ({scoring['seconds'][mode]:.2f} s)"
-        figure += f"; {products:.0%} in linear layers, {share['attention']:.0%} in attention"
-        rows.append(
-            [
-                f"Scoring, {mode}",
-                f"The authors' three passes ({scoring['seconds']['authors']:.1f} s)",
-                figure,
-                _verdict(f"{goal}x", ratio >= goal),
-                _cpu("scoring"),
-            ]
-        )
-    for name, goal in (("observed", 1.01), ("unobserved", 1.02)):
-        ratio = _read("generation")["time_over_sdpa"][name]
-        rows.append(
-            [
-                f"Generation, {name}",
-                "`sdpa`",
-                f"{ratio:.3f}x the time",
-                _verdict(f"{goal}x", ratio <= goal),
-                _cpu("generation"),
-            ]
-        )
-    stock = f"transformers' beam search ({beams['seconds']['transformers']:.0f} s)"
-    rows.append(
-        [
-            "25 beams of 20 tokens",
-            stock,
-            f"{beams['speedup']:.1f}x faster",
-            _verdict("5x", beams["speedup"] >= 5),
-            _cpu("beams"),
-        ]
-    )
-    rows.append(
-        [
-            "Their cache",
-            "The same",
-            f"{beams['cache_share']:.1%} of the memory",
-            _verdict("20%", beams["cache_share"] <= 0.2),
-            _cpu("beams"),
-        ]
-    )
-    return _table("Work | Baseline | Measured | Target | CPU", rows)
-
-
-def _after_the_answer(figures: dict[str, Any]) -> float:
-    return sum(figures[phase]["median"] for phase in ("scoring", "helpers") if phase in figures)
-
-
-def latency() -> str:
-    methods = _read("latency")["methods"]
-
-    def row(name: str, x: dict[str, Any]) -> list[str]:
-        spreads = [f"{x[part]['median']:.2f} ({x[part]['p95']:.2f})" for part in ("total", "added")]
-        phases = [f"{x[phase]['median']:.2f}" if phase in x else "" for phase in ("scoring", "helpers")]
-        return [METHODS.get(name, "A plain answer"), *spreads, *phases, f"{x['peak_bytes'] / 2**20:.0f}"]
-
-    def goal(mode: str, target: int) -> list[str]:
-        theirs, ours = methods["vl_uncertainty"], methods[mode]
-        after = _after_the_answer(theirs) / _after_the_answer(ours)
-        bare = theirs["scoring"]["median"] / _after_the_answer(ours)
-        # A difference between two requests is noisy. It settles the target only where the direct timing agrees.
-        added = [ours["added"][part] for part in ("median", "p95")]
-        met = [theirs["added"]["median"] >= target * seconds for seconds in added] + [after >= target]
-        verdict = _verdict(f"{target}x", met[0]) if len(set(met)) == 1 else f"{target}x: **not shown**"
-        whole = [f"{theirs['added']['median'] / x:.0f}x" if x > 0 else "No time added" for x in added]
-        return [METHODS[mode], f"{after:.0f}x", f"{bare:.0f}x", *whole, verdict]
-
-    titles = "Method | Total s (p95) | Added s (p95) | Scoring s | Helper models s | Peak MiB"
-    goals = [goal("exact", 50), goal("cached", 100)]
-    return "\n\n".join(
-        (
-            _table(titles, (row(*entry) for entry in methods.items())),
-            _table(
-                "Method | Work after the answer | The same, without helper models | Added, at our median | "
-                "Added, at our p95 | Target for added time",
-                goals,
-            ),
-        )
-    )
+def beams() -> str:
+    found = _read("beams")
+    speed, share = found["speedup"], found["cache_share"]
+    rows = [
+        ["Time", f"{speed:.1f}x faster than its {found['seconds']['transformers']:.0f} s", _verdict("5x", speed >= 5)],
+        ["Cache", f"{share:.1%} of its memory", _verdict("20%", share <= 0.2)],
+    ]
+    return _table("25 beams of 20 tokens | Against transformers' beam search | Target", rows)
 
 
 def memory() -> str:
@@ -138,22 +53,17 @@ def memory() -> str:
     return _table(titles, (row(*entry) for entry in peaks["plain"].items()))
 
 
+def allocator() -> str:
+    peaks = _read("memory_allocator")["peak_mebibytes"]
+    titles = {"plain": "Plain, `sdpa`", "scored": "Generated and scored", "fused": "The same with `uq.fuse`"}
+    columns = (("default", "in_use"), ("default", "resident"), ("returning", "resident"))
+    rows = ([title, *(f"{peaks[work][run][name]:.0f}" for run, name in columns)] for work, title in titles.items())
+    return _table("Ten images, 8 layers | Allocated | Resident | Resident, with freed blocks returned", rows)
+
+
 def growth() -> str:
     peaks = _read("memory_growth")["scoring_mebibytes"].items()
     return _table("Images | MiB | MiB an image", ([n, f"{size:.1f}", f"{size / int(n):.2f}"] for n, size in peaks))
-
-
-def kernels() -> str:
-    def row(name: str, case: dict[str, Any]) -> list[str]:
-        figure = f"{case['speedup']:.2f}x"
-        figure += f", in {case['memory_share']:.1%} of the memory" if "memory_share" in case else ""
-        figure += f" (a bare gather: {case['gather_speedup']:.2f}x)" if "gather_speedup" in case else ""
-        share = f"{case['bandwidth_share']:.0%}" if "bandwidth_share" in case else ""
-        goal = _verdict(f"{case['target_speedup']}x", case["met"]) if "met" in case else ""
-        return [name, f"{case['seconds']['ours'] * 1e3:.3g}", case["baseline"], figure, share, goal]
-
-    rows = (row(*entry) for entry in _read("cpu_kernels")["cases"].items())
-    return _table("Work | ms | Baseline | Speed-up | Share of bandwidth | Target", rows)
 
 
 def sweep() -> str:
@@ -200,7 +110,7 @@ def serving() -> str:
 def chart() -> str:
     methods = _read("latency")["methods"]
     names = ("exact", "cached", "three_passes", "eigenscore", "semantic_entropy", "vl_uncertainty")
-    shown = sorted((_after_the_answer(methods[name]), name) for name in names)
+    shown = sorted((statistics.median(speed_tables.after_the_answer(methods[name])), name) for name in names)
     left, width, height = 240, 400, 46 + 26 * len(shown)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" font-family="sans-serif">',
@@ -231,11 +141,11 @@ def against_release() -> str:
         ratios = [other / ours for ours, other in zip(times["ours"], times["other"], strict=True)]
         speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         rows.append([titles[work], *(f"{statistics.median(times[side]):.3f}" for side in ("other", "ours")), speed])
-    return _table("Work | Release 0.1.0, seconds | Now, seconds | Speed-up (lowest to highest)", rows)
+    return _table("Work | Release 0.1.0, seconds | Packed, seconds | Speed-up (lowest to highest)", rows)
 
 
-_OWN = (latency, targets, against_release, memory, growth, kernels, sweep, serving)
-_TABLES: dict[str, Callable[[], str]] = {f.__name__: f for f in (*_OWN, *claims_tables.TABLES, gpu_host)}
+_OWN = (beams, against_release, memory, allocator, growth, sweep, serving, gpu_host)
+_TABLES: dict[str, Callable[[], str]] = {f.__name__: f for f in (*_OWN, *speed_tables.TABLES, *claims_tables.TABLES)}
 
 
 def redrawn() -> dict[Path, str]:

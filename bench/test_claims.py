@@ -4,25 +4,24 @@ from pathlib import Path
 
 import uqkernels as uq
 from bench import timing
-from uqkernels.hf.models.loading import DEFAULT_MODEL, load
+from uqkernels.hf.models.loading import DEFAULT_MODEL
 from uqkernels.images import read_image
 
 PHOTOS = sorted((Path(__file__).parents[1] / "examples" / "photos").glob("*.png"))
-TOKENS, ROUNDS = 96, 2
+TOKENS = 96
 OPTIONS = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False}
 
 
-def test_claims(benchmark):
-    loaded, rows = load(device="cpu"), []
-    model = loaded.model
+def test_claims(benchmark, fused, unfused):
+    loaded, model, rows = fused, fused.model, []
 
     def request(photo, stock_first):
         inputs, row, passes = loaded.prompts([[read_image(photo)]], ["Describe this image in detail."]), {}, []
 
         def stock():
-            model.set_attn_implementation("sdpa")
+            unfused.model.set_attn_implementation("sdpa")
             start = timing.now()
-            tokens = model.generate(**inputs, **OPTIONS)[0, -TOKENS:].tolist()
+            tokens = unfused.model.generate(**inputs, **OPTIONS)[0, -TOKENS:].tolist()
             row["sdpa"] = timing.now() - start
             return tokens
 
@@ -46,8 +45,7 @@ def test_claims(benchmark):
     request(PHOTOS[0], True)  # loads the tagger, and warms up
 
     def every_photo():
-        stock_first = len(rows) // len(PHOTOS) % 2 == 0
-        rows.extend(request(photo, stock_first) for photo in PHOTOS)
+        rows.extend(request(photo, stock_first=index % 2 == 0) for index, photo in enumerate(PHOTOS))
 
-    benchmark.pedantic(every_photo, rounds=ROUNDS)
+    benchmark.pedantic(every_photo, rounds=1)
     timing.save("claims_time", {"model": DEFAULT_MODEL, "tokens": TOKENS, "requests": rows})

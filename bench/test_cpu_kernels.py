@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from bench.cpu_kernels import (
+    COLD_BYTES,
     DTYPES,
     cold,
     compare,
@@ -22,12 +23,19 @@ from bench.cpu_kernels import (
     sdpa_forms,
     timed,
 )
+from bench.intervals import ratio
 from bench.packings import PACKINGS, PackedCall
 from uqkernels import ops
+from uqkernels.ops import cpu
 
 
 def save(case, row, target, file="cpu_kernels", **more):
-    record(file, case, **row, target_speedup=target, met=row["speedup"] >= target, **more)
+    record(file, case, **row, target_speedup=target, **more)
+
+
+def floor(hardware, bytes_read, multiply_adds=0):
+    """The least time that the hardware's limits allow."""
+    return max(bytes_read / hardware["bytes"], 2 * multiply_adds / hardware["flops"])
 
 
 def assert_stats(stats, logits, targets):
@@ -36,13 +44,15 @@ def assert_stats(stats, logits, targets):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_token_stats(race, dtype):
+def test_token_stats(race, hardware, dtype):
     logits, targets = noise(128, 151936, dtype=DTYPES[dtype], spread=3), torch.arange(128)
     compiled = torch.compile(entropy_formula, dynamic=False)
     assert_stats(ops.token_stats(logits, targets, backend="cpu"), logits, targets)
     forms = {"ours": ops.token_stats, "torch.compile": compiled}
-    seconds = race(in_turn(forms, [(logits, targets)], 1) | plain_read(), rounds=15)
-    save(f"token_stats, 128 x 151936, {dtype}", compare(seconds, logits.nbytes), 3)
+    seconds = race(in_turn(forms, [(logits, targets)], 1) | plain_read(), rounds=31)
+    goal = {"target_share": 0.6} if dtype == "bfloat16" else {}
+    limit = floor(hardware, logits.nbytes)
+    save(f"token_stats, 128 x 151936, {dtype}", compare(seconds, logits.nbytes), 3, **goal, floor_seconds=limit)
 
 
 def peak_bytes(work):
@@ -60,7 +70,7 @@ def peak_bytes(work):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize(("rows", "vocabulary"), [(128, 151936), (32, 32064)])
-def test_linear_token_stats(race, rows, vocabulary):
+def test_linear_token_stats(race, hardware, rows, vocabulary):
     hidden, weight, targets = noise(rows, 1024), noise(vocabulary, 1024, spread=0.1), torch.arange(rows)
     forms = {
         "ours": lambda: ops.linear_token_stats(hidden, weight, targets, backend="cpu"),
@@ -68,10 +78,33 @@ def test_linear_token_stats(race, rows, vocabulary):
         "matmul, token_stats": lambda: ops.token_stats(hidden @ weight.T, targets),
     }
     assert_stats(forms["ours"](), hidden[-4:] @ weight.T, targets)
-    seconds = race({name: timed(form) for name, form in forms.items()}, rounds=3 if rows > 32 else 7)
+    seconds = race({name: timed(form) for name, form in forms.items()}, rounds=5 if rows > 32 else 15)
     peaks = {name: peak_bytes(form) for name, form in forms.items()}
     share = peaks["ours"] / peaks["matmul, token_stats"]
-    save(f"linear_token_stats, {rows} x 1024 x {vocabulary}", compare(seconds), 1, peak_bytes=peaks, memory_share=share)
+    more = {"peak_bytes": peaks, "memory_share": share}
+    limit = floor(hardware, weight.nbytes, rows * weight.numel())
+    save(f"linear_token_stats, {rows} x 1024 x {vocabulary}", compare(seconds), 1, **more, floor_seconds=limit)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 55, 287])
+def test_linear(race, hardware, rows):
+    """As a fused layer calls it, on a packed bfloat16 weight, against BLAS on the same values in float32."""
+    x, weight = noise(rows, 1024), noise(2752, 1024, dtype=torch.bfloat16).float()
+    packed, copies = cpu.packed(weight, torch.bfloat16), range(2 * COLD_BYTES // (3 * weight.nbytes))
+    weights = [(cpu.BoundLinear([packed.clone()], [None], [2752]), weight.clone()) for _ in copies]
+    forms = {"ours": lambda product, _: product(x), "BLAS": lambda _, plain: F.linear(x, plain)}
+    torch.testing.assert_close(forms["ours"](*weights[0]), forms["BLAS"](*weights[0]), rtol=0, atol=1e-3)
+    seconds = race(in_turn(forms, weights, calls=4), rounds=15)
+    limit = floor(hardware, packed.nbytes, rows * weight.numel())
+    record("cpu_kernels", f"linear, {rows} x 1024 x 2752", **compare(seconds), floor_seconds=limit)
+
+
+def test_fixed_cost(race):
+    """With two keys there is next to no arithmetic, so this is the cost of a call."""
+    q, (k, v), mass = noise(1, 28, 1, 128), noise(2, 1, 4, 2, 128), torch.zeros(1, 2)
+    forms = {"ours": lambda k, v: ops.attention(q, k, v, mass=mass), **sdpa_forms(q, 4)}
+    torch.testing.assert_close(forms["ours"](k, v), forms["sdpa_gqa"](k, v))
+    save("decode with mass, two keys", compare(race(in_turn(forms, [(k, v)], calls=500), rounds=31)), 1)
 
 
 def decode(batch, key_mask=None):
@@ -88,11 +121,13 @@ def decode(batch, key_mask=None):
 
 
 @pytest.mark.parametrize("cache", ["warm", "cold"])
-def test_decode_with_mass(race, cache):
+def test_decode_with_mass(race, hardware, cache):
     step, q, caches = decode(1)
     forms = in_turn({"ours": step, **sdpa_forms(q, 4)}, caches if cache == "cold" else caches[:1], calls=20)
     bytes_read = 2 * caches[0][0].nbytes if cache == "cold" else None
-    save(f"decode with mass, {cache} cache", compare(race(forms | plain_read(), rounds=15), bytes_read), 1.2)
+    row = compare(race(forms | plain_read(), rounds=31), bytes_read)
+    limit = floor(hardware, bytes_read or 0, 2 * q.numel() * 1400)
+    save(f"decode with mass, {cache} cache", row, 1.3, floor_seconds=limit)
 
 
 @pytest.mark.parametrize("batch", [1, 8])
@@ -110,7 +145,7 @@ def test_decode_with_hidden_keys(race, batch):
     seconds = race(in_turn(forms, caches, calls=24 // batch), rounds=21)
     reading = {name: seconds.pop(name) for name in ("visible", "all")}
     case = f"decode with 60% of the keys hidden, cold cache, batch {batch}"
-    save(case, compare(seconds), 1.5, gather_seconds=reading, gather_speedup=reading["all"] / reading["visible"])
+    save(case, compare(seconds), 1.5, gather_speedup=ratio(reading["all"], reading["visible"]).value)
 
 
 @pytest.fixture

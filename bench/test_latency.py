@@ -8,14 +8,14 @@ import pytest
 from bench import timing
 from uqkernels.evaluation.speed import latency
 from uqkernels.evaluation.speed.requests import Requests
-from uqkernels.hf.models.loading import DEFAULT_MODEL, load
+from uqkernels.hf.models.loading import DEFAULT_MODEL
 from uqkernels.images import read_image
 
 PHOTO = Path(__file__).parents[1] / "examples" / "photos" / "coffee.png"
 
 
-def test_latency(benchmark):
-    requests = Requests(load(device="cpu"), read_image(PHOTO), "What is in this image?")
+def test_latency(benchmark, fused):
+    requests = Requests(fused, read_image(PHOTO), "What is in this image?")
     chosen = latency.choose(latency.METHODS)
     figures = benchmark.pedantic(latency.measure, (requests, chosen), {"rounds": 3}, rounds=1)
     check(figures)

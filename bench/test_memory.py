@@ -1,6 +1,8 @@
 """Peak resident memory as the prompt grows, each figure from a fresh process."""
 
 import functools
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,15 +15,27 @@ from uqkernels.hf.models import random_llava
 IMAGES = {"plain": (1, 7, 10), "scored": (1, 7, 10), "eager": (1,)}
 
 
-def peak(work, images):
-    command = [sys.executable, "-m", "bench.memory", work, str(images)]
-    return float(subprocess.run(command, cwd=Path(__file__).parents[1], check=True, stdout=subprocess.PIPE).stdout)
+def peak(work, images, shape="quarter", **variables):
+    command = [sys.executable, "-m", "bench.memory", work, str(images), shape]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment))
 
 
 def test_memory():
-    peaks = {work: {images: peak(work, images) for images in counts} for work, counts in IMAGES.items()}
+    peaks = {work: {images: peak(work, images)["resident"] for images in counts} for work, counts in IMAGES.items()}
     assert peaks["plain"][10] > peaks["plain"][1]
     timing.save("memory", {"peak_mebibytes": peaks})
+
+
+def test_allocator():
+    """glibc keeps freed blocks of up to 32 MiB for reuse. With a fixed threshold of 1 MiB, it gives them back."""
+    settings = {"default": {}, "returning": {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}}
+    peaks = {
+        work: {name: peak(work, 10, "shallow", **variables) for name, variables in settings.items()}
+        for work in ("plain", "scored", "fused")
+    }
+    assert all(run["in_use"] > 0 for runs in peaks.values() for run in runs.values())
+    timing.save("memory_allocator", {"peak_mebibytes": peaks})
 
 
 def test_growth():

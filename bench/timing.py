@@ -44,6 +44,10 @@ class Race:
         return {name: statistics.median(times) for name, times in self.times.items()}
 
 
+def load(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
 def save(name: str, figures: Mapping[str, Any]) -> None:
     """Replace `bench/results/<name>.json`."""
     RESULTS.mkdir(exist_ok=True)

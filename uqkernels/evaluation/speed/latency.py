@@ -63,7 +63,7 @@ class _Trial:
         self.seconds[name] = timing.now() - start
 
     def answer(self) -> None:
-        # On a CPU our attention is the faster one, even with nothing to record.
+        # On a CPU our attention decodes as fast as `sdpa`, and prefills faster.
         with self._phase("answer", NAME if self.batch.recording or self.model.device.type == "cpu" else "sdpa"):
             self.batch.generate()
 
@@ -126,7 +126,7 @@ def measure(
 
     In a round, every method answers the same request, and the order is reversed from one round to the next. A first
     round warms up and measures memory. `added` is a method's time minus that of the same round's plain answer, so it
-    includes the cost of recording. `round_seconds` and `scores` have one entry for each timed round.
+    includes the cost of recording. `round_seconds`, `round_phases` and `scores` have an entry for each timed round.
     """
     model, methods = requests.loaded.model, {"plain": None, **methods}
     (anatomy := examine(model)).require_no_encoder("timing the methods")
@@ -157,6 +157,7 @@ def measure(
             **{phase: _spread([seconds.get(phase, 0.0) for seconds in phases[name]]) for phase in phases[name][0]},
             "peak_bytes": memory[name],
             "round_seconds": totals[name],
+            "round_phases": phases[name],
             "scores": scores[name],
         }
         for name in names
