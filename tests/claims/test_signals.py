@@ -18,7 +18,7 @@ from uqkernels.hf.models.fingerprints import sign_fingerprint
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.images import drawn_shapes
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("fused_or_not")]
 TEXT = ' A cat sees 2 owls by a sign that says "GO". The cat'
 LAYERS, HALF = [1, 2, 3], 2
 

@@ -11,7 +11,7 @@ import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CONFIG, assert_defined, assert_same
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("fused_or_not")]
 
 
 def doubled(output):

@@ -17,7 +17,7 @@ from tests.vauq.checks import CACHED, CONFIG, assert_defined, assert_same, stop_
 from uqkernels.hf.definition import definition
 from uqkernels.hf.models.anatomy import CACHE
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("fused_or_not")]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from uqkernels.hf.definition import definition, with_answer
 from uqkernels.hf.models.anatomy import CACHE
 from uqkernels.hf.models.loading import load
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("fused_or_not")]
 FREE = {"max_new_tokens": 5, "eos_token_id": tiny.VISION_START}  # an end token that is never generated
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 CHUNKS_KEEP_THE_IMAGE = tuple(map(int, hf.__version__.split(".")[:2])) >= (5, 27)
