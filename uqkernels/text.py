@@ -18,7 +18,8 @@ from uqkernels.tagged_leaves import TAG
 
 Range = tuple[int, int]  # start and stop, as in a slice
 REASONING = ("<think>", "</think>")  # the markers around a thinking model's reasoning
-_OTHER_MARKERS = re.compile(r"</?(?:thinking|reasoning)>|\[/?THINK\]|◁/?think▷")  # as other models write them
+# As other models write them.
+_OTHER_MARKERS = re.compile(r"(?i:</?(?:think|thinking|thought|reasoning)>)|\[/?THINK\]|◁/?think▷")
 
 _BROKEN = "\ufffd"  # what a tokenizer writes for bytes that are not, or not yet, a whole character
 _JOINERS = frozenset("-\u2010\u2011'\u2019.")

@@ -23,7 +23,6 @@ _NUMBER_WORDS = (
     "seventeen eighteen nineteen twenty"
 )
 _SYNONYMS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())} | {"÷": "/"}
-_ARTICLES = ("a", "an", "the")
 _SPELLINGS = {
     "<=": "≤", ">=": "≥", "!=": "≠", "⩽": "≤", "⩾": "≥", "+/-": "±", "->": "→", "\u2044": "/", "\u2215": "/",
     "\u00d7": "*", "\u22c5": "*", "\u2019": "'", "\u2032\u2032": '"', "\u2032": "'", "\u201c": '"', "\u201d": '"',
@@ -36,26 +35,33 @@ _BEFORE_NFKC = (
     (r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e\u2080-\u2089])", " "),
     (r"(?<=\d)[\u00a0\u2009\u202f](?=\d{3}(?!\d))(?<!\d{4}.)", ""),  # a narrow space between thousands
     (r"[\p{Cf}\p{Variation_Selector}]", ""),
+    (r"^\s*[\u2212\u2013]\s+(?=\d)", "-"),  # a hyphen there may be a list's bullet
 )
 _AFTER_NFKC = (
     (r"\p{Dash}", "-"),
     (r"(?<=(?<!\p{L})(?:[kcm]?m|ft|in))\^(?=[23])", ""),  # m² is often typed as m2
     (r"(?<=^|[=<>≤≥≠(\[{^,+/]\s*)-(?=[\p{L}\p{Sc}\d(√∞]|\.\d)|(?<=[=<>≤≥≠(^]\s*)-\s+", MINUS),
 )
+_COORDINATE = rf"[\d./^+xyzπ√{MINUS}-]+"
 _IN_AN_ANSWER = (
     (r"^=|(?<=\p{L})'|'(?=\p{L})|(?<=\d)'(?=\d{3}(?!\d))|(?<![\w)]\s*)\+(?=\d)", ""),
     (r"""(?<!\w)(["'])([^"']*)\1""", r" \2 "),  # quotation marks, which are not feet or inches
     (r"\b(?:\p{L}\. ){1,20}\p{L}\.|\b(?:\p{L}{1,2}\.){1,20}\p{L}\b", lambda found: regex.sub("[. ]", "", found[0])),
+    # An article, but not the letter in "A4", "A, C", "A and B" or "vitamin A".
+    (r"""\b(?:an?|the) (?!(?:and|or) )(?=[ "'*`#\p{Ps}\p{Pi}\p{Sc}]*\.?\w)|(?<=\p{L}-)(?:an?|the)-(?=\p{L}{2})""", ""),
     (r"(?<![\w.)])-(?=\p{Sc}?\.?\d)|(?<=\p{Sc})-|(?<=\s)-(?=\p{L}\b(?<!\w{2}\s-.))", MINUS),
     (r"(?<=\b(?:\p{L}|ab|\d+))-(?=[.,;]|$)", MINUS),  # a grade, a blood group or a debit
     (r"(?<=\b(?:\p{L}|\d+)\s?)\*(?=\s?(?:\p{L}\b|\d))", " x "),
     (r"\((?=[^()\[\]]{1,40},[^()\[\]]{1,40}\])", "⟨("),  # the open end of a half-open interval
     (r"(?<=\[[^()\[\]]{1,40},[^()\[\]]{1,40})\)", ")⟩"),
     # In a tuple, a comma separates: (1,2) is not 1.2.
-    (rf"[(\[{{][\d.{MINUS}]+(?:,(?!0\d)[\d.{MINUS}]+)+[)\]}}]", lambda found: found[0].replace(",", ", ")),
+    (rf"[(\[{{]{_COORDINATE}(?:,(?!0\d){_COORDINATE})+[)\]}}]", lambda found: found[0].replace(",", ", ")),
 )
 # A formula has an operator, and no word but a function's name. In one, these marks are no longer punctuation.
-_FORMULA = regex.compile(r"(?=.*[\w)]\s*[=+^<>≤≥≠]\s*\S|.*[π√])(?!.*\b(?!sin|cos|tan|log|exp|sqrt)\p{L}{3})")
+_FORMULA = regex.compile(
+    r"(?=.*[\w)]\s*[=+^<>≤≥≠]\s*\S|.*[π√]|.*\d ?- ?\d*[xyzn]\b|[^|]*\|[^| ]+\|)"
+    r"(?!.*\b(?!sin|cos|tan|log|exp|sqrt)\p{L}{3})"
+)
 _IN_A_FORMULA = (
     (rf"[-{MINUS}]\s*", MINUS),
     (r"(?<=[\w)]\s*)\*(?=\s*[\w(])", " x "),
@@ -139,7 +145,7 @@ def _bare(text: str) -> str:
     """An answer without a leading "Answer:". If a model has marked a part as its answer, that part alone."""
     for _ in range(2):  # a box may stand inside the tags
         text = marked[-1]["inner"] if (marked := list(_BOXED.finditer(text))) else text
-    return _LEAD_IN.sub("", text)
+    return _LEAD_IN.sub("", regex.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", text))
 
 
 def tokens(text: str) -> list[Token]:
@@ -148,8 +154,6 @@ def tokens(text: str) -> list[Token]:
     text = _rewritten(text, _IN_A_FORMULA) if _FORMULA.match(text) else text
     kept: list[Token] = []
     for token in _scan(text):
-        if token.text[:1].isalnum() and kept and kept[-1].text in _ARTICLES:  # not the last word of "vitamin A"
-            kept.pop()
         if token.text:
             kept.append(token)
         elif kept:

@@ -21,7 +21,10 @@ SAME = [
     ("[THINK]71[/THINK]17", "17"), ("29/03/2018", "2018-03-29"), ("March 29, 2018", "29.3.2018"),
     ("<thinking>71</thinking> 17", "17"), ("<|begin_of_box|>17<|end_of_box|>", "17"), ("y = 2x - 1", "y=2x-1"),
     ("y = x -1", "y = x - 1"), ("(x + 1) / 2", "(x+1)/2"), ("3÷4", "3/4"), ("(1, 2]", "(1,2]"), ("**x = 5**", "x=5"),
-    ("x = 5/4", "5/4<AND>x"), ("(x = y - 1)", "x=y-1"),
+    ("x = 5/4", "5/4<AND>x"), ("(x = y - 1)", "x=y-1"), ("\u2212 5", "-5"), ("(2, 1/2)", "(2,1/2)"), ("3-x", "3 - x"),
+    ("3-D", "3D"), ("\\boxed{\\text{cat}}", "cat"), ("<THINK>71</THINK> 17", "17"), ("<thought>71</thought>17", "17"),
+    ('a "Stop" sign', "stop sign"), ("jack-in-the-box", "jack in the box"), ("the $5 note", "5 note"), ("A4", "a-4"),
+    ("A, C", "(A), (C)"), ("a T-shirt", "t shirt"), ("the «Stop» sign", "stop sign"),
 ]  # fmt: skip
 DIFFERENT = [
     ("5", "-5"), ("25", "2.5"), ("10", "100"), ("1", "10"), ("5 4", "5/4"), ("$5", "-$5"), ("not a cat", "cat"),
@@ -34,6 +37,8 @@ DIFFERENT = [
     ("vitamin A", "vitamin"), ("A♠", "A♥"), ("1.10.2020", "1.1.2020"), ("a → b", "a ← b"), ("3:4", "3/4"),
     ("<think>71? No.</think> 17", "71"), ("<think>17", "17"), ("◁think▷17", "17"), ("y = 3 - x", "y = 3x"),
     ("2(x+1)", "2x+1"), ("(x+1)/2", "(x+1)*2"), ("2π/3", "2π3"), ("y = |x|", "y = x"), ("(1,2]", "[1,2)"), ("-∞", "∞"),
+    ("A4", "4"), ("A-1", "1"), ("A, C", "C"), ("A and B", "and B"), ("3-x", "3x"), ("1 - 2x", "1, 2x"), ("|x|", "x"),
+    ("\u2013 5", "5"), ("a*b", "x b"),
 ]  # fmt: skip
 
 
@@ -77,7 +82,7 @@ def test_choices_that_differ_only_in_a_sign_or_are_letters_or_empty():
         ("May 2018", "March 2018", False), ("$5 million", "€5 million", False), ("≤50 kg", "≥50 kg", False),
         ("2019-01-09", "09/01/2019", None), ("5 million", "5 billion", False), ("12 mg", "12 kg", False),
         ("10:30 am", "10:30 pm", False), ("Monday", "Sunday", False), ("fifty", "sixty", False),
-        ("1500", "1500 mg", True),
+        ("1500", "1500 mg", True), ("25°C", "25°F", False),
     ],
 )  # fmt: skip
 def test_anls_forgives_a_typo_but_not_another_number_or_date(answer, truth, label):
@@ -113,6 +118,15 @@ def test_only_the_final_answer_is_labelled(match):
         ('The answer "not visible" is correct.', True), ("The model answered incorrectly.", False),
         ("The answer is incorrect. It would be correct to say 3", False), ("<verdict>Correct</verdict>", True),
         ("The answer is wrong. The reference answer, 3, is correct.", False), ("Correct, no mistakes.", True),
+        ("I don't think the answer is correct.", False), ("I wouldn't say it is wrong.", True),
+        ("The answer doesn't match so it is incorrect.", False), ("The answer does not differ so it is correct", True),
+        ("The answer does not match the reference and is incorrect.", False), ("The answer is not so correct", False),
+        ("It's close but not correct.", False), ("The answer is correct in format but wrong in value.", False),
+        ("The answer differs from the correct answer.", False), ("The answer is not only correct but full", True),
+        ("The answer is wrong because it is 3 that is correct", False), ("None of it is correct.", False),
+        ("The model correctly sees the dog but miscounts.", None), ("Incorrect.\nReference: 3 (correct)", False),
+        ("Incorrect.\n- Colour: correct\n- Count: 4, not 3", False), ("Correct. Wait, it says 4. Incorrect.", False),
+        ("Correct answer\n3\nIncorrect", False),
     ],
 )  # fmt: skip
 def test_a_judges_verdict(reply, right):

@@ -8,7 +8,7 @@ from uqkernels.evaluation.datasets.items import Item
 from uqkernels.text import final_text
 
 MATCHES = ("exact", "anls", "contains", "pope")
-_UNITS = ("am", "pm", "mg", "g", "kg", "lb", "oz", "ml", "l", "mm", "cm", "m", "km", "ft")
+_UNITS = ("am", "pm", "mg", "g", "kg", "lb", "oz", "ml", "l", "mm", "cm", "m", "km", "ft", "c", "f")
 _FIGURE_WORDS = (
     "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety", "hundred", "thousand", "million", "billion",
     "trillion", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday",
