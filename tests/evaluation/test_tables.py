@@ -80,6 +80,22 @@ def test_a_workbooks_cells_are_read_as_they_are_shown(tmp_path):
     assert "row 9: it has a formula that was never computed" in formula.error
 
 
+def test_a_workbooks_times_and_percentages_are_read_as_they_were_typed(tmp_path):
+    cells = [
+        (datetime.time(10, 30), "h:mm", "10:30"), (datetime.time(15, 30), "h:mm\\ AM/PM", "3:30 PM"),
+        (datetime.time(1, 2), "[$-F400]h:mm:ss", "1:02:00"), (datetime.time(0, 12, 5), "mm:ss", "12:05"),
+        (25.5 / 24, "[h]:mm", "25:30"), (datetime.datetime(2018, 3, 29, 10, 30), "m/d/yy h:mm", "2018-03-29 10:30"),
+        (datetime.date(2018, 5, 1), "mmm-yy", "May 2018"), (datetime.date(2026, 3, 5), "d-mmm", "5 March"),
+        (datetime.date(2018, 5, 1), "d-mmm-yy", "2018-05-01"), (0.25, "0.0%_);[Red]\\(0.0%\\)", "25%"),
+        (25, "0\\%", "25"), ("one\r\ntwo", "General", "one\ntwo"),
+    ]  # fmt: skip
+    with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
+        (sheet := book.add_worksheet()).write_row(0, 0, ROWS[0])
+        for number, (value, shape, _) in enumerate(cells, 1):
+            sheet.write_row(number, 0, ["a.png", "Q", value], book.add_format({"num_format": shape}))
+    assert [item.answers[0] for item in read(path)] == [typed for *_, typed in cells]
+
+
 def test_a_second_sheet_is_not_skipped_in_silence(tmp_path):
     path = workbook(tmp_path / "a.xlsx", one=ROWS[:2], two=ROWS[::2])
     with pytest.warns(InputWarning, match="'one' was read, and not 'two'"):
@@ -114,6 +130,15 @@ def test_quotes_in_an_unquoted_tsv_are_text(tmp_path, rows):
     expected = [(question, (answer,)) for question, answer in rows]
     assert asked(path) == expected
     assert asked(saved(path, [ROWS[0], *(["a", *row] for row in rows)], delimiter="\t")) == expected
+
+
+def test_stray_quotes_in_a_ragged_tsv_never_join_rows_in_silence(tmp_path):
+    lines = ["image\tquestion\tanswers", 'a\tSign?\t"Stop', "b\tColour?\tred", 'c\tWidth?\t12"', "Total: 3 rows"]
+    (path := tmp_path / "a.tsv").write_text("\n".join(lines))
+    assert asked(path)[:3] == [("Sign?", ('"Stop',)), ("Colour?", ("red",)), ("Width?", ('12"',))]
+    path.write_text("\n".join(lines).replace("red", "red\ta note"))
+    with pytest.warns(InputWarning, match="line 4: a quoted cell runs over lines"):
+        read(path)
 
 
 def test_a_quoted_tab_stays_in_its_cell_and_a_csvs_stray_quotes_get_a_warning(tmp_path):

@@ -17,6 +17,7 @@ from uqkernels.files.decoding import open_bytes
 MAX_UNPACKED_BYTES = 100 << 20  # of a workbook's sheets and strings. Its pictures are never unpacked
 MAX_CELLS = 5_000_000  # of a workbook, with the empty ones before each row's last
 _NEVER_READ = "xl/media/"
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')  # in a number format: text, padding, colours and locales
 
 
 class Cells(NamedTuple):
@@ -40,7 +41,8 @@ def delimited_rows(lines: Sequence[str], separator: str, first: int, path: Path)
     """The rows of `lines`, which start with the header, at line number `first`.
 
     Spreadsheets quote the cells of a TSV file, and most other programs do not. Its quotes are plain text when each line
-    is a row by itself, and reading them as quoting would fail or would swallow a tab.
+    is a row by itself, and reading them as quoting would fail or would swallow a tab. So they are when quoting
+    would swallow whole rows.
     """
     most = lines[0].count(separator)
     lines_are_rows = all(line.count(separator) >= 1 for line in lines if line.strip()) and not any(
@@ -53,23 +55,46 @@ def delimited_rows(lines: Sequence[str], separator: str, first: int, path: Path)
         if not may_be_unquoted:
             raise InputError(f"{path}, {error}") from None
         return _split(lines, separator, first, quoting=csv.QUOTE_NONE)
-    if swallowed and may_be_unquoted:
+    # Two stray quotes in one column enclose just as many separators as the rows between them have.
+    whole_rows = any(cell.count(separator) == most * cell.count("\n") > 0 for row in swallowed for cell in row.cells)
+    if (swallowed and may_be_unquoted) or (whole_rows and separator == "\t"):
         return _split(lines, separator, first, quoting=csv.QUOTE_NONE)
-    if lines_are_rows and (joined := next((row for row in swallowed if "\n" in "".join(row.cells)), None)):
+    suspect = lines_are_rows or whole_rows or separator == "\t"
+    if suspect and (joined := next((row for row in swallowed if "\n" in "".join(row.cells)), None)):
         message = f"{path}, line {joined.number}: a quoted cell runs over lines that look like rows. Is a quote stray?"
         warnings.warn(message, InputWarning, stacklevel=2)
     return _split(lines, separator, first)
 
 
+def _moment(value: datetime.date | datetime.time | datetime.timedelta, codes: str) -> str:
+    """A date or a time without the parts that Excel made up, such as the day of "May 2018" or the seconds of 10:30."""
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(value.total_seconds()), 60)
+        return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if seconds or "s" in codes else "")
+    if isinstance(value, datetime.time):
+        hour, half = (value.hour % 12 or 12, f" {value:%p}") if "am/pm" in codes else (value.hour, "")
+        clock = f"{hour}:{value:%M:%S}"
+        if "h" not in codes and not value.hour:  # minutes and seconds
+            return clock.removeprefix("0:")
+        return (clock if "s" in codes else clock.removesuffix(":00")) + half
+    if isinstance(value, datetime.datetime) and value.time() != datetime.time():
+        return f"{value.date()} {_moment(value.time(), codes + 'h')}"
+    if "mmm" in codes and ("d" in codes) != ("y" in codes):
+        return f"{value.day} {value:%B}" if "d" in codes else f"{value:%B %Y}"
+    return f"{value:%Y-%m-%d}"
+
+
 def _shown(cell: Any) -> str:
     """A cell as text. A number keeps its precision, and its percent sign or leading zeros if its format has them."""
     value = cell.value
-    if isinstance(value, datetime.date | datetime.time):
-        return str(value).removesuffix(" 00:00:00") if isinstance(value, datetime.date) else str(value)
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return "" if value is None else str(value)
-    number, shape = Decimal(f"{value:.15g}"), cell.number_format or ""  # Excel shows 15 digits
-    if shape.endswith("%"):
+    if value is None or isinstance(value, str | bool):
+        return "" if value is None else str(value).replace("_x000D_", "\r")  # openpyxl leaves that escape in
+    shape = cell.number_format or ""
+    codes = _LITERALS.sub("", shape).lower()
+    if not isinstance(value, int | float):
+        return _moment(value, codes)
+    number = Decimal(f"{value:.15g}")  # Excel shows 15 digits
+    if "%" in codes:
         return f"{(100 * number).normalize():f}%"
     text = str(value) if isinstance(value, int) else f"{number:f}"
     return text.zfill(len(shape)) if re.fullmatch("0+", shape) else text
