@@ -149,6 +149,7 @@ def test_a_phones_photo_is_turned_once(kind):
     [
         GREY / np.float32(255), GREY.astype(np.float32), GREY * np.float32(257), GREY / np.float32(127.5) - 1,
         np.where(GREY == 0, np.nan, np.where(GREY == 255, 1.03, GREY / 255)).astype(np.float32),
+        GREY * np.float32(5 / 255), GREY * np.float32(0.01 / 255),
         GREY.astype(np.int32), GREY * np.int32(257), GREY * np.int32(8_000_000), GREY * np.int32(10) - 1000,
         GREY.astype(np.uint16), (GREY * (4095 / 255)).astype(np.uint16), GREY * np.uint16(257),
     ],

@@ -42,6 +42,7 @@ Size = tuple[int, int]
 
 _FULL_SCALES = (1, 255, 1023, 4095, 65535)
 _OVERSHOOT = 0.25  # of full scale: resampling leaves floats a little outside their range
+_ALL_BUT_BLACK = 1 / 16  # of full scale
 _TIFF_THUMBNAIL_OR_MASK = 0b101
 _TIFF_WHITE_IS_ZERO = 0
 _UPRIGHT = {
@@ -78,6 +79,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
     slack = _OVERSHOOT if image.mode == "F" else 0
     white = next((x for x in _FULL_SCALES if -slack * high <= low and high <= x * (1 + slack)), None)
+    if image.mode == "F" and white is not None and high < white * _ALL_BUT_BLACK:  # such as depths in metres
+        white = None
     black, span = (low, high - low or 1) if white is None else (0, white)
     scaled = np.nan_to_num((values.astype(np.float32) - black) / (span / 255), copy=False)
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _TIFF_WHITE_IS_ZERO:
