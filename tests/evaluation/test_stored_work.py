@@ -123,6 +123,8 @@ def test_only_an_empty_file_or_ones_own_kind_is_replaced(command, results, tmp_p
 def test_run_keeps_another_tools_error_lines(run, tmp_path):
     out = write_lines(tmp_path / "out.jsonl", theirs := [{"id": "q0", "error": None, "response": "a costly answer"}])
     assert "not a result" in run(questions(tmp_path, 2), status=2) and read_lines(out) == theirs
+    out.write_text(joined := json.dumps(theirs[0]) * 2)  # with no newline, like a torn row of ours
+    assert "not a result" in run(questions(tmp_path, 2), status=2) and out.read_text() == joined
     assert len(run(questions(tmp_path, 2), "--overwrite")) == 2
 
 

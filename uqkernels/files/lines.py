@@ -25,6 +25,11 @@ from uqkernels.files.writing import naming, real_path
 Row = dict[str, Any]
 
 
+def _has_more(error: Exception) -> bool:
+    """Whether text follows a whole JSON value. Such a line is another tool's, and not one of ours that was torn."""
+    return isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and error.doc[error.pos] != "\0"
+
+
 @dataclass(frozen=True)
 class LineFormat:
     """One kind of resumable file.
@@ -49,10 +54,10 @@ class LineFormat:
                 continue
             try:
                 row = json.loads(line)
-            except (ValueError, RecursionError):
+            except (ValueError, RecursionError) as error:
                 # After a power cut, the last block may be zeros.
                 start = (line if number == 1 else line.rstrip(b"\0"))[: len(opening)]
-                if not line.endswith(b"\n") and opening.startswith(start):
+                if not line.endswith(b"\n") and opening.startswith(start) and not _has_more(error):
                     return
                 row = None
             if not isinstance(row, dict) or not self.recognises(row):
