@@ -16,7 +16,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageDraw, UnidentifiedImageError
@@ -177,7 +177,7 @@ def file_hash(source: str | os.PathLike[str] | bytes) -> str | None:
     if not isinstance(source, bytes) and not (os.path.isfile(source) and os.access(source, os.R_OK)):
         return None
     with open_source(source) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:16]
 
 
 @contextlib.contextmanager
