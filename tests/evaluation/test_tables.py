@@ -260,3 +260,10 @@ def test_control_characters_in_a_path_are_escaped(command, model_folder, tmp_pat
         command("caption", tmp_path / "0.png", *options, "--overwrite", "--beams", 2),
     ):
         assert r"\x1b[2J" in printed and not set(printed) & set("\x1b\u202e")
+
+
+def test_small_numbers_reach_the_model_as_stored_results_have_them(tmp_path):
+    row = {"image": "a", "question": "Q", "choices": [1e-05, 0.5, 2.0], "answers": [1e-05], "answer": 1e-05}
+    (tmp_path / "data.jsonl").write_text(json.dumps(row))
+    (item,) = read(tmp_path / "data.jsonl")
+    assert (item.choices, item.answers, item.answer) == (("1e-05", "0.5", "2"), ("1e-05",), "1e-05")

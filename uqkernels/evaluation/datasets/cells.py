@@ -57,6 +57,12 @@ def text(value: Any, name: str) -> str:
     return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").rstrip("\0").strip()
 
 
+def model_text(value: Any, name: str) -> str:
+    """`text` for a cell that the model reads. A small number keeps its exponent, as in stored results' prompts."""
+    is_fraction = isinstance(value, float) and not is_empty(value) and not value.is_integer()
+    return text(str(value) if is_fraction else value, name)
+
+
 def flag(value: Any, name: str) -> bool:
     if (found := _FLAGS.get(text(value, name).lower())) is None:
         raise InputError(f"{name!r} must be true or false, not {_shown(value)}")
@@ -88,7 +94,7 @@ def listed(value: Any, name: str) -> list[Any]:
 
 def choices(value: Any) -> tuple[str, ...]:
     """A cell's choices. An empty one stays, so that the others keep their letters."""
-    return tuple("" if is_empty(choice) else text(choice, "choices") for choice in listed(value, "choices"))
+    return tuple("" if is_empty(choice) else model_text(choice, "choices") for choice in listed(value, "choices"))
 
 
 def texts(value: Any, name: str) -> tuple[str, ...]:

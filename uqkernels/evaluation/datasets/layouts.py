@@ -37,7 +37,7 @@ def asks_for_fields(row: Values) -> bool:
 def _plain(row: Values, item: Item, folder: Path, corners: bool = False) -> list[Item]:
     answers = cells.texts(row.get("answers"), "answers")
     choices = cells.choices(row.get("choices"))
-    answer = None if cells.is_empty(row.get("answer")) else cells.text(row["answer"], "answer")
+    answer = None if cells.is_empty(row.get("answer")) else cells.model_text(row["answer"], "answer")
     correct = None if cells.is_empty(row.get("correct")) else cells.flag(row["correct"], "correct")
     if correct is not None and answer is None:
         raise InputError("it has 'correct', and no 'answer' that this would be the label of")
