@@ -75,6 +75,16 @@ def test_a_compiled_model(checkpoint, monkeypatch):
             engines.check_all(llm, checkpoint("qwen3_vl"))
 
 
+def test_a_pass_that_is_longer_than_a_step_leaves_the_model_its_buffers(checkpoint):
+    """On a GPU, CUDA graphs go on reading the buffers that they were captured with."""
+    with engine(checkpoint("qwen3_vl"), max_num_batched_tokens=40, max_num_seqs=8) as llm:
+        (model,) = llm.apply_model(lambda own: own)
+        before = list(model.deepstack_input_embeds)
+        for _ in range(2):
+            engines.check_all(llm, checkpoint("qwen3_vl"), sampling(50, ignore_eos=True), QUESTIONS[2:3])
+        assert [x.data_ptr() for x in model.deepstack_input_embeds] == [x.data_ptr() for x in before] != []
+
+
 def test_half_precision(checkpoint):
     with engine(checkpoint("qwen3_vl"), dtype="float16") as llm:
         assert_near_transformers(assert_reads_as_it_generated(llm, 0.02), checkpoint("qwen3_vl"), 0.02)

@@ -29,6 +29,16 @@ def _without_adapter(base_layer: nn.Module, forward: Any, *args: Any, **kwargs: 
     return base_layer(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def _keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Qwen3-VL replaces its buffers for a pass longer than any step. Its CUDA graphs still read the old ones."""
+    before = {name: x for name, x in vars(model).items() if isinstance(x, list | Tensor)}
+    try:
+        yield
+    finally:
+        vars(model).update(before)
+
+
 class Decoder:
     """The text side of `model`, whose attention layers are in the cache's `groups`."""
 
@@ -88,7 +98,7 @@ class Decoder:
             positions = positions.expand(self._config.model_config.mrope_num_dims, -1).contiguous()
         # With no slots, nothing in the model can write to the cache.
         context = set_forward_context(None, self._config, num_tokens=len(ids), slot_mapping={}, skip_compiled=True)
-        with patching.override_all(overrides), self._base_model(), context:
+        with patching.override_all(overrides), self._base_model(), _keeping_buffers(model), context:
             embeds = model.embed_input_ids(ids)
             states[0] = embeds.clone() if 0 in state_layers else embeds
             raw_ids = ids if getattr(model, "requires_raw_input_tokens", False) else None
