@@ -128,6 +128,9 @@ def test_a_value_that_is_no_claim_still_has_a_doubt(loaded, say):
         ("<think>a dog, or a cat</think>a dog", "\n\na dog", "dog", (4, 7)),
         ("a caf\xe9 and a cup", "a cafe\u0301 and a cup", "caf\xe9", (2, 7)),
         ("a caf\xe9 and a cup", "a cafe\u0301 and a cup", "cup", (14, 17)),
+        ('Hi.<call>{"name": "n", "arguments": {"a": "two"}}</call>', 'Hi.{"a": "two"}', "two", (10, 13)),
+        ('<tool_call>{"name": "note", "arguments": {"n": "tea"}}</tool_call>', '{"n": "tea"}', "tea", (7, 10)),
+        ("a cat", "a cup, a cat", "cat", (9, 12)),
     ],
 )
 def test_claims_follow_a_text_that_differs_from_the_tokens(text, content, word, expected):

@@ -1,7 +1,9 @@
 """An answer's claims as a client gets them: placed in the very text that it has, and as doubts on JSON fields."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from rapidfuzz.distance import Levenshtein
 
@@ -12,13 +14,28 @@ from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.parts import Part
 
 
+def _edits(old: str, new: str) -> Iterator[tuple[str, int, int, int, int]]:
+    """The opcodes that turn `old` into `new`. Words are matched first, since a letter would match in any other word."""
+    words = [re.findall(r"\w+|\W", own) for own in (old, new)]
+    old_at, new_at = (list(accumulate(map(len, own), initial=0)) for own in words)
+    done = new_done = 0
+    for start, new_start, size in Levenshtein.opcodes(*words).as_matching_blocks():
+        between = Levenshtein.opcodes(old[done : old_at[start]], new[new_done : new_at[new_start]])
+        for kind, first, last, new_first, new_last in between.as_list():
+            yield kind, done + first, done + last, new_done + new_first, new_done + new_last
+        done, new_done = old_at[start + size], new_at[new_start + size]
+        yield "equal", old_at[start], done, new_at[new_start], new_done
+
+
 def _places(text: str, content: str) -> tuple[Sequence[int], Sequence[int]]:
     """Where in `content` a span starts, and where it stops, for each offset into `text`."""
+    if (trimmed := content.rstrip()).endswith(text):  # anything before it is white space, or an echo of the prompt
+        return (same := range(len(trimmed) - len(text), len(trimmed) + 1)), same
     lead = len(content) - len(content.lstrip())
     starts, stops = [lead] * (len(text) + 1), [lead] * (len(text) + 1)
     # Where an engine has split the reasoning off, the same words in the reasoning must not be taken for the content.
     skipped = len(text) - len(content.strip()) if text.endswith(content.strip()) else 0
-    for kind, first, last, new_first, new_last in Levenshtein.opcodes(text[skipped:], content.strip()).as_list():
+    for kind, first, last, new_first, new_last in _edits(text[skipped:], content.strip()):
         first, last = first + skipped, last + skipped
         if kind == "insert":  # characters that the tokenizer dropped or merged count with the claims on both sides
             stops[first] = lead + new_last
