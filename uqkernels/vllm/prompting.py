@@ -56,6 +56,8 @@ class Prompter:
     def adapt(self, request: Any) -> None:
         """Adds the system prompt, the template's arguments and the instruction. A calibration refuses any others."""
         loaded, messages = self._loaded, request.messages
+        if not all(isinstance(message, dict) for message in messages):  # vLLM's type also lets in Harmony's messages
+            raise ParameterError("each message needs a role", "messages")
         if loaded.template_args:
             request.chat_template_kwargs = {**loaded.template_args, **(request.chat_template_kwargs or {})}
         has_system = bool(messages) and messages[0].get("role") in ("system", "developer")

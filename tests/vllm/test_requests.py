@@ -1,0 +1,34 @@
+"""Bad requests to `/v1/score`, which are refused before they reach an engine."""
+
+import asyncio
+import json
+from unittest import mock
+
+import pytest
+
+from uqkernels.serving.uncertainty import Policy
+from uqkernels.vllm import endpoint
+from uqkernels.vllm.prompting import Prompter
+
+QUESTION = {"role": "user", "content": "Why?"}
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": [{"author": {"role": "user"}, "content": []}], "answer": "Yes."}, "messages"),
+        ({"messages": [QUESTION]}, "answer"),
+        ({"messages": [QUESTION], "answer": 5}, "answer"),
+        ({"messages": [QUESTION], "answer": "Yes. " * 9999}, "answer"),
+        ({"messages": [QUESTION], "answer": "\ud800"}, None),
+        ([], None),
+        ("text", None),
+        (None, None),
+    ],
+)
+def test_a_bad_body_is_refused(body, param):
+    routes, checkpoint = object.__new__(endpoint._Routes), mock.MagicMock(max_length=320)
+    routes._chat, routes._policy = mock.Mock(), Policy()
+    routes._prompter = Prompter(checkpoint, routes._policy, routes._chat)
+    asyncio.run(routes.score(json.dumps(body).encode()))
+    routes._chat.create_error_response.assert_called_once_with(mock.ANY, param=param)
