@@ -1,8 +1,10 @@
 """`run`, `fit`, `serve` and `doctor` with `--engine vllm`, in the order in which a team would use them."""
 
 import json
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import openai
 import pytest
@@ -39,7 +41,8 @@ def runs(checkpoint, tmp_path_factory):
     options = ["run", str(folder / "data.jsonl"), "--model", checkpoint("llava"), *GRID]
     assert main([*options, "--out", str(folder / "hf.jsonl"), "--replay", "cached", "--methods", "single_pass"]) == 0
     options += ["--out", folder / "vllm.jsonl", "--json"]
-    command(*options, "--methods", "perplexity", *VLLM)
+    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="1"):  # the default: the engine has a process
+        command(*options, "--methods", "perplexity", *VLLM)
     return folder, command(*options, "--methods", "single_pass", "semantic_entropy", *VLLM)
 
 
