@@ -22,6 +22,11 @@ def smolvlm():
     return load(device="cpu")
 
 
+@pytest.fixture(scope="module")
+def unfused():
+    return load(device="cpu", fuse=False)
+
+
 def chat(processor, turns, **options):
     text = processor.apply_chat_template(
         [{"role": role, "content": content} for role, content in turns], add_generation_prompt=True
@@ -43,7 +48,9 @@ def assert_real_definition(model, inputs):
 
 
 @pytest.mark.parametrize("golden", GOLDEN, ids=lambda golden: golden["image"])
-def test_the_authors_values(smolvlm, golden):
+@pytest.mark.parametrize("loaded", ["smolvlm", "unfused"])
+def test_the_authors_values(request, loaded, golden):
+    smolvlm = request.getfixturevalue(loaded)
     turn = ("user", [words(golden["question"]), {"type": "image"}])
     inputs = chat(smolvlm.processor, [turn], images=[read_image(PHOTOS / golden["image"])], do_image_splitting=False)
     assert inputs["input_ids"].tolist() == [golden["input_ids"]]
