@@ -12,6 +12,7 @@ from bench import claims_tables, speed_tables
 from bench.gpu.tables import gpu_host
 from bench.markdown import table
 from bench.timing import load as _read
+from bench.vllm_tables import vllm_cost
 from uqkernels.evaluation.speed.latency import METHODS
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -145,7 +146,9 @@ def against_release() -> str:
 
 
 _OWN = (beams, against_release, memory, allocator, growth, sweep, serving, gpu_host)
-_TABLES: dict[str, Callable[[], str]] = {f.__name__: f for f in (*_OWN, *speed_tables.TABLES, *claims_tables.TABLES)}
+_TABLES: dict[str, Callable[[], str]] = {
+    f.__name__: f for f in (*_OWN, vllm_cost, *speed_tables.TABLES, *claims_tables.TABLES)
+}
 
 
 def redrawn() -> dict[Path, str]:
@@ -154,7 +157,7 @@ def redrawn() -> dict[Path, str]:
     def filled(page: Path) -> str:
         return marked.sub(lambda found: f"<!-- {found[1]} -->\n{_TABLES[found[1]]()}\n<!-- end -->", page.read_text())
 
-    pages = (DOCS / "benchmarks.md", DOCS / "claims-results.md")
+    pages = (DOCS / "benchmarks.md", DOCS / "claims-results.md", DOCS / "vllm.md")
     return {**{page: filled(page) for page in pages}, DOCS / "latency.svg": chart()}
 
 

@@ -27,10 +27,12 @@ def _ratio(rounds: _Rounds, above: str, below: str, name: str = "seconds") -> np
     return np.exp(_mean(np.log(_values(rounds, above, name) / _values(rounds, below, name))))
 
 
-def _row(work: str, baseline: str, shares: np.ndarray, target: str, met: bool, unit: str = "") -> list[str]:
+def _row(work: str, baseline: str, shares: np.ndarray, bound: str, target: float, unit: str = "") -> list[str]:
+    """`bound` is "At least" or "At most". A target that lies inside the interval is not shown to be met."""
     at, low, high = 100 * shares
-    verdict = "met" if met else "**missed**"
-    return [work, baseline, f"{at:.1f}% ({low:.1f} to {high:.1f}){unit}", f"{target}: {verdict}"]
+    holds = shares >= target if bound == "At least" else shares <= target
+    verdict = "met" if holds.all() else "not shown" if holds[0] else "**missed**"
+    return [work, baseline, f"{at:.1f}% ({low:.1f} to {high:.1f}){unit}", f"{bound} {target:.0%}: {verdict}"]
 
 
 def _throughput(rounds: dict[str, _Rounds], way: str, target: float) -> list[list[str]]:
@@ -38,7 +40,7 @@ def _throughput(rounds: dict[str, _Rounds], way: str, target: float) -> list[lis
     for clients, own in rounds.items():
         per_minute, share = 60 * int(clients) / _values(own, "stock", "seconds").mean(), _ratio(own, "stock", way)
         work = f"Throughput, {'all' if way == 'scored' else 'none'} scored, {clients} at once, {len(own)} rounds"
-        rows.append(_row(work, f"Stock vLLM, {per_minute:.1f} a minute", share, f"{target:.0%}", share[0] >= target))
+        rows.append(_row(work, f"Stock vLLM, {per_minute:.1f} a minute", share, "At least", target))
     return rows
 
 
@@ -46,7 +48,7 @@ def _added(alone: _Rounds, work: str, name: str, scale: float, unit: str) -> lis
     ours, proxy = ((_values(alone, way, name) - _values(alone, "stock", name)) * scale for way in ("scored", "proxy"))
     share = _mean(ours) / proxy.mean()
     baseline = f"The proxy adds {proxy.mean():.2f} {unit}"
-    return _row(work, baseline, share, "At most 20%", share[0] <= 0.2, f", or {ours.mean():.2f} {unit}")
+    return _row(work, baseline, share, "At most", 0.2, f", or {ours.mean():.2f} {unit}")
 
 
 def vllm_cost() -> str:
@@ -57,9 +59,9 @@ def vllm_cost() -> str:
     rows = [
         *_throughput(rounds, "scored", 0.88),
         *_throughput(rounds, "unscored", 0.97),
-        _row("Time to the first token, scored", stock_first, first, "At most 103%", first[0] <= 1.03),
+        _row("Time to the first token, scored", stock_first, first, "At most", 1.03),
         _added(alone, "Added memory", "private_bytes", 1e-9, "GB"),
         _added(alone, "Added processor time a request", "processor_seconds", 1, "s"),
-        _row("Throughput of our own server, scored, 1 at once", "Stock vLLM", own, "Over 100%", own[0] > 1),
+        _row("Throughput of our own server, scored, 1 at once", "Stock vLLM", own, "At least", 1),
     ]
     return table(["Work", "Baseline", "Share of the baseline", "Target"], rows)
