@@ -1,5 +1,6 @@
 """Running the app on uvicorn, and stopping it on time."""
 
+import gc
 import os
 import signal
 import socket
@@ -35,3 +36,4 @@ def serve(app: FastAPI, listener: socket.socket, drain: int) -> None:
         if service.drain.started and any(thread.name.startswith("uqkernels") for thread in threading.enumerate()):
             sys.stderr.flush()
             os._exit(status)
+    gc.freeze()  # or Python would spend a second or more of its exit on collecting the libraries' objects
