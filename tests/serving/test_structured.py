@@ -107,6 +107,13 @@ def test_every_sampled_call_fits_its_own_function(served):
     assert set(map(type, parsed)) == {Home, Car}
 
 
+@pytest.mark.parametrize("parameters", [None, {"type": "object", "properties": {}, "required": []}])
+def test_a_function_that_takes_nothing_gets_nothing(served, parameters):
+    tools = [{"type": "function", "function": {"name": "now", "parameters": parameters}}]
+    (choice,) = served.chat(tools=tools, tool_choice="required", max_tokens=20).choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("tool_calls", "{}")
+
+
 def test_tools_that_the_model_may_ignore_get_an_answer(served):
     plain, reply = served.chat(), served.chat(tools=TOOLS, tool_choice="auto", parallel_tool_calls=True)
     assert reply.choices[0].message == plain.choices[0].message

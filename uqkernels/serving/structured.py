@@ -17,6 +17,7 @@ from uqkernels.serving.uncertainty import ParameterError, Uncertainty
 from uqkernels.text import REASONING
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OTHER_KEYS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}  # these can allow some
 _CALL_OPENING = re.compile(r'\s*\{"name": "([^"]*)", "arguments": ')  # as `Shape.of_call` spaces it
 _ARGUMENTS = re.compile(r"arguments(?:\.|(?=\[))")  # the start of an argument's path within such a call
 
@@ -35,7 +36,7 @@ class Structure:
         if form.type == "json_schema" and form.json_schema is None:
             raise ParameterError("a response_format of json_schema needs its json_schema", "response_format")
         try:
-            schemas = {own.name: own.parameters or _NO_PARAMETERS for own in functions}
+            schemas = {own.name: _parameters(own) for own in functions}
             if len(functions) > 1:
                 return cls(Shape.of_call(schemas), functions)
             if functions:
@@ -56,6 +57,13 @@ class Structure:
         if len(self.functions) == 1:
             return f"Answer in JSON, with the arguments for this function:\n{listed}"
         return f"Answer in JSON, with the name and the arguments of one of these functions:\n{listed}"
+
+
+def _parameters(function: Function) -> dict[str, Any]:
+    """Clients describe a function that takes nothing by empty `properties`, which as a schema would allow any key."""
+    given = function.parameters or {}
+    lists_none = not given or (given.get("properties") == {} and not given.keys() & _OTHER_KEYS)
+    return _NO_PARAMETERS if lists_none else given
 
 
 def _forced_functions(request: ChatRequest) -> tuple[Function, ...]:
