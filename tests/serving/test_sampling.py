@@ -44,6 +44,7 @@ def checkpoint(folder, **settings):
         ({}, {"temperature": 1.5, "min_p": 0.2}),
         ({}, {"temperature": 1.0, "top_k": 20, "top_p": 0.6, "min_p": 0.1, "repetition_penalty": 1.4}),
         ({"do_sample": True}, {}),
+        ({"top_k": 5, "top_p": 0.9}, {"temperature": 1.0}),
         ({"do_sample": True, "temperature": 0.5, "typical_p": 0.5, "repetition_penalty": 1.2}, {}),
         ({"do_sample": True, "top_k": 1, "top_p": 0.5}, {"top_k": 0}),
     ],
@@ -96,12 +97,14 @@ def test_a_limit_above_the_servers_is_capped(loaded, name):
 
 
 def test_a_calibrated_server_is_greedy_unless_asked_and_then_warns(folder):
-    loaded = checkpoint(folder, do_sample=True, temperature=2.0)
+    loaded = checkpoint(folder, do_sample=True, temperature=2.0, repetition_penalty=1.05)
     settings = {**dict.fromkeys(SETTINGS), "model": folder, **describe_model(loaded.model)}
     calibration = Calibration(resolve(examine(loaded.model), None)[0], settings, (1.0,), 0.0)
     with in_process(loaded, calibration=calibration) as server:
         assert ids_of(server, seed=1) == stock(loaded, 6, do_sample=False)[0] != ids_of(server, seed=1, temperature=2)
         assert "warning" not in server.chat().choices[0].message.uncertainty
+        assert not hasattr(server.chat(extra_body={"repetition_penalty": 1.05}), "warnings")
+        assert "repetition_penalty" in server.chat(extra_body={"repetition_penalty": 1.0}).warnings[0]
         for options, cause in (({"temperature": 0.5}, "was sampled"), ({"presence_penalty": 1}, "presence_penalty")):
             reply = server.chat(**options)
             assert cause in reply.warnings[0] == reply.choices[0].message.uncertainty["warning"]

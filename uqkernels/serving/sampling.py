@@ -31,11 +31,10 @@ def token_filters(settings: Mapping[str, float]) -> list[Any]:
 def checkpoint_sampling(model: Any) -> dict[str, float]:
     """The `temperature`, `repetition_penalty` and filters that stock `generate` would use. Greedy search is 0."""
     own = model.generation_config
-    settings = {"temperature": 0.0, "repetition_penalty": own.repetition_penalty or 1.0}
-    if own.do_sample:
-        given = {name: getattr(own, name, None) for name in ("temperature", *_FILTERS)}
-        settings |= {"temperature": 1.0, "top_k": _STOCK_TOP_K, **{x: y for x, y in given.items() if y is not None}}
-    return settings
+    given = {name: x for name in ("temperature", *_FILTERS) if (x := getattr(own, name, None)) is not None}
+    # A greedy checkpoint's filters apply too, once a request sets a temperature.
+    settings = {"temperature": 1.0, "top_k": _STOCK_TOP_K, **given} if own.do_sample else {**given, "temperature": 0.0}
+    return {**settings, "repetition_penalty": own.repetition_penalty or 1.0}
 
 
 @dataclass(frozen=True)

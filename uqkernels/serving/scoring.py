@@ -58,7 +58,8 @@ class Scoring:
         processor = loaded.processor if self.calibration and self.calibration.reask else None
         self._plan = replace(plan, spec=replace(plan.spec, prompt_layer=None), processor=processor, claims=None)
         self.methods = OfferedMethods(settings, loaded.model.device)
-        self.policy = Policy(self.calibration, self.methods.offered)
+        penalty = loaded.model.generation_config.repetition_penalty or 1.0
+        self.policy = Policy(self.calibration, self.methods.offered, repetition_penalty=penalty)
 
     def _spec(self, wanted: Sequence[Wanted]) -> CaptureSpec:
         """What must be recorded for VAUQ, and for the claims and methods that these requests ask for."""

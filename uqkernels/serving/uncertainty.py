@@ -104,11 +104,13 @@ class Policy:
     Attributes:
         methods: the names of the other methods that a request may ask for.
         views: whether this server can draw an answer as HTML.
+        repetition_penalty: the checkpoint's own, under which a calibration's answers were generated.
     """
 
     calibration: Calibration | None = None
     methods: tuple[str, ...] = ()
     views: bool = True
+    repetition_penalty: float = 1.0
 
     def resolve(self, wanted: Wanted | None, body: Mapping[str, Any] | None = None) -> Wanted | None:
         """`wanted`, with its defaults filled in for the chat request `body`. What cannot be given is refused.
@@ -155,7 +157,8 @@ class Policy:
         if self.calibration is None:
             return []
         samples = (body.get("temperature") or 0) >= GREEDY_BELOW and body.get("top_k") != 1
-        changed = [name for name, neutral in _PENALTIES.items() if body.get(name) not in (None, neutral)]
+        fitted = {**_PENALTIES, "repetition_penalty": self.repetition_penalty}
+        changed = [name for name, neutral in fitted.items() if body.get(name) not in (None, neutral)]
         if not samples and not changed:
             return []
         how = "was sampled" if samples else f"was generated with {changed[0]}"
