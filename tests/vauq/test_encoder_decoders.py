@@ -74,6 +74,17 @@ def test_generated_and_given_answers_match_the_stock_model(family):
         assert given[1].token_logprob[:2] == pytest.approx(logits.log_softmax(-1)[[0, 1], [6, 7]].tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("way", ["prompt lookup", "assistant"])
+@pytest.mark.parametrize("family", ["florence2", "donut"])
+def test_assisted_decoding(family, way):
+    model, inputs, plain = build(family), batch(family, [0]), {"num_beams": 1, "max_new_tokens": 6}
+    help = {"assistant_model": build(family, "eager")} if way == "assistant" else {"prompt_lookup_num_tokens": 2}
+    (answer,) = uq.generate(model, inputs, CONFIG, **plain, **help)
+    start = 2 if family == "donut" else 1
+    assert answer.token_ids == model.generate(**inputs, **plain, **help)[0, start:].tolist()
+    assert_defined([answer], family, [0])
+
+
 def test_the_whole_image_hidden():
     assert_defined(uq.score(donut(), batch("donut", [0]), [[5, 6]], uq.VAUQConfig(mask_ratio=1)), "donut", [0])
 

@@ -76,6 +76,8 @@ def test_what_a_prefilled_cache_cannot_give():
         new = {**text_of(inputs), "input_ids": inputs["input_ids"][:, -2:]}
         with uq.observe(model, CACHED):
             model.generate(**new, **{CACHE: cache}, **FREE)
+    with pytest.raises(uq.InputError, match="leave pixel_values out"):
+        uq.generate(model, inputs, CACHED, **{CACHE: cache}, **FREE)
     with pytest.raises(uq.UnsupportedError, match=r"sliding window: fill a DynamicCache\(\)"):
         uq.generate(model, text_of(inputs), CACHED, **{CACHE: copy.deepcopy(cache)}, **FREE)
     with pytest.raises(uq.UnsupportedError, match="lacks its embeddings"):
@@ -115,6 +117,17 @@ def test_chunks_that_cut_an_image_whose_tokens_see_each_other():
         uq.generate(tiny.build("gemma3"), tiny.batch("gemma3"), CONFIG, prefill_chunk_size=7, **FREE)
 
 
+def test_paligemmas_prompt_cannot_come_in_parts():
+    model, inputs = tiny.build("paligemma"), tiny.batch("paligemma")
+    for columns, rest, config in ((2, inputs, CONFIG), (-2, text_of(inputs), CACHED)):
+        with pytest.raises(uq.UnsupportedError, match="with an empty cache"):
+            uq.generate(model, rest, config, **{CACHE: filled(model, inputs, columns)}, **FREE)
+    # As in its real prompts, the image comes first, so that a chunk can end exactly where the image does.
+    inputs |= {name: x[:, 3:] for name, x in text_of(inputs).items()}
+    with pytest.raises(uq.UnsupportedError, match="leave prefill_chunk_size unset"):
+        uq.generate(model, inputs, CONFIG, prefill_chunk_size=16, **FREE)
+
+
 class QuantisedLayer(hf.cache_utils.DynamicLayer):
     """It stores its keys in a form that only it can read."""
 
@@ -149,6 +162,14 @@ def test_without_a_cache_to_read_the_whole_sequence_is_computed_again(family, wa
     assert not ended.truncated
     with pytest.raises(uq.UnsupportedError, match='use replay="exact"'):
         uq.generate(model, inputs, CACHED, **options())
+
+
+def test_early_exit():
+    """transformers has it for text-only models."""
+    model, inputs = tiny.build("llama"), tiny.batch("llama", (0,))
+    (answer,) = uq.generate(model, inputs, CONFIG, assistant_early_exit=2, **FREE)
+    assert answer.token_ids == model.generate(**inputs, **FREE)[0, -5:].tolist() and answer.truncated
+    assert_defined([answer], "llama", (0,))
 
 
 def test_latent_attention_whose_cache_holds_no_keys():

@@ -114,10 +114,12 @@ def test_activations_with_a_scale_for_each_token(name, folder, tmp_path):
         assert expected.token_masked_logprob != pytest.approx(expected.token_logprob, abs=0.3)
 
 
-@pytest.mark.parametrize("library", ["torch", "torchao", "compressed-tensors"])
+@pytest.mark.parametrize("library", ["torch", "torch, in the head alone", "torchao", "compressed-tensors"])
 def test_activations_with_one_scale_are_refused(library, folder, tmp_path):
-    if library == "torch":
-        model = torch.ao.quantization.quantize_dynamic(tiny.build(), {torch.nn.Linear})
+    if library.partition(",")[0] == "torch":
+        model = torch.ao.quantization.quantize_dynamic(
+            tiny.build(), {"lm_head" if "head" in library else torch.nn.Linear}
+        )
     elif library == "torchao":
         whole = pytest.importorskip("torchao.quantization").PerTensor()
         model = loaded(folder, torchao("Int8DynamicActivationInt8WeightConfig", granularity=whole))

@@ -22,16 +22,9 @@ def observed(model, **options):
         return run, model.generate(**tiny.batch(), max_new_tokens=3, **options)
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"output_attentions": True}, "no attention weights"),
-        ({"assistant_early_exit": 2}, r"assisted decoding.*uq\.score"),
-    ],
-)
-def test_ways_of_generating(model, options, cause):
-    with pytest.raises(uq.UnsupportedError, match=cause):
-        uq.generate(model, tiny.batch(), CONFIG, max_new_tokens=3, **options)
+def test_attention_weights(model):
+    with pytest.raises(uq.UnsupportedError, match="no attention weights"):
+        uq.generate(model, tiny.batch(), CONFIG, max_new_tokens=3, output_attentions=True)
 
 
 def test_cross_attention():

@@ -94,6 +94,11 @@ class Anatomy:
     def has_encoder(self) -> bool:
         return self.model.config.is_encoder_decoder
 
+    @property
+    def has_two_way_prompt(self) -> bool:
+        """Whether all of a prompt's tokens see each other both ways, which they can do only within one pass."""
+        return self.model.config.model_type == "paligemma"
+
     @functools.cached_property
     def device(self) -> torch.device:
         """Where the inputs go, and where the results of a side pass are gathered."""
@@ -175,13 +180,17 @@ def examine(model: Any) -> Anatomy:
     )
     crosses = getattr(text, "cross_attention_layers", None) or getattr(text, "add_cross_attention", 0)
     if crosses and not anatomy.has_encoder:
-        raise anatomy.refuse("cross-attention in a model that is no encoder-decoder: see docs/adding-a-family.md")
+        raise anatomy.refuse(
+            "cross-attention layers among its decoder's own, which are not supported yet: "
+            "use one of the families in docs/models.md"
+        )
     if text._attn_implementation != NAME:
         raise InputError(
             f'{anatomy.name} runs under "{text._attn_implementation}" attention: load it with '
             f'attn_implementation="{NAME}", or call model.set_attn_implementation("{NAME}")'
         )
-    if any(map(shares_one_scale, anatomy.decoder.modules())):
+    head = model.get_output_embeddings()
+    if any(map(shares_one_scale, (*anatomy.decoder.modules(), *(() if head is None else head.modules())))):
         raise anatomy.refuse(
             "activations that are quantised with one scale for all the rows of a pass, as by quantize_dynamic, so "
             "that a token's logits depend on what it is computed with: quantise only the weights, or scale each token"

@@ -29,8 +29,9 @@ def encoded_prompt(anatomy: Anatomy, source: Tensor, start: Tensor, kwargs: dict
         raise anatomy.refuse("inputs_embeds alone: pass input_ids, which are needed to find the image tokens")
 
     def shown(name: str, like: Tensor) -> Tensor:
-        mask = kwargs.get(name)
-        return torch.ones_like(like, dtype=torch.bool) if mask is None else mask.to(like.device, torch.bool)
+        if (mask := kwargs.get(name)) is None:
+            return torch.ones_like(like, dtype=torch.bool)
+        return mask[:, : like.shape[1]].to(like.device, torch.bool)  # under assisted decoding it covers a draft too
 
     present = torch.cat([shown("attention_mask", ids), shown("decoder_attention_mask", start)], 1)
     ids, is_image = torch.cat([ids, start], 1), torch.cat([is_image, torch.zeros_like(start, dtype=torch.bool)], 1)

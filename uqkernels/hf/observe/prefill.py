@@ -77,6 +77,13 @@ def image_in_the_cache(anatomy: Anatomy, can_use_keys: bool) -> UnsupportedError
     )
 
 
+def prefill_in_parts(anatomy: Anatomy) -> UnsupportedError:
+    return anatomy.refuse(
+        "tokens that should see each other both ways, and did not in a prefill that came in parts: "
+        "pass the whole conversation with an empty cache, and leave prefill_chunk_size unset"
+    )
+
+
 class PrefillReader:
     """Give it the tap of each pass before the next one runs, and then ask for the `prompt`.
 
@@ -213,10 +220,7 @@ class PrefillReader:
             any((self.is_image[:, start - 1] & self.is_image[:, start]).any() for start in starts)
             or not (blocks >= 0)[:, self.known :].equal(self.is_image[:, self.known :])
         ):
-            raise self.anatomy.refuse(
-                "tokens that should see each other both ways, and did not in a prefill that came in parts: "
-                "pass the whole conversation with an empty cache, and leave prefill_chunk_size unset"
-            )
+            raise prefill_in_parts(self.anatomy)
         return blocks
 
     def prompt(self, cache: Any, length: int | None = None) -> RecordedPrompt:

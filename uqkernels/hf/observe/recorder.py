@@ -1,6 +1,7 @@
 """Watching one `generate` call. Between the prefill and the end, nothing here waits for the device."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches, compiled, hooks
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.encoded import encoded_prompt
-from uqkernels.hf.observe.prefill import PrefillReader, image_in_the_cache
+from uqkernels.hf.observe.prefill import PrefillReader, image_in_the_cache, prefill_in_parts
 from uqkernels.hf.observe.prompt import PrefillTap, RecordedPrompt
 from uqkernels.hf.observe.steps import StepLog
 
@@ -87,7 +88,7 @@ class Recorder:
         self.anatomy, self.spec, self.prefill_only, self._exact = anatomy, spec, prefill_only, exact
         self.guard: caches.CacheGuard | None = None  # None where no side pass reads the cache
         self.after_step: Callable[[], None] | None = None  # called once a step's tokens are recorded
-        self.started = False
+        self.started = self._drafting = False
         self.forwards = 0
         self.beams = 1
         self.prompt_states: Tensor | None = None
@@ -129,10 +130,13 @@ class Recorder:
 
     def on_model_inputs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
-        self._source = found[0]
+        if not self._drafting:
+            self._source = found[0]
         return found
 
     def on_start(self, original: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._drafting:
+            return original(generation_config, *args, **kwargs)
         if self.started:
             raise InputError("an observe block watches one generate() call: open a new block for each")
         self.started = True
@@ -141,10 +145,18 @@ class Recorder:
         return _Criteria(original(generation_config, *args, **kwargs), self._on_tokens)
 
     def on_assisted_decoding(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.anatomy.has_encoder or kwargs["generation_config"].assistant_early_exit is not None:
-            raise self.anatomy.refuse("this kind of assisted decoding: generate first, and then call uq.score")
         self.assisted_from = kwargs["input_ids"].shape[1]
-        return original(*args, **kwargs)
+        drafter = original(*args, **kwargs)
+        drafter.get_candidates = functools.partial(self._draft, drafter.get_candidates)
+        return drafter
+
+    def _draft(self, get_candidates: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Under early exit the model drafts with `generate` calls of its own, which must not be recorded."""
+        self.started, self._drafting = False, True
+        try:
+            return get_candidates(*args, **kwargs)
+        finally:
+            self.started, self._drafting = True, False
 
     def on_compile(self, original: Callable[..., Any], compile_config: Any = None) -> Any:
         if self._buffers is None:
@@ -168,6 +180,8 @@ class Recorder:
                 "a chunked prefill in which transformers would drop the image: leave prefill_chunk_size unset, "
                 "or use transformers 5.27"
             )
+        if chunked and self.anatomy.has_two_way_prompt and config.prefill_chunk_size < input_ids.shape[1]:
+            raise prefill_in_parts(self.anatomy)
         self._start_prefill(input_ids, kwargs, getattr(config, "_mask_length", None))
         with contextlib.ExitStack() as stack:
             if chunked and self.spec.prompt_layer is not None:
@@ -217,7 +231,7 @@ class Recorder:
         self.opening = ids[:, : self.assisted_from]
         if anatomy.has_encoder:
             assert self._source is not None
-            self.prompt = encoded_prompt(anatomy, self._source, ids, kwargs)
+            self.prompt = encoded_prompt(anatomy, self._source, self.opening, kwargs)
             return
         present = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device, torch.bool)
         known = int(cache.get_seq_length(anatomy.attention_layers[0])) if isinstance(cache, Cache) else 0
@@ -226,6 +240,8 @@ class Recorder:
                 f"the cache holds {known} tokens: pass the input_ids of the whole conversation, those and the new "
                 "ones, since they are needed to find the image tokens"
             )
+        if known and anatomy.has_two_way_prompt:
+            raise prefill_in_parts(anatomy)
         if present.shape != ids.shape:
             raise anatomy.refuse("an attention mask that does not match input_ids token for token")
         if not present[:, -1].all():
@@ -239,6 +255,8 @@ class Recorder:
             raise anatomy.refuse("an image that has no tokens of its own in input_ids")
         if known and self._exact and reader.is_image[:, :known].any():
             raise image_in_the_cache(anatomy, can_use_keys=not anatomy.recurrent)
+        if known and has_pixels and not reader.is_image[:, known:].any():
+            raise InputError("the cache already holds every image: leave pixel_values out of the inputs")
 
     def _mass_for(self, columns: int) -> Tensor:
         """A zeroed buffer that covers a step's keys: `columns`, or all the slots of a static cache."""
