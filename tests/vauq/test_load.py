@@ -70,7 +70,7 @@ def test_a_calibration_brings_its_settings(folder, tmp_path, capsys, quantize):
     row = json.loads(results.read_text())
     uq.Calibration(uq.preset(tiny.build()), fitted_settings(row["settings"]), (1.0,), -1.0).save(path)
 
-    answer = uq.load(calibration=path).ask(PHOTO, "What?", max_new_tokens=4)
+    answer = uq.load(calibration=path, template_args={}).ask(PHOTO, "What?", max_new_tokens=4)
     assert answer.vauq == pytest.approx(row["scores"]["vauq"], abs=1e-4)
     assert answer.risk == pytest.approx(torch.tensor(answer.vauq - 1).sigmoid().item())
     assert_as_printed(answer, capsys, PHOTO, "What?", "--calibration", path, "--max-new-tokens", 4)

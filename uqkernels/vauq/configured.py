@@ -122,7 +122,7 @@ def load(
         raise InputError(f'resolution must be a number of pixels or "native", not {resolution!r}')
     options: dict[str, Any] = {
         "revision": revision, "dtype": dtype and str(dtype).removeprefix("torch."), "quantize": quantize,
-        "resolution": resolution, "system": system, "template_args": template_args,
+        "resolution": resolution, "system": system, "template_args": template_args or None,
     }  # fmt: skip
     name = None if model is None else os.fspath(model)
     fitted = None if calibration is None else as_calibration(calibration)
