@@ -44,6 +44,16 @@ def _throughput(rounds: dict[str, _Rounds], way: str, target: float) -> list[lis
     return rows
 
 
+def _against_itself(rounds: dict[str, _Rounds]) -> list[list[str]]:
+    baseline = "The same server, unscored"
+    return [
+        _row(
+            f"Throughput, all scored, {clients} at once", baseline, _ratio(own, "unscored", "scored"), "At least", 0.88
+        )
+        for clients, own in rounds.items()
+    ]
+
+
 def _added(alone: _Rounds, work: str, name: str, scale: float, unit: str) -> list[str]:
     ours, proxy = ((_values(alone, way, name) - _values(alone, "stock", name)) * scale for way in ("scored", "proxy"))
     share = _mean(ours) / proxy.mean()
@@ -59,6 +69,7 @@ def vllm_cost() -> str:
     rows = [
         *_throughput(rounds, "scored", 0.88),
         *_throughput(rounds, "unscored", 0.97),
+        *_against_itself(rounds),
         _row("Time to the first token, scored", stock_first, first, "At most", 1.03),
         _added(alone, "Added memory", "private_bytes", 1e-9, "GB"),
         _added(alone, "Added processor time a request", "processor_seconds", 1, "s"),
