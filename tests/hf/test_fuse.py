@@ -316,3 +316,23 @@ def test_earlier_tensors_and_copies_of_the_cache_never_change():
     assert held.equal(then)
     for one, tokens in ((shallow, [5, 6, 7, 10]), (deep, [5, 6, 7, 11]), (cache, [5, 6, 13])):
         torch.testing.assert_close(feed(model, one, [20]), feed(stock, None, [*tokens, 20]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["cache", "layer"])
+def test_another_kind_of_cache_gets_the_stock_arguments(kind):
+    """The paged cache of `generate_batch` needs them."""
+
+    def received(model):
+        cache, calls = hf.DynamicCache(config=model.config), []
+        target = cache if kind == "cache" else cache.layers[0]
+
+        class Own(type(target)):
+            def update(self, *args, **kwargs):
+                calls.append((len(args), sorted(kwargs)))
+                return super().update(*args, **kwargs)
+
+        target.__class__ = Own
+        feed(model, cache, [5, 6])
+        return calls
+
+    assert received(uq.fuse(checkpoint())) == received(checkpoint()) != []

@@ -87,6 +87,8 @@ class FusedLayer:
             return False
         if not self.rotary:
             return True
+        if (cache := given.get(CACHE)) is not None and not caches.is_known(cache, self.attention.layer_idx):
+            return False
         rotation, (batch, length, _) = given.get("position_embeddings"), x.shape
         shapes = ((1, length, self.head_size), (batch, length, self.head_size))
         return (

@@ -23,21 +23,24 @@ class _Buffers(NamedTuple):
 _BUFFERS: weakref.WeakKeyDictionary[Any, _Buffers] = weakref.WeakKeyDictionary()
 
 
+def is_known(cache: Any, index: int) -> bool:
+    """Whether its `update` needs only keys and values. Others, such as a paged one, also read the layer's keywords."""
+    if type(cache).update is not cache_utils.Cache.update or "update" in vars(cache):
+        return False
+    if index >= len(cache.layers):
+        return cache.layer_class_to_replicate is cache_utils.DynamicLayer
+    layer = cache.layers[index]
+    return type(layer).update.__module__.startswith(("transformers.", "uqkernels.")) and "update" not in vars(layer)
+
+
 def _is_plain(cache: Any, index: int) -> bool:
-    return (
-        type(cache).update is cache_utils.Cache.update
-        and "update" not in vars(cache)
-        and not cache.offloading
-        and index < len(cache.layers)
-        and type(cache.layers[index]) is cache_utils.DynamicLayer
-        and "update" not in vars(cache.layers[index])
-    )
+    return not cache.offloading and index < len(cache.layers) and type(cache.layers[index]) is cache_utils.DynamicLayer
 
 
 def extend(cache: Any, index: int, q: Tensor, kv_heads: int) -> tuple[Tensor, Tensor] | None:
     """Lengthen layer `index` by a slot for each row of `q` [B, H, T, D], and return its keys and values.
 
-    The caller must fill the new slots. The result is None for a cache whose own `update` has to be called.
+    The caller must fill the new slots. The result is None for a known cache whose `update` has to be called.
     """
     if not _is_plain(cache, index):
         return None
