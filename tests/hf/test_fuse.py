@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import uqkernels as uq
 from tests import tiny
@@ -336,3 +337,21 @@ def test_another_kind_of_cache_gets_the_stock_arguments(kind):
         return calls
 
     assert received(uq.fuse(checkpoint())) == received(checkpoint()) != []
+
+
+def test_new_data_for_the_cache_takes_effect():
+    def logits(model):
+        cache = hf.DynamicCache(config=model.config)
+        feed(model, cache, [5, 6, 7])
+        cache.layers[0].values.data = cache.layers[0].values * 2
+        return feed(model, cache, [8])
+
+    torch.testing.assert_close(logits(uq.fuse(checkpoint())), logits(checkpoint()), atol=1e-4, rtol=0)
+
+
+def test_a_reordered_cache_frees_its_old_slots():
+    model, cache = uq.fuse(checkpoint()), hf.DynamicCache(config=checkpoint().config)
+    model(IDS, **{CACHE: cache})
+    memory = StorageWeakRef(cache.layers[0].keys.untyped_storage())
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert memory.expired()

@@ -14,10 +14,15 @@ _LEAST_ROOM = 64  # slots. A buffer also grows by an eighth, so that the copying
 
 
 class _Buffers(NamedTuple):
-    whole: tuple[Tensor, Tensor]
-    # The latest views. A layer that holds others was cropped or reordered since, and gets new buffers.
-    keys: Tensor
-    values: Tensor
+    shape: tuple[int, int, int, int]
+    # The latest views. A layer that holds others was cropped or reordered since, and gets new buffers. The references
+    # are weak, so that the old buffers are freed at that moment.
+    keys: weakref.ref[Tensor]
+    values: weakref.ref[Tensor]
+    places: tuple[int, int]  # their addresses, which change if someone sets their `data`
+
+    def hold(self, keys: Tensor, values: Tensor) -> bool:
+        return self.keys() is keys and self.values() is values and self.places == (keys.data_ptr(), values.data_ptr())
 
 
 _BUFFERS: weakref.WeakKeyDictionary[Any, _Buffers] = weakref.WeakKeyDictionary()
@@ -48,23 +53,24 @@ def extend(cache: Any, index: int, q: Tensor, kv_heads: int) -> tuple[Tensor, Te
     filled = layer.get_seq_length()
     length, old = filled + rows, (layer.keys, layer.values)
     held = _BUFFERS.get(layer)
-    if held is not None and held.keys is old[0] and held.values is old[1] and _has_room(held, q, kv_heads, length):
-        whole = held.whole
+    if filled and held is not None and held.hold(*old) and _has_room(held, q, kv_heads, length):
+        shape, buffers = held.shape, old
     else:
         wanted = ((batch, kv_heads, filled, size), q.dtype, q.device)
         if filled and any((x.shape, x.dtype, x.device) != wanted for x in old):
             return None
         shape = (batch, kv_heads, length + max(_LEAST_ROOM, length // 8), size)
-        whole = q.new_empty(shape), q.new_empty(shape)
+        buffers = q.new_empty(shape), q.new_empty(shape)
         if not layer.is_initialized:
-            layer.lazy_initialization(*whole)
-        for buffer, x in zip(whole, old, strict=True) if filled else ():
+            layer.lazy_initialization(*buffers)
+        for buffer, x in zip(buffers, old, strict=True) if filled else ():
             buffer[:, :, :filled] = x
-    layer.keys, layer.values = keys, values = whole[0].narrow(2, 0, length), whole[1].narrow(2, 0, length)
-    _BUFFERS[layer] = _Buffers(whole, keys, values)
+    view = (batch, kv_heads, length, size), (kv_heads * shape[2] * size, shape[2] * size, size, 1)
+    layer.keys, layer.values = keys, values = buffers[0].as_strided(*view), buffers[1].as_strided(*view)
+    _BUFFERS[layer] = _Buffers(shape, weakref.ref(keys), weakref.ref(values), (keys.data_ptr(), values.data_ptr()))
     return keys, values
 
 
 def _has_room(held: _Buffers, q: Tensor, kv_heads: int, length: int) -> bool:
-    batch, heads, slots, size = held.whole[0].shape
+    batch, heads, slots, size = held.shape
     return (batch, heads, size) == (q.shape[0], kv_heads, q.shape[3]) and length <= slots
