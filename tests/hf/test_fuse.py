@@ -162,7 +162,17 @@ def _wrap(layer):
     layer.mlp.forward = lambda x: inner(x) * 2
 
 
+def _subclass(module):
+    class Doubled(type(module)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs) * 2
+
+    module.__class__ = Doubled
+
+
 CHANGES = {
+    "another class": _subclass,
+    "a part of another class": lambda layer: _subclass(layer.mlp),
     "hook": lambda layer: layer.mlp.up_proj.register_forward_hook(lambda _, args, out: out * 2),
     "pre-hook": lambda layer: layer.input_layernorm.register_forward_pre_hook(lambda _, args: args[0] + 1),
     "hook on attention": lambda layer: layer.self_attn.register_forward_hook(lambda _, a, out: (out[0] * 2, None)),
@@ -189,6 +199,24 @@ def test_a_change_to_a_layer_takes_effect(change, when):
     assert_same_logits(model if when == "after" else uq.fuse(model), stock)
     assert not torch.allclose(stock(IDS).logits, unchanged, atol=1e-3)
     assert whole_layers(model) >= 3
+
+
+def test_a_patched_function_and_a_layer_s_own_setting_take_effect(monkeypatch):
+    stock = tiny.randomise(hf.AutoModelForCausalLM.from_config(hf.GraniteConfig(**tiny._TEXT)))
+    model = uq.fuse(copy.deepcopy(stock))
+    for one in (model, stock):
+        one.model.layers[1].residual_multiplier = 0.5
+    assert_same_logits(model, stock)
+    assert whole_layers(model) == 3
+    monkeypatch.setattr(hf.models.granite.modeling_granite, "rotate_half", lambda x: x)
+    assert_same_logits(model, stock)
+
+
+def test_a_hook_may_keep_arrays_on_its_module():
+    model, stock = uq.fuse(checkpoint()), checkpoint()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, _, out: setattr(module, "seen", out.numpy()))
+    for _ in range(3):
+        assert_same_logits(model, stock)
 
 
 def test_a_layer_is_fused_again_once_its_hook_has_gone():

@@ -6,6 +6,7 @@ hook, an adapter or another dtype has come in. A block that has changed is exami
 """
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -45,25 +46,30 @@ class _Snapshot:
     """A block's modules, attributes, hooks and weights at one moment. Comparing them takes a few microseconds."""
 
     def __init__(self, block: nn.Module) -> None:
-        # The block's own attributes and hooks are left out: they surround its `forward`, and we replace only that.
-        inner = [module for module in block.modules() if module is not block]
+        # The block's own hooks and wrappers are left out: they surround its `forward`, and we replace only that.
+        self._settings = {name: x for name, x in vars(block).items() if isinstance(x, int | float | str)}.items()
+        self._inner = inner = [module for module in block.modules() if module is not block]
         self._live: list[Any] = [block._modules, block._parameters]
         for module in inner:
             self._live += [vars(module), module._modules, module._parameters]
             self._live += [module._forward_hooks, module._forward_pre_hooks]
+        if (home := type(block).__module__).startswith("transformers."):  # it has functions such as the rotation
+            self._live.append(vars(sys.modules[home]))
         self._then = list(map(dict, self._live))
-        self._classes = list({type(module) for module in block.modules()})
+        self._types: list[Any] = [type(block), *map(type, inner)]
+        self._classes = list(set(self._types))
         self._forwards = [kind.forward for kind in self._classes]
         self._parameters = tuple(block.parameters())
         self.stamp = cpu.stamp(self._parameters)
 
-    def holds(self) -> bool:
-        try:
-            same = self._live == self._then  # Python compares by identity first
-        except RuntimeError:  # a tensor was replaced, and was then compared by value
+    def holds(self, block: nn.Module) -> bool:
+        try:  # Python compares by identity first
+            same = self._live == self._then and self._settings <= vars(block).items()
+        except Exception:  # a tensor or an array was replaced, and was then compared by value
             return False
         return (
             same
+            and self._types == [type(block), *map(type, self._inner)]
             and self._forwards == [kind.forward for kind in self._classes]
             and self.stamp == cpu.stamp(self._parameters)
         )
@@ -93,9 +99,9 @@ class FusedForward(alterations.Equivalent):
     def plan(self) -> Plan | None:
         """How to run the block as it is now, or None if only its own `forward` can."""
         state = self._state
-        if state is not None and state[0].holds():
-            return state[1]
         block: Any = self._block()
+        if state is not None and state[0].holds(block):
+            return state[1]
         if self._planner is None or cpu.instruction_set() is None:
             return None
         with _EXAMINING, suspended(), torch.no_grad(), torch.autocast("cpu", enabled=False):
