@@ -19,6 +19,7 @@ from tests.vauq.checks import CONFIG, assert_defined
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.fuse import api
+from uqkernels.hf.fuse.weights import Weights
 from uqkernels.hf.models import fingerprints
 from uqkernels.hf.models.anatomy import CACHE, examine
 from uqkernels.ops import cpu
@@ -232,6 +233,34 @@ def test_a_patched_class_and_a_global_hook_take_effect(monkeypatch):
         assert_same_logits(model, stock)
     monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
     assert_same_logits(model, stock)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("lm_head", (7,)), ("model.layers.1.mlp.down_proj", (slice(None), 7)), ("model.layers.2.mlp.up_proj", (7,))],
+    ids=["a token's row", "a neuron's column", "a neuron's row"],
+)
+def test_a_row_or_a_column_written_through_data_takes_effect(name, part):
+    model, stock = uq.fuse(checkpoint()), checkpoint()
+
+    def logits(one):
+        return one.generate(IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True).logits
+
+    for _ in range(2):
+        unchanged = logits(model)
+        for one in (model, stock):
+            one.get_submodule(name).weight.data[part] *= -2
+        torch.testing.assert_close(logits(model), logits(stock), atol=1e-4, rtol=0)
+        assert not torch.allclose(logits(stock)[0], unchanged[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3"])
+def test_the_copies_are_compared_once_for_each_prompt(family, monkeypatch):
+    model, compared, compare = uq.fuse(checkpoint(family)), collections.Counter(), Weights.edges_match
+    monkeypatch.setattr(Weights, "edges_match", lambda self: compared.update([self]) or compare(self))
+    for _ in range(3):
+        uq.generate(model, tiny.batch(family), CONFIG, max_new_tokens=4)
+    assert set(compared.values()) == {3}
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

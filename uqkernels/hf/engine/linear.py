@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from uqkernels.hf import alterations, patching
 from uqkernels.hf.fuse.blocks import READ_ROWS
-from uqkernels.hf.fuse.forward import fused_forward
+from uqkernels.hf.fuse.forward import fused_forward, same_prompt
 from uqkernels.ops import cpu
 
 
@@ -66,7 +66,8 @@ def few_row_products(module: nn.Module) -> Iterator[Products]:
     layers = dict.fromkeys(_plain_linears(module)) if on_cpu else ()
     token = READ_ROWS.set(None)
     try:
-        with patching.override_all((layer, "forward", functools.partial(_forward, layer)) for layer in layers):
+        methods = ((layer, "forward", functools.partial(_forward, layer)) for layer in layers)
+        with same_prompt(), patching.override_all(methods):
             yield Products(on_cpu)
     finally:
         READ_ROWS.reset(token)

@@ -21,7 +21,9 @@ from uqkernels.hf.fuse.weights import Weights
 from uqkernels.ops import _library, cpu
 
 _SUSPENDED = ContextVar("suspended", default=False)
+_SAME_PROMPT = ContextVar("same_prompt", default=False)
 _EXAMINING = threading.RLock()
+_prompts = 0  # how many the fused blocks have met
 
 
 class Plan(Protocol):
@@ -33,13 +35,24 @@ Planner = Callable[[nn.Module, Weights], Plan | None]
 
 
 @contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """Within the block, this thread runs every model as if it had not been fused."""
-    token = _SUSPENDED.set(True)
+def _raised(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
     try:
         yield
     finally:
-        _SUSPENDED.reset(token)
+        flag.reset(token)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Within the block, this thread runs every model as if it had not been fused."""
+    with _raised(_SUSPENDED):
+        yield
+
+
+def same_prompt() -> contextlib.AbstractContextManager[None]:
+    """Within the block, a call with many rows is not taken for a new prompt."""
+    return _raised(_SAME_PROMPT)
 
 
 class _Snapshot:
@@ -82,6 +95,7 @@ class FusedForward(alterations.Equivalent):
         self._block = weakref.ref(block)  # a cycle would keep a dropped model in memory until the next collection
         self._planner, self._weights = planner, weights
         self._state: tuple[_Snapshot, Plan | None] | None = None
+        self._prompt = -1  # the count of prompts at its last call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self._block(), self._planner, Weights(self._weights.narrow))
@@ -96,11 +110,22 @@ class FusedForward(alterations.Equivalent):
         """Only pass calls on from now on, in case someone has wrapped this object and still calls it."""
         self._planner, self._weights, self._state = None, Weights(narrow=False), None
 
-    def plan(self) -> Plan | None:
-        """How to run the block as it is now, or None if only its own `forward` can."""
+    def _first_call_for_a_prompt(self, x: Tensor) -> bool:
+        """The first block to get many rows again counts a new prompt for all, since the head may get only one row."""
+        global _prompts
+        if self._prompt == _prompts and x.dim() > 1 and x.shape[-2] > 1 and not _SAME_PROMPT.get():
+            _prompts += 1
+        last, self._prompt = self._prompt, _prompts
+        return last != self._prompt
+
+    def plan(self, thorough: bool = False) -> Plan | None:
+        """How to run the block as it is now, or None if only its own `forward` can.
+
+        `thorough` also looks for writes that PyTorch does not count, which takes too long for every decode step.
+        """
         state = self._state
         block: Any = self._block()
-        if state is not None and state[0].holds(block):
+        if state is not None and state[0].holds(block) and (not thorough or self._weights.edges_match()):
             return state[1]
         if self._planner is None or cpu.instruction_set() is None:
             return None
@@ -114,9 +139,9 @@ class FusedForward(alterations.Equivalent):
         return plan
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _library.intercepted() and args and _suits_the_kernels(args[0]) and (plan := self.plan()) is not None:
-            out = plan(*args, **kwargs)
-            if out is not None:
+        if not _library.intercepted() and args and _suits_the_kernels(args[0]):
+            plan = self.plan(thorough=self._first_call_for_a_prompt(args[0]))
+            if plan is not None and (out := plan(*args, **kwargs)) is not None:
                 return out
         block: Any = self._block()
         return type(block).forward(block, *args, **kwargs)
