@@ -57,6 +57,7 @@ def _finish(process: subprocess.Popen[bytes], limit: float) -> bool:
 
 def run_step(step: str, limit: float, rehearse: bool) -> dict[str, Any]:
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment.pop("PYTEST_XDIST_WORKER", None)  # or a step that a test starts takes itself for one of its workers
     environment["TRITON_INTERPRET"] = str(int(rehearse and step not in _NOT_INTERPRETED))
     if rehearse:
         environment["CUDA_VISIBLE_DEVICES"] = ""
