@@ -74,6 +74,7 @@ def test_generated_and_given_answers_match_the_stock_model(family):
         assert given[1].token_logprob[:2] == pytest.approx(logits.log_softmax(-1)[[0, 1], [6, 7]].tolist(), abs=1e-4)
 
 
+@pytest.mark.skipif(hf.__version__.startswith("5.17."), reason="its own generate() fails at this for both models")
 @pytest.mark.parametrize("way", ["prompt lookup", "assistant"])
 @pytest.mark.parametrize("family", ["florence2", "donut"])
 def test_assisted_decoding(family, way):
