@@ -1,5 +1,7 @@
 """Reading a layer's cache in the GPU backends' layout, and in FP8, neither of which every CPU's vLLM can make."""
 
+import functools
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +14,19 @@ HEADS, SIZE, PAGE = 2, 32, 16
 TYPES = {"auto": torch.float32, "fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-def write(layer, key, value, cache, slots):
-    stored = torch.cat([key / layer._k_scale_float, value / layer._v_scale_float], -1).to(TYPES[layer.kv_cache_dtype])
-    cache[slots // PAGE, :, slots % PAGE] = stored.view(cache.dtype)
+def nearest(x, dtype):
+    return x.to(dtype)
+
+
+def cut_off(x, dtype):
+    """Towards zero, as vLLM's CPU backend rounds."""
+    low_bits = 23 + round(math.log2(torch.finfo(dtype).eps))
+    return (x.view(torch.int32) >> low_bits << low_bits).view(torch.float32).to(dtype)
+
+
+def write(layer, key, value, cache, slots, rounded=nearest):
+    scaled = torch.cat([key / layer._k_scale_float, value / layer._v_scale_float], -1)
+    cache[slots // PAGE, :, slots % PAGE] = rounded(scaled, TYPES[layer.kv_cache_dtype]).view(cache.dtype)
 
 
 def make_layer(kind, writer=write, tokens_first=False):
@@ -28,23 +40,39 @@ def make_layer(kind, writer=write, tokens_first=False):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("tokens_first", [False, True])
-@pytest.mark.parametrize("kind", TYPES)
-def test_attention_equals_float64_on_the_keys_as_they_are_stored(kind, tokens_first):
-    layer, draw = make_layer(kind, tokens_first=tokens_first), torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(rows, heads, SIZE, generator=draw) for rows, heads in ((3, 4), (23, HEADS), (23, HEADS)))
-    write(layer, k[:20], v[:20], layer.kv_cache, torch.tensor([*range(3 * PAGE, 4 * PAGE), *range(PAGE, PAGE + 4)]))
-    ints = {"block_table": [[3, 1]], "row_starts": [0, 3], "sequence": [0], "prefix_len": [20]}
+def assert_equals_float64(layer, rounded=nearest, read_queries=lambda q: q):
+    """20 cached tokens on two pages, and 18 new ones, which are more than a page too."""
+    draw, dtype = torch.Generator().manual_seed(0), TYPES[layer.kv_cache_dtype]
+    q, k, v = (torch.randn(rows, heads, SIZE, generator=draw) for rows, heads in ((18, 4), (38, HEADS), (38, HEADS)))
+    slots = torch.tensor([*range(3 * PAGE, 4 * PAGE), *range(PAGE, PAGE + 4)])
+    write(layer, k[:20], v[:20], layer.kv_cache, slots, rounded)
+    ints = {"block_table": [[3, 1]], "row_starts": [0, 18], "sequence": [0], "prefix_len": [20]}
     segments = {name: torch.tensor(x, dtype=torch.int32) for name, x in ints.items()}
-    found = LayerCache(layer, 0, PAGE).attend(q, k[20:], v[20:], max_rows=3, **segments)
+    cache, before = LayerCache(layer, 0, PAGE), layer.kv_cache.clone()
+    found = cache.attend(q, k[20:], v[20:], max_rows=18, **segments)
 
     keys, values = (
-        ((x / scale).to(TYPES[kind]).double() * scale).repeat_interleave(2, 1)
+        (rounded(x / scale, dtype).double() * scale).repeat_interleave(2, 1)
         for x, scale in ((k, layer._k_scale_float), (v, layer._v_scale_float))
     )
-    scores = 0.2 * torch.einsum("thd,nhd->htn", q.double(), keys)
-    weights = scores.masked_fill(torch.arange(23) > torch.arange(20, 23)[:, None], -torch.inf).softmax(-1)
+    scores = 0.2 * torch.einsum("thd,nhd->htn", read_queries(q).double(), keys)
+    weights = scores.masked_fill(torch.arange(38) > torch.arange(20, 38)[:, None], -torch.inf).softmax(-1)
     torch.testing.assert_close(found, torch.einsum("htn,nhd->thd", weights, values).float(), atol=1e-5, rtol=1e-5)
+    assert not cache.drift(k[:20], slots // PAGE, slots % PAGE).any()
+    assert torch.equal(layer.kv_cache, before)
+
+
+@pytest.mark.parametrize("rounded", [nearest, cut_off])
+@pytest.mark.parametrize("tokens_first", [False, True])
+@pytest.mark.parametrize("kind", TYPES)
+def test_attention_equals_float64_on_the_keys_as_they_are_stored(kind, tokens_first, rounded):
+    assert_equals_float64(make_layer(kind, functools.partial(write, rounded=rounded), tokens_first), rounded)
+
+
+def test_queries_are_quantised_where_the_layer_would_quantise_them():
+    layer = make_layer("fp8")
+    layer.query_quant, layer._q_scale_float = object(), 0.125
+    assert_equals_float64(layer, read_queries=lambda q: (q / 0.125).to(torch.float8_e4m3fn).float() * 0.125)
 
 
 def test_an_unknown_layout_is_refused():

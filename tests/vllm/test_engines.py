@@ -62,9 +62,10 @@ def test_quantised_weights(checkpoint, tmp_path):
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM's FP8 cache on a CPU needs AVX-512")
-def test_an_fp8_cache(checkpoint):
-    with engine(checkpoint("llava"), kv_cache_dtype="fp8") as llm:
-        assert_near_transformers(assert_reads_as_it_generated(llm, 0.2), checkpoint("llava"), 0.2)
+@pytest.mark.parametrize("kind", ["fp8", "fp8_e5m2"])
+def test_an_fp8_cache(checkpoint, kind):
+    with engine(checkpoint("llava"), kv_cache_dtype=kind) as llm:
+        assert_near_transformers(assert_reads_as_it_generated(llm, 0.05), checkpoint("llava"), 0.2)
 
 
 def test_a_compiled_model(checkpoint, monkeypatch):

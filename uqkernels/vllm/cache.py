@@ -1,5 +1,6 @@
 """One layer's part of vLLM's paged KV cache, as the views that `ops.packed_attention` reads in place."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,22 +47,27 @@ class LayerCache:
         self._layout, self.page_size = found, shape[2]
         self.pages_in_block = block_size // self.page_size
 
+    def _through_scratch(self, k: Tensor, v: Tensor, layout: Callable[[Tensor], _Views]) -> _Views:
+        """Lets the backend write `k` and `v`, each [T, Hkv, D], to spare pages, and reads them back by `layout`."""
+        cache, rows = self.layer.kv_cache, len(k)
+        shape = (math.ceil(rows / cache.shape[2]), *cache.shape[1:])
+        scratch = torch.empty_permuted(shape, cache.dim_order(), dtype=cache.dtype, device=cache.device)
+        self.layer.impl.do_kv_cache_update(self.layer, k, v, scratch, torch.arange(rows, device=cache.device))
+        keys, values = layout(scratch if self._fp8 is None else scratch.view(self._fp8))
+        return keys.flatten(0, 1)[:rows].to(k.dtype).contiguous(), values.flatten(0, 1)[:rows].to(k.dtype).contiguous()
+
     def _reads_back(self, layout: Callable[[Tensor], _Views]) -> bool:
         layer, cache = self.layer, self.layer.kv_cache
         if not hasattr(layer.impl, "do_kv_cache_update") or (
             layout is _keys_transposed and not cache[0].is_contiguous()
         ):
             return False
-        scratch = torch.empty_strided((1, *cache.shape[1:]), cache.stride(), dtype=cache.dtype, device=cache.device)
         # Small whole numbers times the scales are exact in every type of cache.
-        shape, slots = (2, cache.shape[2], layer.num_kv_heads, layer.head_size), torch.arange(cache.shape[2])
+        shape = (2, cache.shape[2], layer.num_kv_heads, layer.head_size)
         known = torch.randint(-7, 8, shape, generator=torch.Generator().manual_seed(0)).to(cache.device, layer.dtype)
         key_scale, value_scale = self._scales
-        layer.impl.do_kv_cache_update(
-            layer, known[0] * key_scale, known[1] * value_scale, scratch, slots.to(cache.device)
-        )
-        stored = layout(scratch if self._fp8 is None else scratch.view(self._fp8))
-        return all(torch.equal(own[0].to(layer.dtype), wanted) for own, wanted in zip(stored, known, strict=True))
+        stored = self._through_scratch(known[0] * key_scale, known[1] * value_scale, layout)
+        return torch.equal(torch.stack(stored), known)
 
     @property
     def _scales(self) -> tuple[float, float]:
@@ -71,22 +77,23 @@ class LayerCache:
         cache = self.layer.kv_cache  # not kept, since vLLM may bind another after a sleep
         return self._layout(cache if self._fp8 is None else cache.view(self._fp8))
 
-    def _as_stored(self, x: Tensor, scale: float) -> Tensor:
-        """`x` as the cache would hold it. Generation reads even the newest key from there, rounded."""
-        if self._fp8 is None:
-            return x
-        most = torch.finfo(self._fp8).max
-        return (x.float() / scale).clamp(-most, most).to(self._fp8).to(x.dtype)
+    def _as_stored(self, k: Tensor, v: Tensor) -> _Views:
+        """`k` and `v` as the cache would hold them. Generation reads even the newest key from there.
+
+        The backend must do the rounding, since some round to the nearest FP8 value and the CPU's cuts off the low bits.
+        """
+        return (k, v) if self._fp8 is None else self._through_scratch(k, v, self._layout)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **segments: Any) -> Tensor:
         """[T, H, D], for rows with queries [T, H, D], and keys and values [T, Hkv, D]. Nothing is written."""
         layer, (key_scale, value_scale), scale = self.layer, self._scales, self.layer.impl.scale
-        if q.dtype != k.dtype:  # the model has quantised the queries
+        if q.dtype == k.dtype and layer.query_quant is not None:  # the layer would have quantised the queries
+            most = torch.finfo(torch.float8_e4m3fn).max
+            q = (q.float() / layer._q_scale_float).clamp(-most, most).to(torch.float8_e4m3fn)
+        if q.dtype != k.dtype:  # it may also be the model that did
             q, scale = q.to(k.dtype), scale * layer._q_scale_float
-        elif layer.query_quant is not None:  # the layer would have
-            q, scale = self._as_stored(q, layer._q_scale_float), scale * layer._q_scale_float
         out = ops.packed_attention(
-            q, self._as_stored(k, key_scale), self._as_stored(v, value_scale), *self._views(),
+            q, *self._as_stored(k, v), *self._views(),
             scale=scale * key_scale, window=layer.sliding_window, softcap=layer.impl.logits_soft_cap or None,
             sinks=layer.impl.sinks if layer.has_sink else None, **segments,
         )  # fmt: skip
@@ -95,4 +102,4 @@ class LayerCache:
     def drift(self, k: Tensor, pages: Tensor, slots: Tensor) -> Tensor:
         """[T]: how far each of the keys `k` is from the cached one at its page and slot, as a share of its length."""
         cached = self._views()[0][pages, slots].float().flatten(1)
-        return (self._as_stored(k, self._scales[0]).flatten(1) - cached).norm(dim=1) / cached.norm(dim=1)
+        return (self._as_stored(k, k)[0].flatten(1) - cached).norm(dim=1) / cached.norm(dim=1)
