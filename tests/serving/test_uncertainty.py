@@ -8,7 +8,7 @@ from uqkernels.serving.uncertainty import ParameterError, Policy, Wanted, failed
 
 def test_it_needs_no_web_framework_and_no_batching():
     ours = {name for name in reached("uqkernels.serving.uncertainty") if name.startswith("uqkernels.serving.")}
-    assert ours == {"uqkernels.serving.uncertainty", "uqkernels.serving.claims"}
+    assert ours == {"uqkernels.serving.uncertainty", "uqkernels.serving.claims", "uqkernels.serving.calls"}
     assert not {"fastapi", "starlette", "prometheus_client"} & reached("uqkernels.serving.uncertainty").keys()
 
 

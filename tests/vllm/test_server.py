@@ -98,15 +98,19 @@ def test_json_has_a_doubt_for_each_field(server):
     assert cut_off.uncertainty["doubt"] == 1
 
 
-@pytest.mark.xfail(raises=TypeError, reason="the reply has no tool call for this model, for a cause not yet found")
-def test_a_forced_call_has_a_doubt_for_each_argument(server):
-    tool = {"type": "function", "function": {"name": "note", "parameters": SCHEMA}}
-    choice = {"type": "function", "function": {"name": "note"}}
-    message = ask(server, {"claims": True}, tools=[tool], tool_choice=choice, max_tokens=30).choices[0].message
-    arguments = message.tool_calls[0].function.arguments
-    assert message.uncertainty["fields"].keys() == json.loads(arguments).keys()
-    places = {own["name"]: arguments[own["start"] : own["stop"]] for own in message.uncertainty["claims"]}
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forced_call_has_a_doubt_for_each_argument(server, stream):
+    tool = {"type": "function", "function": {"name": "note", "parameters": SCHEMA, "strict": True}}
+    options = {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "note"}}, "stream": stream}
+    reply = ask(server, {"claims": True, "tokens": True}, max_tokens=70, **options)
+    messages = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+    arguments = "".join(call.function.arguments or "" for own in messages for call in own.tool_calls or ())
+    found = messages[-1].uncertainty
+    assert found["fields"].keys() == json.loads(arguments).keys() == {"colour", "people"}
+    places = {own["name"]: arguments[own["start"] : own["stop"]] for own in found["claims"]}
     assert places == {name: str(value) for name, value in json.loads(arguments).items()}
+    assert found["doubt"] == max(own["doubt"] for own in found["fields"].values()) < 1
+    assert_scored(found)
 
 
 def test_the_score_route_scores_a_given_answer(server):

@@ -44,6 +44,7 @@ class Unscored(NamedTuple):
     unsent: int = 0  # the characters that a stop string took off the end of the tokens' text
     shape: Shape | None = None  # the JSON that it had to be
     warnings: Callable[[Answer], Sequence[str]] = lambda answer: ()  # what its scores show to be amiss
+    calls: Sequence[str] = ()  # the arguments of the tool calls that an upstream parsed, with which `content` ends
 
 
 class Scoring:
@@ -166,11 +167,11 @@ class Scoring:
         def view(shown: Answer) -> str:
             return view_of(unscored.conversation.made_by(self._loaded), unscored.conversation.images, shown).html()
 
-        if unscored.wanted.needs_claims:
-            answer = api.doubting_missing_fields(answer, unscored.shape)
         assert self._claiming.claims is not None
         tokenizer, weights = self._loaded.tokenizer, self._claiming.claims.weights
-        found = self.policy.describe(answer, unscored.wanted, unscored.content, tokenizer, weights, view)
+        found = self.policy.describe(
+            answer, unscored.wanted, unscored.content, tokenizer, weights, view, unscored.shape, unscored.calls
+        )
         for name in found.keys() & {*SCORES, "risk"}:
             self._metrics.scores.labels(name).observe(found[name])
         return with_warnings(found, unscored.warnings(answer))

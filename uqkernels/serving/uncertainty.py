@@ -10,16 +10,19 @@ Every engine serves these from this one module, which therefore imports no web f
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from uqkernels.claims.doubt import DoubtWeights
 from uqkernels.errors import InputError
+from uqkernels.fields.shape import Shape
+from uqkernels.serving.calls import as_arguments, in_calls
 from uqkernels.serving.claims import field_claim, in_content
 from uqkernels.text import REASONING, TextStream
 from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.api import doubting_missing_fields
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.parts import Parts
 
@@ -172,13 +175,17 @@ class Policy:
         tokenizer: Any,
         weights: DoubtWeights | None = None,
         view: Callable[[Answer], str] | None = None,
+        shape: Shape | None = None,
+        calls: Sequence[str] = (),
     ) -> Uncertainty:
         """The `uncertainty` object of a scored answer, which must have its claims if `wanted.needs_claims`.
 
         Args:
             content: the text that the client has, which the claims' offsets index.
-            weights: those that judged the answer's claims. `fields` needs them.
+            weights: those that judged the answer's claims. `fields` and `calls` need them.
             view: draws an answer as HTML, for `view`.
+            shape: the JSON that the answer had to be.
+            calls: the arguments of the tool calls that another engine parsed out of it. `content` ends with them.
         """
         found: Uncertainty = {name: getattr(answer, name) for name in SCORES}
         if answer.risk is not None:
@@ -192,11 +199,15 @@ class Policy:
             found["token_text"] = token_texts(tokenizer, answer.token_ids)
         if wanted.fields:
             assert weights is not None
-            found.update(_fields(answer, tokenizer, weights))
+            found.update(_fields(answer, tokenizer, weights, calls))
         if wanted.claims or wanted.view:
-            answer = in_content(answer, content)
+            try:
+                answer = doubting_missing_fields(_placed(answer, content, calls, weights), shape)
+            except InputError as error:
+                answer = replace(answer, text=content, claims=[], doubt=None)
+                found["warning"] = f"there are no claims: {error}"
         if wanted.claims:
-            claims = [claim.to_json() for claim in answer.claims or ()]
+            claims = None if answer.doubt is None else [claim.to_json() for claim in answer.claims or ()]
             found.update(doubt=answer.doubt, claims=claims, doubt_weights=answer.doubt_weights)
         if wanted.view:
             assert view is not None
@@ -211,16 +222,27 @@ def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     return [*texts[:-1], texts[-1] + stream.finish()] if texts else []
 
 
-def _fields(answer: Answer, tokenizer: Any, weights: DoubtWeights) -> Uncertainty:
+def _placed(answer: Answer, content: str, calls: Sequence[str], weights: DoubtWeights | None) -> Answer:
+    if not calls:
+        return in_content(answer, content)
+    assert weights is not None
+    return in_calls(answer, content, calls, weights)
+
+
+def _fields(answer: Answer, tokenizer: Any, weights: DoubtWeights, calls: Sequence[str]) -> Uncertainty:
     try:
         parts = Parts(answer, tokenizer).fields()
+        names = (
+            {path: leaf.path for path, leaf in as_arguments(parts, calls).items()} if calls else {x: x for x in parts}
+        )
     except InputError as error:
         return {"fields": None, "fields_error": str(error)}
     fields = {}
-    for path, part in parts.items():
-        claim = field_claim(answer, path, part, weights)
+    for path, shown in names.items():
+        part = parts[path]
+        claim = weights.judge(replace(field_claim(answer, path, part, weights), name=shown))
         scores = {name: getattr(part, name) for name in SCORES}
-        fields[path] = {"text": part.text, **scores, "doubt": claim.doubt, "doubtful": claim.doubtful}
+        fields[shown] = {"text": part.text, **scores, "doubt": claim.doubt, "doubtful": claim.doubtful}
     return {"fields": fields}
 
 

@@ -10,6 +10,7 @@ import torch
 
 from uqkernels.errors import UnsupportedError
 from uqkernels.hf.observe.tracing import check_answers
+from uqkernels.serving.calls import Received
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.protocol import RelayedRequest
 from uqkernels.serving.scoring import Unscored
@@ -40,8 +41,7 @@ _TOLERANCE, _HALF_TOLERANCE = 0.005, 0.5
 class Heard:
     """All that the upstream has said of one choice. `add` takes the choice whole, or each of its chunks."""
 
-    content: str = ""
-    arguments: str = ""  # of its tool calls
+    received: Received = field(default_factory=Received)
     outside: set[str] = field(default_factory=set)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
@@ -49,10 +49,7 @@ class Heard:
 
     def add(self, choice: Mapping[str, Any]) -> None:
         message = choice.get("message") or choice.get("delta") or {}
-        self.content += message.get("content") or ""
-        self.arguments += "".join(
-            (x.get("function") or {}).get("arguments") or "" for x in message.get("tool_calls") or ()
-        )
+        self.received.add(message)
         self.outside.update(name for name in _OUTSIDE_THE_TEXT if message.get(name))
         self.token_ids += choice.get("token_ids") or ()
         self.logprobs += (choice.get("logprobs") or {}).get("content") or ()
@@ -118,7 +115,7 @@ class UpstreamScorer:
             return intake.within_limit(self._conversation, heard.token_ids)
         if heard.outside:
             raise UnsupportedError(f"the upstream moved part of its answer into {min(heard.outside)}")
-        ids = await intake.reply_ids(self._conversation, heard.content, ended)
+        ids = await intake.reply_ids(self._conversation, heard.received.content, ended)
         return [*ids[:-1], heard.stopped_by] if ended and isinstance(heard.stopped_by, int) else ids
 
     def _unscored(self, heard: Heard, ids: list[int], ended: bool) -> Unscored:
@@ -129,9 +126,9 @@ class UpstreamScorer:
             unsent = len(text) - text.rfind(stop) if stop in text else 0
         seed, limit = self._body.get("seed"), self._body.get("max_completion_tokens") or self._body.get("max_tokens")
         return Unscored(
-            self._conversation, self.wanted, ids, heard.content or heard.arguments, ended,
+            self._conversation, self.wanted, ids, heard.received.text, ended,
             seed if isinstance(seed, int) else 0, limit if isinstance(limit, int) else None, unsent,
-            warnings=lambda answer: self._logprob_warnings(heard, answer),
+            warnings=lambda answer: self._logprob_warnings(heard, answer), calls=heard.received.calls,
         )  # fmt: skip
 
     def _prompt_warnings(self, usage: Any, prompt_ids: Any) -> list[str]:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from uqkernels.fields.shape import Shape
 from uqkernels.images import read_image
+from uqkernels.serving.calls import Received
 from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
 from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.api import doubting_missing_fields
 from uqkernels.vauq.claiming import ClaimSettings
 from uqkernels.view.api import view_of
 from uqkernels.vllm import methods
@@ -45,29 +45,29 @@ class Describer:
             self._weights = calibration.doubt_weights(self._weights)
         self._thread = ThreadPoolExecutor(1, "uqkernels-replies")
 
-    async def choice(self, results: Results, asked: Asked, index: int, text: str) -> Uncertainty:
-        """The object for the choice `index`, whose client has `text`. A failure gives null scores with the reason."""
+    async def choice(self, results: Results, asked: Asked, index: int, received: Received) -> Uncertainty:
+        """The object for the choice `index`. A failure gives null scores with the reason."""
         result, wanted = results[index], asked.wanted
         if "error" in result:
             return failed(result["error"], wanted)
         try:
             if wanted.needs_claims or wanted.tokens:
-                found = await asyncio.wrap_future(self._thread.submit(self._describe, result, asked, text))
+                found = await asyncio.wrap_future(self._thread.submit(self._describe, result, asked, received))
             else:
-                found = self._describe(result, asked, text)
+                found = self._describe(result, asked, received)
         except Exception as error:
             return failed(reason(error), wanted)
         return with_warnings(found, asked.warnings)
 
-    def _describe(self, result: Result, asked: Asked, text: str) -> Uncertainty:
+    def _describe(self, result: Result, asked: Asked, received: Received) -> Uncertainty:
         def view(shown: Answer) -> str:
             images = [read_image(io.BytesIO(file), f"image {number}") for number, file in enumerate(asked.photos, 1)]
             return view_of(self._loaded, images, shown).html()
 
-        answer = unpack(result["answer"])
-        if asked.wanted.needs_claims:
-            answer = doubting_missing_fields(answer, Shape({"required": asked.required}, grammar=""))
-        found = self.policy.describe(answer, asked.wanted, text, self._tokenizer, self._weights, view)
+        answer, shape = unpack(result["answer"]), Shape({"required": asked.required}, grammar="")
+        found = self.policy.describe(
+            answer, asked.wanted, received.text, self._tokenizer, self._weights, view, shape, received.calls
+        )
         if scores := {name: score for name, (score, _) in result.get("methods", {}).items()}:
             found["methods"] = scores
         if missing := {name: _NO_SCORE for name, score in scores.items() if score is None}:

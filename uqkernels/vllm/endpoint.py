@@ -15,6 +15,7 @@ from vllm import SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 from uqkernels.errors import UnsupportedError, UQKernelsError
+from uqkernels.serving.calls import Received
 from uqkernels.serving.uncertainty import ParameterError, Wanted, read_wanted
 from uqkernels.vllm import replies
 from uqkernels.vllm.checkpoint import Checkpoint
@@ -126,7 +127,7 @@ class _Routes:
         if "error" in results[0]:
             raise UnsupportedError(results[0]["error"])
         asked = Asked(wanted, photos, self._prompter.warnings(request))
-        found = await self._describer.choice(results, asked, 0, request.answer)
+        found = await self._describer.choice(results, asked, 0, Received(request.answer))
         counts = {"prompt_tokens": len(prompt["prompt_token_ids"]), "completion_tokens": len(given.token_ids)}
         usage = {**counts, "total_tokens": sum(counts.values())}
         return {"object": "score", "model": self._chat.models.model_name(), "uncertainty": found, "usage": usage}

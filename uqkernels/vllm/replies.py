@@ -2,25 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from uqkernels.serving.calls import Received
 from uqkernels.serving.uncertainty import Uncertainty, with_score
 
-# From a choice's index and the content that its client gets, to its `uncertainty` object.
-Describe = Callable[[int, str], Awaitable[Uncertainty]]
-
-
-def _text(message: Mapping[str, Any]) -> str:
-    """What the claims' offsets index: the content, followed by the arguments of any tool calls."""
-    calls = (call.get("function") or {} for call in message.get("tool_calls") or ())
-    return (message.get("content") or "") + "".join(call.get("arguments") or "" for call in calls)
+# From a choice's index and what its client gets, to its `uncertainty` object.
+Describe = Callable[[int, Received], Awaitable[Uncertainty]]
 
 
 async def add_to_reply(reply: Any, describe: Describe) -> None:
     for place, choice in enumerate(reply.choices):
-        plain = choice.model_dump()
-        found = await describe(choice.index, _text(plain["message"]))
+        plain, received = choice.model_dump(), Received()
+        received.add(plain["message"])
+        found = await describe(choice.index, received)
         reply.choices[place] = type(choice).model_validate(with_score(plain, found))
 
 
@@ -30,7 +26,7 @@ def _event(chunk: dict[str, Any]) -> str:
 
 async def add_to_stream(events: AsyncIterator[str], describe: Describe, hold: bool) -> AsyncIterator[str]:
     """The score goes into the chunk that ends each choice. With `hold`, a choice's earlier chunks wait for it."""
-    content: dict[int, list[str]] = defaultdict(list)
+    received: dict[int, Received] = defaultdict(Received)
     held: dict[int, list[str]] = defaultdict(list)
     async for event in events:
         chunk = json.loads(event.removeprefix("data: ")) if event.startswith("data: {") else {}
@@ -39,9 +35,9 @@ async def add_to_stream(events: AsyncIterator[str], describe: Describe, hold: bo
             continue
         (choice,) = chunk["choices"]
         index = choice["index"]
-        content[index].append(_text(choice["delta"]))
+        received[index].add(choice["delta"])
         if choice.get("finish_reason"):
-            found = await describe(index, "".join(content[index]))
+            found = await describe(index, received[index])
             for earlier in () if found.get("abstained") else held[index]:
                 yield earlier
             yield _event({**chunk, "choices": [with_score(choice, found)]})
