@@ -145,6 +145,8 @@ def save(family, folder):
     model = tiny.randomise(hf.AutoModelForImageTextToText.from_config(config))
     never = [_ID[mark] for mark in _MARKS if mark != "</s>"]  # a real model does not write these
     model.get_output_embeddings().weight.data[never] *= 0.05
+    if family == "gemma3":  # its head is its embedding, so with long rows it would be certain to repeat the last token
+        model.get_output_embeddings().weight.data *= 0.2
     model.generation_config = hf.GenerationConfig(pad_token_id=0, eos_token_id=END)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -22,6 +22,9 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker shares the engine's process, so there is one less to start
+    # N-gram speculation loads numba, whose OpenMP layer changes the whole process's number of threads. On AVX2, vLLM
+    # then encodes images wrongly if an earlier engine in that process ran with another number.
+    "NUMBA_THREADING_LAYER": "workqueue",
 }
 STOCK = ("-m", "vllm.entrypoints.openai.api_server")
 OURS = ("-m", "uqkernels", "serve", "--engine", "vllm")

@@ -4,11 +4,11 @@ import contextlib
 from unittest import mock
 
 import pytest
+import torch
 from vllm.platforms import current_platform
 
 from tests.vllm import checkpoints, engines
 from tests.vllm.engines import check_all, engine, sampling
-from uqkernels.errors import UnsupportedError
 
 # Too few blocks for the five requests to end together, and too few tokens in a step for any prompt with an image.
 CROWDED = {"num_gpu_blocks_override": 11, "max_num_batched_tokens": 40, "max_num_seqs": 8, "max_model_len": 256}
@@ -47,14 +47,15 @@ def test_prefix_hits_chunked_prefill_preemption_and_async_scheduling(checkpoint,
         assert output.num_cached_tokens >= 64
 
 
-@pytest.mark.xfail(raises=UnsupportedError, strict=True, reason="refused, since this check failed in some runs")
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_ngram_speculation(checkpoint, family):
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
+    threads = torch.get_num_threads()
     with engine(checkpoint(family), speculative_config=ngram, disable_log_stats=False, **CROWDED) as llm:
         check_crowded(llm, checkpoint(family))
         counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
         assert 0 < counts["vllm:spec_decode_num_accepted_tokens"] < counts["vllm:spec_decode_num_draft_tokens"]
+    assert torch.get_num_threads() == threads, "later engines would go wrong: see `servers.ENVIRONMENT`"
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)

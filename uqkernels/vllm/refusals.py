@@ -28,7 +28,6 @@ def check_config(config: Any, platform: Any) -> None:
         "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
         "multi-head latent attention (MLA)": model.use_mla,
         "--skip-tokenizer-init": model.skip_tokenizer_init,
-        "speculative decoding": config.speculative_config is not None,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
         "data parallelism for a mixture of experts": parallel.data_parallel_size > 1 and model.is_moe,
