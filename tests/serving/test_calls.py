@@ -1,5 +1,7 @@
 """The fields and claims of tool calls that another engine has parsed out of the model's text."""
 
+from dataclasses import replace
+
 import pytest
 
 import uqkernels as uq
@@ -8,9 +10,11 @@ from tests.serving.test_proxy import events, scripted  # noqa: F401  (a fixture)
 from tests.vauq.checks import CACHED
 from uqkernels.claims.doubt import DEFAULT
 from uqkernels.fields.shape import Shape
+from uqkernels.serving.calls import Received
 from uqkernels.serving.uncertainty import Policy, Wanted
 
 NOTE = '{"name": "f", "arguments": {"name": "f", "n": [7]}}'
+TWO = '{"name": "f", "arguments": {"a": 1}} {"name": "f", "arguments": {"a": 2}}'
 
 
 def describe(loaded, written, calls, content="", required=()):
@@ -18,6 +22,7 @@ def describe(loaded, written, calls, content="", required=()):
     ids = loaded.tokenizer(written, add_special_tokens=False).input_ids
     inputs = loaded.prompts([[photo()]], ["What?"])
     (answer,) = uq.score(loaded.model, inputs, [ids], CACHED, processor=loaded.processor, claims=True)
+    answer = replace(answer, truncated=True)
     wanted, shape = Wanted(claims=True, fields=True, view=True), Shape({"required": required}, grammar="")
     text = content + "".join(calls)
     return answer.fields, Policy().describe(answer, wanted, text, loaded.tokenizer, DEFAULT, repr, shape, calls)
@@ -33,8 +38,18 @@ def describe(loaded, written, calls, content="", required=()):
         (
             '{"name": "f", "arguments": {}} {"name": "g", "arguments": {"a": 1}}',
             ["{}", '{"a": 1}'],
-            {"[0]": ("[0].arguments", 3, 5), "[1].a": ("[1].arguments.a", 11, 12)},
+            {"[1].a": ("[1].arguments.a", 11, 12)},
         ),
+        # An engine may drop a call, leave one empty, put the keys in another order, or spell a value anew.
+        (TWO, ['{"a": 2}'], {"a": ("[1].arguments.a", 9, 10)}),
+        (TWO, ['{"a": 1}', "{"], {"[0].a": ("[0].arguments.a", 9, 10)}),
+        (TWO, ["", '{"a": 2}'], {"[1].a": ("[1].arguments.a", 9, 10)}),
+        (
+            NOTE,
+            ['{"n":[7.0],"name":"\\u0066"}'],
+            {"n[0]": ("arguments.n[0]", 9, 12), "name": ("arguments.name", 22, 28)},
+        ),
+        ('Is it {"a": 2}? ' + TWO, ['{"a": 2}'], {"a": ("[2].arguments.a", 9, 10)}),
     ],
 )
 def test_paths_and_places_are_those_of_the_arguments(loaded, written, calls, expected):
@@ -43,28 +58,54 @@ def test_paths_and_places_are_those_of_the_arguments(loaded, written, calls, exp
     doubts = {name: own[path].doubt for name, (path, _, _) in expected.items()}
     assert {name: x["doubt"] for name, x in found["fields"].items()} == doubts
     assert {x["name"]: x["doubt"] for x in found["claims"]} == doubts and found["doubt"] == max(doubts.values())
+    assert [x["text"] for x in found["fields"].values()] == [x["text"] for x in found["claims"]]
 
 
-def test_required_fields_are_looked_for_among_the_arguments(loaded):
-    calls = ['{"name": "f", "n": [7]}']
-    assert describe(loaded, NOTE, calls, required=["n"])[1]["doubt"] < 1
-    assert describe(loaded, NOTE, calls, required=["arguments"])[1]["doubt"] == 1
+@pytest.mark.parametrize(
+    ("written", "calls", "required", "lacking"),
+    [
+        (NOTE, ['{"name": "f", "n": [7]}'], "n", False),
+        (NOTE, ['{"name": "f", "n": [7]}'], "arguments", True),
+        (TWO, ['{"a": 1}', '{"a": 2}'], "a", False),
+        ('{"name": "f", "arguments": {"a": "9.', ['{"a": "9.'], "a", True),
+    ],
+)
+def test_required_fields_are_looked_for_in_each_call(loaded, written, calls, required, lacking):
+    assert (describe(loaded, written, calls, required=[required])[1]["doubt"] == 1) == lacking
 
 
-@pytest.mark.parametrize("written", ["f(a=1)", 'f(a={"b": 1})'])
-def test_a_call_that_was_not_written_as_json_keeps_only_its_scores(loaded, written):
-    _, found = describe(loaded, written, ['{"a": {"b": 1}}'], required=["a"])
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("f(a=1)", '{"a": 1}'),
+        ('f(a={"b": 1})', '{"a": {"b": 1}}'),
+        ('f(a=1), and not {"a": 9}', '{"a": 1}'),
+        ('{"name": "f", "arguments": {"name": "Bo', '{"name": "Bo"}'),
+    ],
+)
+def test_arguments_that_are_not_in_the_models_json_get_no_other_values_doubt(loaded, written, arguments):
+    _, found = describe(loaded, written, [arguments])
     assert found["fields"] is found["claims"] is found["doubt"] is None and isinstance(found["vauq"], float)
-    assert "JSON" in found["fields_error"] and "not JSON in the model's own text" in found["warning"]
+    assert "JSON" in found["fields_error"] and "cannot be found as JSON" in found["warning"]
 
 
-def test_the_proxy_gathers_a_streamed_call(scripted, loaded):  # noqa: F811
+@pytest.mark.parametrize("index", [None, 0])
+def test_the_calls_of_a_plain_reply_stay_apart(index):
+    calls = [{"index": index, "function": {"arguments": x}} for x in ("{}", "[]")]
+    (received := Received()).add({"message": {"tool_calls": calls}})
+    assert received.calls == ["{}", "[]"]
+
+
+@pytest.mark.parametrize(("required", "lacking"), [("n", False), ("m", True)])
+def test_the_proxy_gathers_a_streamed_call(scripted, loaded, required, lacking):  # noqa: F811
     proxy, script = scripted
     pieces = ({"tool_calls": [{"index": 0, "function": {"arguments": x}}]} for x in ('{"name": "f', '", "n": [7]}'))
     choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in ({"content": "Hi."}, *pieces)]
     choices[-1].update(finish_reason="tool_calls", token_ids=loaded.answer_ids("What?", f"Hi.{NOTE}"))
     script["respond"] = lambda request: events(*({"choices": [x]} for x in choices))
-    *_, last = proxy.chat(stream=True, extra_body={"uncertainty": {"claims": True, "fields": True}})
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"required": [required]}}}
+    forced = {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "f"}}}
+    *_, last = proxy.chat(stream=True, extra_body={"uncertainty": {"claims": True}}, **forced)
     found = last.choices[0].delta.uncertainty
     assert [(x["name"], x["text"], x["start"]) for x in found["claims"]] == [("name", "f", 13), ("n[0]", "7", 23)]
-    assert list(found["fields"]) == ["name", "n[0]"]
+    assert list(found["fields"]) == ["name", "n[0]"] and (found["doubt"] == 1) == lacking

@@ -4,30 +4,39 @@ The model writes `{"name": "note", "arguments": {"total": 9}}` and the client ge
 and place differ between the two, and the function's name is no value at all.
 """
 
+import contextlib
+import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from uqkernels.claims.claim import Claim
 from uqkernels.claims.doubt import DoubtWeights, overall
 from uqkernels.errors import InputError
+from uqkernels.fields.shape import Shape
 from uqkernels.json_leaves import Leaf, find_leaves
 from uqkernels.vauq.answer import Answer
+from uqkernels.vauq.parts import Part
 
-_WRAPPER = re.compile(r"(\[\d+\])?\.?(?:arguments|parameters)(?![^.\[])")
+_BARE = re.compile(r"(?:\[\d+\])?")
+_WRAPPED = re.compile(_BARE.pattern + r"\.?(?:arguments|parameters)(?=[.\[])")
 
 
 @dataclass
 class Received:
-    """What a client has of one choice. `add` takes its message, or each of its deltas."""
+    """What a client has of one choice. `add` takes the choice whole, or each of its chunks."""
 
     content: str = ""
     _arguments: dict[int, str] = field(default_factory=dict)
 
-    def add(self, message: Mapping[str, Any]) -> None:
+    def add(self, choice: Mapping[str, Any]) -> None:
+        message = choice.get("message") or choice.get("delta") or {}
         self.content += message.get("content") or ""
         for place, call in enumerate(message.get("tool_calls") or ()):
-            index, more = call.get("index", place), (call.get("function") or {}).get("arguments") or ""
+            index = place if choice.get("message") else call.get("index") or 0
+            more = (call.get("function") or {}).get("arguments") or ""
             self._arguments[index] = self._arguments.get(index, "") + more
 
     @property
@@ -41,37 +50,66 @@ class Received:
         return self.content + "".join(self.calls)
 
 
-def _leaves(calls: Sequence[str]) -> Iterator[Leaf]:
-    """With offsets into the joined `calls`. Several calls count as the items of one array."""
+def _values(calls: Sequence[str], cut_off: bool) -> Iterator[list[Leaf]]:
+    """The complete values of each call, with offsets into the joined `calls`."""
     before = 0
-    for number, arguments in enumerate(calls):
-        for path, start, stop, value in find_leaves(arguments, truncated=True):
-            if len(calls) > 1:
-                path = f"[{number}].{path}" if path[:1] not in ("", "[") else f"[{number}]{path}"
-            yield Leaf(path, before + start, before + stop, value)
+    for number, arguments in enumerate(calls, 1):
+        try:
+            leaves = find_leaves(arguments, truncated=True)
+        except InputError:
+            if arguments.strip() and not (cut_off and number == len(calls)):
+                raise
+            leaves = []
+        yield [own._replace(start=before + own.start, stop=before + own.stop) for own in leaves if own.path]
         before += len(arguments)
 
 
-def as_arguments(paths: Collection[str], calls: Sequence[str]) -> dict[str, Leaf]:
-    """From each of the `paths` in the model's text that is an argument, to the same value in `calls`."""
-    leaves = list(_leaves(calls))
-    wrapped = {path: (found[1] or "", path[found.end() :]) for path in paths if (found := _WRAPPER.match(path))}
-    unwrapped = {
-        path: place + rest if len(calls) > 1 else rest.removeprefix(".") for path, (place, rest) in wrapped.items()
-    }
-    for renamed in ({path: path for path in paths}, unwrapped):
-        if list(renamed.values()) == [leaf.path for leaf in leaves]:
-            return dict(zip(renamed, leaves, strict=True))
-    raise InputError("the call's arguments are not JSON in the model's own text, so their tokens cannot be found")
+def _objects(paths: Collection[str]) -> list[dict[str, str]]:
+    """Each object of the model's that may be a call's arguments, as a map from its inner paths to the whole ones."""
+    objects: dict[str, dict[str, str]] = defaultdict(dict)
+    for opening in (_WRAPPED, _BARE):
+        for path in paths:
+            if found := opening.match(path):
+                objects[found[0]][path[found.end() :].removeprefix(".")] = path
+    return list(objects.values())
 
 
-def in_calls(answer: Answer, text: str, calls: Sequence[str], weights: DoubtWeights) -> Answer:
+def _spells(text: str, value: Any) -> bool:
+    """A parser may write a value anew, with other escapes. `text` has no quotes around it, unless it is empty."""
+    with contextlib.suppress(ValueError):
+        return bool(json.loads(f'"{text}"' if isinstance(value, str) and value else text) == value)
+    return False
+
+
+def as_arguments(written: Mapping[str, Claim | Part], calls: Sequence[str], cut_off: bool) -> dict[str, Leaf]:
+    """From the path of each `written` value that is an argument, to the same value in `calls`.
+
+    Several calls count as the items of one array. Each takes the first object that has all its paths and values.
+    """
+    unused, pairs = _objects(written), {}
+    for number, leaves in enumerate(_values(calls, cut_off)):
+        if not leaves:
+            continue
+        for own in unused:
+            if all(x.path in own and _spells(written[own[x.path]].text, x.value) for x in leaves):
+                break
+        else:
+            raise InputError("a call's arguments cannot be found as JSON in the model's own text")
+        unused.remove(own)
+        for leaf in leaves:
+            item = f"[{number}]{leaf.path}" if leaf.path.startswith("[") else f"[{number}].{leaf.path}"
+            pairs[own[leaf.path]] = leaf._replace(path=item) if len(calls) > 1 else leaf
+    return pairs
+
+
+def in_calls(answer: Answer, text: str, calls: Sequence[str], weights: DoubtWeights, shape: Shape | None) -> Answer:
     """`answer` with `text`, which ends with the `calls`, as its text, and with their arguments as its only claims."""
-    first, fields, claims = len(text) - sum(map(len, calls)), answer.fields, []
-    for path, leaf in as_arguments(fields, calls).items():
+    first, fields, cut_off, claims = len(text) - sum(map(len, calls)), answer.fields, bool(answer.truncated), []
+    for path, leaf in as_arguments(fields, calls, cut_off).items():
         start, stop = first + leaf.start, first + leaf.stop
         # It is judged again, since a calibration knows fields by their names.
         claims.append(
             weights.judge(replace(fields[path], name=leaf.path, text=text[start:stop], start=start, stop=stop))
         )
-    return replace(answer, text=text, claims=claims, doubt=overall(claims, answer.token_logprob))
+    lacking = shape is not None and any(shape.missing([x.path for x in own]) for own in _values(calls, cut_off))
+    return replace(answer, text=text, claims=claims, doubt=1.0 if lacking else overall(claims, answer.token_logprob))

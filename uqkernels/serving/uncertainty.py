@@ -100,6 +100,16 @@ def asks_for_json(body: Mapping[str, Any]) -> bool:
     return formatted or choice == "required" or (isinstance(choice, Mapping) and choice.get("type") == "function")
 
 
+def required_shape(body: Mapping[str, Any]) -> Shape | None:
+    """The fields that a chat request requires of the answer's JSON, by `response_format` or by naming a function."""
+    schema = ((body.get("response_format") or {}).get("json_schema") or {}).get("schema")
+    if isinstance(choice := body.get("tool_choice"), Mapping) and "function" in choice:
+        functions = (tool.get("function") or {} for tool in body.get("tools") or ())
+        schema = next((x.get("parameters") for x in functions if x.get("name") == choice["function"]["name"]), None)
+    required = schema.get("required") if isinstance(schema, Mapping) else None
+    return Shape({"required": [x for x in required if isinstance(x, str)]}, "") if isinstance(required, list) else None
+
+
 @dataclass(frozen=True)
 class Policy:
     """What a server's settings mean for each request.
@@ -202,7 +212,7 @@ class Policy:
             found.update(_fields(answer, tokenizer, weights, calls))
         if wanted.claims or wanted.view:
             try:
-                answer = doubting_missing_fields(_placed(answer, content, calls, weights), shape)
+                answer = _placed(answer, content, calls, weights, shape)
             except InputError as error:
                 answer = replace(answer, text=content, claims=[], doubt=None)
                 found["warning"] = f"there are no claims: {error}"
@@ -222,27 +232,29 @@ def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     return [*texts[:-1], texts[-1] + stream.finish()] if texts else []
 
 
-def _placed(answer: Answer, content: str, calls: Sequence[str], weights: DoubtWeights | None) -> Answer:
+def _placed(
+    answer: Answer, text: str, calls: Sequence[str], weights: DoubtWeights | None, shape: Shape | None
+) -> Answer:
     if not calls:
-        return in_content(answer, content)
+        return doubting_missing_fields(in_content(answer, text), shape)
     assert weights is not None
-    return in_calls(answer, content, calls, weights)
+    return in_calls(answer, text, calls, weights, shape)
 
 
 def _fields(answer: Answer, tokenizer: Any, weights: DoubtWeights, calls: Sequence[str]) -> Uncertainty:
     try:
         parts = Parts(answer, tokenizer).fields()
-        names = (
-            {path: leaf.path for path, leaf in as_arguments(parts, calls).items()} if calls else {x: x for x in parts}
-        )
+        shown = {path: (path, part.text) for path, part in parts.items()}
+        if calls:
+            text, pairs = "".join(calls), as_arguments(parts, calls, bool(answer.truncated))
+            shown = {path: (leaf.path, text[leaf.start : leaf.stop]) for path, leaf in pairs.items()}
     except InputError as error:
         return {"fields": None, "fields_error": str(error)}
     fields = {}
-    for path, shown in names.items():
-        part = parts[path]
-        claim = weights.judge(replace(field_claim(answer, path, part, weights), name=shown))
-        scores = {name: getattr(part, name) for name in SCORES}
-        fields[shown] = {"text": part.text, **scores, "doubt": claim.doubt, "doubtful": claim.doubtful}
+    for path, (name, text) in shown.items():
+        claim = weights.judge(replace(field_claim(answer, path, parts[path], weights), name=name))
+        scores = {score: getattr(parts[path], score) for score in SCORES}
+        fields[name] = {"text": text, **scores, "doubt": claim.doubt, "doubtful": claim.doubtful}
     return {"fields": fields}
 
 

@@ -15,7 +15,7 @@ from uqkernels.serving.intake import Conversation
 from uqkernels.serving.protocol import RelayedRequest
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
-from uqkernels.serving.uncertainty import Uncertainty, Wanted, asks_for_json, token_texts, with_warnings
+from uqkernels.serving.uncertainty import Uncertainty, Wanted, asks_for_json, required_shape, token_texts, with_warnings
 from uqkernels.text import REASONING, align
 from uqkernels.vauq.answer import Answer
 
@@ -49,7 +49,7 @@ class Heard:
 
     def add(self, choice: Mapping[str, Any]) -> None:
         message = choice.get("message") or choice.get("delta") or {}
-        self.received.add(message)
+        self.received.add(choice)
         self.outside.update(name for name in _OUTSIDE_THE_TEXT if message.get(name))
         self.token_ids += choice.get("token_ids") or ()
         self.logprobs += (choice.get("logprobs") or {}).get("content") or ()
@@ -128,7 +128,7 @@ class UpstreamScorer:
         return Unscored(
             self._conversation, self.wanted, ids, heard.received.text, ended,
             seed if isinstance(seed, int) else 0, limit if isinstance(limit, int) else None, unsent,
-            warnings=lambda answer: self._logprob_warnings(heard, answer), calls=heard.received.calls,
+            required_shape(self._body), lambda answer: self._logprob_warnings(heard, answer), heard.received.calls,
         )  # fmt: skip
 
     def _prompt_warnings(self, usage: Any, prompt_ids: Any) -> list[str]:

@@ -24,12 +24,12 @@ _NO_SCORE = "it has no score for this answer"
 
 
 class Asked(NamedTuple):
-    """What a request adds to the description of each of its choices. `required` are the fields of its JSON."""
+    """What a request adds to the description of each of its choices. `shape` is the JSON that it forces."""
 
     wanted: Wanted
     photos: Sequence[bytes]
     warnings: Sequence[str]
-    required: Sequence[str] = ()
+    shape: Shape | None = None
 
 
 class Describer:
@@ -64,9 +64,9 @@ class Describer:
             images = [read_image(io.BytesIO(file), f"image {number}") for number, file in enumerate(asked.photos, 1)]
             return view_of(self._loaded, images, shown).html()
 
-        answer, shape = unpack(result["answer"]), Shape({"required": asked.required}, grammar="")
+        answer = unpack(result["answer"])
         found = self.policy.describe(
-            answer, asked.wanted, received.text, self._tokenizer, self._weights, view, shape, received.calls
+            answer, asked.wanted, received.text, self._tokenizer, self._weights, view, asked.shape, received.calls
         )
         if scores := {name: score for name, (score, _) in result.get("methods", {}).items()}:
             found["methods"] = scores

@@ -16,7 +16,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 
 from uqkernels.errors import UnsupportedError, UQKernelsError
 from uqkernels.serving.calls import Received
-from uqkernels.serving.uncertainty import ParameterError, Wanted, read_wanted
+from uqkernels.serving.uncertainty import ParameterError, Wanted, read_wanted, required_shape
 from uqkernels.vllm import replies
 from uqkernels.vllm.checkpoint import Checkpoint
 from uqkernels.vllm.describing import Asked, Describer
@@ -40,15 +40,6 @@ class Plugin:
 
 class _ScoreRequest(ChatCompletionRequest):
     answer: str
-
-
-def _required_fields(request: Any) -> list[str]:
-    """The fields at the top of the JSON that the request forces, by `response_format` or by naming a function."""
-    schema = getattr(getattr(request.response_format, "json_schema", None), "json_schema", None)
-    if function := getattr(request.tool_choice, "function", None):
-        schema = next((own.function.parameters for own in request.tools if own.function.name == function.name), None)
-    required = (schema or {}).get("required")
-    return [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
 
 
 class _Routes:
@@ -85,7 +76,8 @@ class _Routes:
         order, results = self._inbox.order(claims=wanted.needs_claims, methods=wanted.methods)
         request.vllm_xargs = {**(request.vllm_xargs or {}), **order}
         warnings = [*self._policy.warnings(body), *self._prompter.warnings(request)]
-        asked = Asked(wanted, photos, warnings, _required_fields(request))
+        forcing = request.model_dump(by_alias=True, include={"response_format", "tools", "tool_choice"})
+        asked = Asked(wanted, photos, warnings, required_shape(forcing))
         describe = functools.partial(self._describer.choice, results, asked)
         reply = await self._create(request, raw_request)
         if isinstance(reply, AsyncIterator):

@@ -15,7 +15,7 @@ Describe = Callable[[int, Received], Awaitable[Uncertainty]]
 async def add_to_reply(reply: Any, describe: Describe) -> None:
     for place, choice in enumerate(reply.choices):
         plain, received = choice.model_dump(), Received()
-        received.add(plain["message"])
+        received.add(plain)
         found = await describe(choice.index, received)
         reply.choices[place] = type(choice).model_validate(with_score(plain, found))
 
@@ -35,7 +35,7 @@ async def add_to_stream(events: AsyncIterator[str], describe: Describe, hold: bo
             continue
         (choice,) = chunk["choices"]
         index = choice["index"]
-        received[index].add(choice["delta"])
+        received[index].add(choice)
         if choice.get("finish_reason"):
             found = await describe(index, received[index])
             for earlier in () if found.get("abstained") else held[index]:
