@@ -155,3 +155,24 @@ def save(family, folder):
         named = {re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", x): y for x, y in weights.items()}
         safetensors.torch.save_file(named, file, {"format": "pt"})
     return str(folder)
+
+
+def save_eagle3(folder):
+    """A random EAGLE-3 draft head for the LLaVA, so nearly all of its drafts are rejected."""
+    size, wide, vocabulary = _TEXT["hidden_size"], _TEXT["intermediate_size"], _TEXT["vocab_size"]
+    hf.LlamaConfig(
+        **{**_TEXT, "num_hidden_layers": 1}, architectures=["LlamaForCausalLMEagle3"], draft_vocab_size=vocabulary,
+        eagle_aux_hidden_state_layer_ids=[1, 2, 3],
+    ).save_pretrained(folder)  # fmt: skip
+    layer = {
+        **dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), (size,)),
+        "self_attn.q_proj": (size, 2 * size), "self_attn.k_proj": (size // 2, 2 * size),
+        "self_attn.v_proj": (size // 2, 2 * size), "self_attn.o_proj": (size, size),
+        "mlp.gate_proj": (wide, size), "mlp.up_proj": (wide, size), "mlp.down_proj": (size, wide),
+    }  # fmt: skip
+    shapes = {"fc": (size, 3 * size), "norm": (size,), "lm_head": (vocabulary, size)}
+    shapes |= {f"midlayer.{name}": shape for name, shape in layer.items()}
+    draw = torch.Generator().manual_seed(0)
+    weights = {f"{name}.weight": 0.1 * torch.randn(shape, generator=draw) for name, shape in shapes.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return str(folder)

@@ -58,6 +58,15 @@ def test_ngram_speculation(checkpoint, family):
     assert torch.get_num_threads() == threads, "later engines would go wrong: see `servers.ENVIRONMENT`"
 
 
+def test_eagle3_with_async_scheduling_and_stop_strings(checkpoint, tmp_path):
+    eagle = {"method": "eagle3", "model": checkpoints.save_eagle3(tmp_path), "num_speculative_tokens": 3}
+    with async_scheduling(), engine(checkpoint("llava"), speculative_config=eagle, **CROWDED) as llm:
+        assert type(engines.scheduler(llm)).__name__ == "_AsyncScoring"
+        check_crowded(llm, checkpoint("llava"))
+        stopped = check_all(llm, checkpoint("llava"), sampling(40, stop=list("aeiouAEIOU")))
+        assert min(len(own.token_ids) for own in stopped) < 40 and engines.blocks_in_use(llm) == 0
+
+
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_tensor_parallelism(checkpoint, family):
     with engine(checkpoint(family), tensor_parallel_size=2) as llm:
