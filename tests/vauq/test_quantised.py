@@ -14,7 +14,7 @@ from uqkernels.cli import main
 from uqkernels.hf.definition import definition
 from uqkernels.hf.models.fingerprints import describe_model, sign_fingerprint
 from uqkernels.hf.models.loading import load
-from uqkernels.hf.models.quantisation import scheme
+from uqkernels.hf.models.quantisation import rounding, scheme, spare_odd_widths
 from uqkernels.vauq.check import check_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -27,9 +27,11 @@ def folder(tmp_path_factory):
 
 def loaded(folder, config=None):
     options = {} if config is None else {"quantization_config": config}
-    return hf.AutoModelForImageTextToText.from_pretrained(
+    model = hf.AutoModelForImageTextToText.from_pretrained(
         folder, attn_implementation="uqkernels", device_map="cpu", dtype=torch.float32, **options
     )
+    spare_odd_widths(model)
+    return model
 
 
 def torchao(name, **options):
@@ -100,6 +102,7 @@ def test_quantised_weights(name, folder, tmp_path):
     model = WEIGHTS[name](folder, tmp_path)
     for answer in both_calls(model):
         rough = "4" in name and bfloat16_kernels()
+        assert rounding(model) == (torch.bfloat16 if rough else torch.float32)
         core = answer.core if rough else None
         expected = definition(model, tiny.batch(), answer.token_ids, CONFIG.layers, CONFIG.mask_ratio, core)
         assert_same(answer, expected, 0.1 if rough else 1e-4)
@@ -144,6 +147,13 @@ def test_the_option_and_a_saved_checkpoint_agree(bits, folder, tmp_path, capsys)
     assert quantised == pytest.approx(ask(capsys, saved), abs=1e-5)
     assert quantised != pytest.approx(ask(capsys, folder), abs=1e-3)
     assert "quantised already" in ask(capsys, saved, "--quantize", bits)
+
+
+def test_only_layers_of_odd_widths_lose_the_bfloat16_kernel(folder, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    layers = [own for own in uq.load(folder, quantize="4bit").model.modules() if scheme(own)]
+    kept = {(own.in_features, own.support_avx512bf16_for_cpu) for own in layers}
+    assert kept >= {(32, False), (64, True)} and not kept & {(32, True), (64, False)}
 
 
 def test_doctor_on_a_compressed_checkpoint(folder, tmp_path):

@@ -19,7 +19,7 @@ from uqkernels.hf.models.chat import ChatTemplate, has_reasoning, template_varia
 from uqkernels.hf.models.chat import Turn as Turn
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS
 from uqkernels.hf.models.placement import input_device
-from uqkernels.hf.models.quantisation import bitsandbytes_config
+from uqkernels.hf.models.quantisation import bitsandbytes_config, spare_odd_widths
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPE_NAMES}
 
@@ -254,6 +254,7 @@ def load(
         model = AutoModelForImageTextToText.from_pretrained(
             name, revision=revision, attn_implementation=attention, trust_remote_code=False, **weights
         )
+        spare_odd_widths(model)
     except KeyError as error:  # GIT and a few others look the backend up in a table of their own
         if error.args != (NAME,):
             raise

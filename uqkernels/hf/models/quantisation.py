@@ -20,6 +20,18 @@ def bitsandbytes_config(name: str, dtype: torch.dtype) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
+def _has_bfloat16_kernel(layer: Any) -> bool:
+    """On a CPU with AVX-512's bfloat16, bitsandbytes multiplies 4-bit weights in that type whatever it was told."""
+    return bool(vars(layer).get("support_avx512bf16_for_cpu")) and layer.weight.device.type == "cpu"
+
+
+def spare_odd_widths(model: Any) -> None:
+    """Keeps bitsandbytes' bfloat16 kernel from the layers that it would crash on, as Qwen2.5-VL's of width 3420."""
+    for layer in filter(_has_bfloat16_kernel, model.modules()):
+        if layer.out_features % 32 or layer.in_features % layer.weight.blocksize:
+            layer.support_avx512bf16_for_cpu = False
+
+
 def scheme(layer: nn.Module) -> str | None:
     """A name for the way in which `layer` itself is quantised, or None if it is not.
 
@@ -64,7 +76,9 @@ def shares_one_scale(layer: nn.Module) -> bool:
 def rounding(model: Any) -> torch.dtype:
     """The dtype by whose rounding two correct passes of `model` differ. Activations in 8 bits count as bfloat16."""
     for layer in model.modules():
-        coarse = _activations(layer) is not None or type(layer).__name__ == "Linear8bitLt"
+        coarse = (
+            _activations(layer) is not None or type(layer).__name__ == "Linear8bitLt" or _has_bfloat16_kernel(layer)
+        )
         if coarse or vars(layer).get("compute_dtype") in (torch.float16, torch.bfloat16):
             return torch.bfloat16
     return model.dtype
