@@ -9,12 +9,14 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageDraw
 
 from tests.evaluation.conftest import photo, questions, read_lines, write_lines
 from tests.evaluation.test_fit import made_up
 from uqkernels.baselines import Batch
 from uqkernels.evaluation.run.changes import pixel_hashes
+from uqkernels.vauq import heatmap
 
 
 @contextlib.contextmanager
@@ -135,6 +137,30 @@ def test_ask_replaces_only_its_own_pictures(command, model_folder, tmp_path, opt
     assert "--overwrite" in command(*line, status=2) and Image.open(out).tobytes() == photo(5).tobytes()
     shown = [json.loads(command(*line, *more, "--json")) for more in (["--overwrite"], ["--pages", 2])]
     assert [len(answer["image_attention"]) for answer in shown] == [32, 16]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_ask_replaces_a_heat_map_that_has_no_mark_as_the_first_releases_had_none(command, model_folder, tmp_path, name):
+    out = tmp_path / name
+    line = ("ask", two_pages(tmp_path / "a.tif"), "What?", "--model", model_folder, "--max-new-tokens", 1)
+    ImageDraw.Draw(page := Image.new("RGB", (500, 99), "white")).text(
+        (4, 5), "Attention, please", "black", font_size=16
+    )
+    page.save(out)
+    assert "--overwrite" in command(*line, "--heatmap", out, status=2)
+    heatmap.draw([photo(0)], [torch.tensor([[0.0, 0, 1, 1]])], [1.0], [True]).save(out)
+    before = out.read_bytes()
+    command(*line, "--heatmap", out)
+    assert out.read_bytes() != before
+
+
+def test_run_keeps_a_file_that_has_the_name_of_its_work_file(run, tmp_path):
+    before = run(questions(tmp_path, 2, kind="old"))
+    (theirs := tmp_path / "out.jsonl.partial").write_text("my notes\n")
+    assert "out.jsonl.partial is in the way" in run(changed := questions(tmp_path, 2, kind="new"), status=2)
+    assert theirs.read_text() == "my notes\n" and read_lines(tmp_path / "out.jsonl") == before
+    theirs.unlink()
+    assert [row["columns"]["kind"] for row in run(changed)] == ["new", "new"]
 
 
 @pytest.mark.parametrize("line", [("fit", "--no-probe"), ("eval",)])

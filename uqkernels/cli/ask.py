@@ -98,8 +98,11 @@ def _settle_question(args: argparse.Namespace) -> Shape | None:
 
 
 def _is_heat_map(path: Path) -> bool:
+    """The first release left no mark in its heat maps."""
+    from uqkernels.vauq.heatmap import has_our_title
+
     with contextlib.suppress(Exception), Image.open(path, formats=_HEAT_MAP_FORMATS) as image:
-        return image.getexif().get(ExifTags.Base.Software) == _MARK
+        return image.getexif().get(ExifTags.Base.Software) == _MARK or has_our_title(image)
     return False
 
 

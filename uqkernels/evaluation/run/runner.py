@@ -148,6 +148,10 @@ class Run:
     def _rewrite(self, changes: dict[int, Change]) -> None:
         target = real_path(self.out)
         partial = target.with_name(target.name + ".partial")
+        try:
+            stored_methods(partial)
+        except InputError:
+            raise InputError(f"{partial} is in the way of updating {self.out}, and is not ours: move it") from None
         with naming(self.out):
             prepare_successor(partial, target)
         try:
