@@ -177,6 +177,7 @@ def test_markup_in_an_answer_stays_text(ask):
         ([PHOTO, "What?", "--layers", "3:1"], "START:STOP"),
         ([PHOTO, "What?", "--mask-ratio", "60"], "between 0 and 1"),
         ([PHOTO, "What?", "--device", "abacus"], "device abacus"),
+        ([PHOTO, "What?", "--dtype", "int3"], "none of auto, float32"),
         ([PHOTO, "What?", "--heatmap", "map.txt"], "must end in"),
         ([PHOTO, "What?", "--heatmap", PHOTO], "would overwrite"),
         ([PHOTO, "What?", "--html", PHOTO], "would overwrite"),
@@ -194,6 +195,14 @@ def test_a_mistake_gets_one_line(ask, arguments, cause):
     status, out, err = ask(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert cause in err
+
+
+def test_a_dtype_may_have_vllms_name(ask):
+    def entropy(*option):
+        return json.loads(ask(PHOTO, "What?", "--json", *option)[1])["entropy"]
+
+    assert entropy() == entropy("--dtype", "auto") == entropy("--dtype", "float")
+    assert entropy() != entropy("--dtype", "half") == entropy("--dtype", "float16")
 
 
 def test_truncated_photo(ask, tmp_path):

@@ -54,6 +54,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _dtype(text: str) -> str | None:
+    """It takes vLLM's and transformers' other names too, so that a command line carries over."""
+    name = {"auto": None, "half": "float16", "float": "float32"}.get(text, text)
+    if name is not None and name not in DTYPE_NAMES:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of auto, {', '.join(DTYPE_NAMES)}")
+    return name
+
+
 def _resolution(text: str) -> int | str:
     return "native" if text.lower() == "native" else positive(text)
 
@@ -107,7 +115,10 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEF
         "--quantize", choices=QUANTISATIONS, help="quantise the weights as they load, with bitsandbytes (NF4 or int8)"
     )
     group.add_argument(
-        "--dtype", choices=DTYPE_NAMES, help="precision (default: float32 on a CPU, the checkpoint's on a GPU)"
+        "--dtype",
+        type=_dtype,
+        metavar="|".join(("auto", *DTYPE_NAMES)),
+        help="precision (default: auto, which is float32 on a CPU and the checkpoint's on a GPU)",
     )
     group.add_argument(
         "--resolution",
