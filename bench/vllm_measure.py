@@ -24,7 +24,7 @@ from uqkernels.images import read_image
 
 PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")
 TOKENS = 64
-ROUNDS = {1: 12, 4: 6, 16: 4}  # by the number of clients, each of which sends one request in a round
+ROUNDS = {1: 20, 4: 18, 16: 9}  # by the number of clients, each of which sends one request in a round
 _ENGINE = (
     "--dtype",
     "float32",
