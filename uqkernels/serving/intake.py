@@ -21,6 +21,7 @@ from uqkernels.serving.fetching import Fetcher
 from uqkernels.serving.messages import FilePart, Message, tools_as_text
 from uqkernels.serving.protocol import ApiError
 from uqkernels.serving.settings import Settings
+from uqkernels.serving.threads import end_own_team
 from uqkernels.serving.uncertainty import Policy, Wanted
 from uqkernels.text import opens_reasoning
 
@@ -87,14 +88,11 @@ class Conversation:
         return replace(loaded, **self.changes) if self.changes else loaded
 
 
-def _on_new_thread(work: Callable[..., T], *args: Any) -> T:
-    """Runs `work` on a thread that then ends, and its OpenMP threads with it.
-
-    While a second team of OpenMP threads exists, even an idle one, libgomp makes the model's team sleep between
-    operators where it would otherwise spin. That makes decoding on a CPU a sixth slower.
-    """
-    with ThreadPoolExecutor(1, "uqkernels-images") as thread:
-        return thread.submit(work, *args).result()
+def _leaving_no_threads(work: Callable[..., T], *args: Any) -> T:
+    try:
+        return work(*args)
+    finally:
+        end_own_team()
 
 
 def _data_url(image: Image.Image) -> str:
@@ -142,7 +140,7 @@ class Intake:
         return [await self._fetcher.get(part.url) for part in attachments]
 
     async def encode(self, prompt: Prompt, files: list[bytes]) -> Conversation:
-        return await self.call(_on_new_thread, self._encode, prompt, files)
+        return await self.call(_leaving_no_threads, self._encode, prompt, files)
 
     async def reply_ids(self, conversation: Conversation, answer: str, ended: bool = True) -> list[int]:
         """The tokens of an answer that came as text."""

@@ -17,6 +17,7 @@ from uqkernels.serving.protocol import ApiError
 from uqkernels.serving.sampling import checkpoint_sampling
 from uqkernels.serving.scoring import Scoring
 from uqkernels.serving.settings import Settings
+from uqkernels.serving.threads import end_own_team
 from uqkernels.serving.worker import Worker
 
 
@@ -33,6 +34,7 @@ class Service:
         self.drain = Drain()
         self._preparing, self._unprepared = asyncio.Lock(), 0
         self.ready = self.broken = False
+        end_own_team()  # which loading the model has started
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
