@@ -9,14 +9,12 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageDraw
 
 from tests.evaluation.conftest import photo, questions, read_lines, write_lines
 from tests.evaluation.test_fit import made_up
 from uqkernels.baselines import Batch
 from uqkernels.evaluation.run.changes import pixel_hashes
-from uqkernels.vauq import heatmap
 
 
 @contextlib.contextmanager
@@ -148,7 +146,11 @@ def test_ask_replaces_a_heat_map_that_has_no_mark_as_the_first_releases_had_none
     )
     page.save(out)
     assert "--overwrite" in command(*line, "--heatmap", out, status=2)
-    heatmap.draw([photo(0)], [torch.tensor([[0.0, 0, 1, 1]])], [1.0], [True]).save(out)
+    released = Image.open(Path(__file__).parents[1] / "released" / "heat_map.png")  # drawn by 775a806
+    (figure := Image.new("RGB", (1600, 1200), "white")).paste(released)
+    figure.save(out)
+    assert "--overwrite" in command(*line, "--heatmap", out, status=2)
+    released.save(out)
     before = out.read_bytes()
     command(*line, "--heatmap", out)
     assert out.read_bytes() != before

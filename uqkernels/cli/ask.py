@@ -17,6 +17,7 @@ from PIL import ExifTags, Image
 from uqkernels.claims.claim import Claim
 from uqkernels.cli import _answer_report, _calibration, _common, _outputs, _vauq
 from uqkernels.cli._terminal import printable
+from uqkernels.cli._unmarked_heat_map import is_unmarked_heat_map
 from uqkernels.errors import InputError
 from uqkernels.fields.shape import Shape, document_resolution
 from uqkernels.files.writing import write_file
@@ -98,11 +99,8 @@ def _settle_question(args: argparse.Namespace) -> Shape | None:
 
 
 def _is_heat_map(path: Path) -> bool:
-    """The first release left no mark in its heat maps."""
-    from uqkernels.vauq.heatmap import has_our_title
-
     with contextlib.suppress(Exception), Image.open(path, formats=_HEAT_MAP_FORMATS) as image:
-        return image.getexif().get(ExifTags.Base.Software) == _MARK or has_our_title(image)
+        return image.getexif().get(ExifTags.Base.Software) == _MARK or is_unmarked_heat_map(image)
     return False
 
 

@@ -23,8 +23,6 @@ _Photo = Image.Image | str | os.PathLike[str]
 Photos = _Photo | Sequence[_Photo]
 
 _SIDE, _GAP, _TITLE = 512, 8, 28
-_NARROWEST = 240  # a column has room for its title
-_FIRST_TITLE = "Attention (yellow is most)"  # as in the first release, whose pictures are known by it
 _LARGEST_SIDE = 1280  # for one claim, whose box may be round small print
 _BOX_COLOUR = "#ffc933"
 
@@ -89,18 +87,6 @@ def _darkened(photo: Image.Image, shade: Image.Image) -> Image.Image:
     return Image.composite(Image.new("RGB", photo.size), photo, shade.resize(photo.size, Image.Resampling.BILINEAR))
 
 
-def _write_title(sheet: Image.Image, x: int, title: str) -> None:
-    ImageDraw.Draw(sheet).text((x + 4, 5), title, fill="black", font_size=16)
-
-
-def has_our_title(picture: Image.Image) -> bool:
-    """Whether `draw` made this picture, which may have been saved as a JPEG since."""
-    _write_title(ours := Image.new("L", (_NARROWEST, _TITLE), "white"), 0, _FIRST_TITLE)
-    corner = picture.crop((0, 0, *ours.size)).convert("L")
-    expected, found = (255.0 - np.asarray(own) for own in (ours, corner))
-    return bool(np.linalg.norm(found - expected) < np.linalg.norm(expected) / 3)
-
-
 def draw(
     images: Sequence[Image.Image], boxes: Sequence[Tensor], attention: Sequence[float], in_core: Sequence[bool]
 ) -> Image.Image:
@@ -120,10 +106,10 @@ def draw(
     # A few tokens often take most of the attention, and would leave the rest of the scale unused.
     top = np.quantile(np.concatenate([heat.ravel() for heat in heats]), 0.98) or 1.0
 
-    column = max(_NARROWEST, *(photo.width for photo in photos)) + _GAP
+    column = max(240, *(photo.width for photo in photos)) + _GAP
     sheet = Image.new("RGB", (2 * column - _GAP, _TITLE + sum(p.height + _GAP for p in photos) - _GAP), "white")
-    for x, title in ((0, _FIRST_TITLE), (column, "Core (lit): what VAUQ hides")):
-        _write_title(sheet, x, title)
+    for x, title in ((0, "Attention (yellow is most)"), (column, "Core (lit): what VAUQ hides")):
+        ImageDraw.Draw(sheet).text((x + 4, 5), title, fill="black", font_size=16)
     y = _TITLE
     for photo, heat, light in zip(photos, heats, lit, strict=True):
         colours = ImageOps.colorize(_grey(heat / top), black="#140b4d", mid="#d8345f", white="#fcf75e")
