@@ -151,7 +151,8 @@ class Run:
         try:
             stored_methods(partial)
         except InputError:
-            raise InputError(f"{partial} is in the way of updating {self.out}, and is not ours: move it") from None
+            why = f"{partial} is in the way of updating {self.out}, and holds no results of `uqkernels run`: move it"
+            raise InputError(why) from None
         with naming(self.out):
             prepare_successor(partial, target)
         try:
