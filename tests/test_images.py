@@ -5,6 +5,7 @@ import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pillow_heif
 import pytest
@@ -109,11 +110,100 @@ def test_a_pdf_page_is_turned_cropped_and_laid_over_white():
     assert measure_pages(pdf_of(left_half, b"/MediaBox[0 0 14400 14400]")) == {1: (2829, 2829)}
 
 
-def test_a_filled_in_form_shows_its_values():
+def video(container="mp4", codec="libx264", count=29, rotation=0):
+    """Frame n is grey 8 n, with a red left edge."""
+    with av.open(file := io.BytesIO(), "w", format=container) as output:
+        stream = output.add_stream(codec, rate=10, width=64, height=48, options={"g": "12", "crf": "10"})
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in frames(count):
+            output.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def frames(count):
+    for number in range(count):
+        (frame := Image.new("RGB", (64, 48), (8 * number,) * 3)).paste("red", (0, 0, 16, 48))
+        yield frame
+
+
+def animation(kind, count=29):
+    first, *others = frames(count)
+    return encoded(first, kind, save_all=True, append_images=others, lossless=True)
+
+
+@pytest.mark.parametrize(
+    "kind", ["GIF", "PNG", "WEBP", "AVIF", "mp4 libx264", "mov libx264", "webm libvpx", "avi mpeg4"]
+)
+def test_a_video_or_an_animation_gives_evenly_spaced_frames(kind):
+    data = video(*kind.split()) if " " in kind else animation(kind)
+    pages = read_pages(data, formats=images.COMMON_FORMATS)
+    assert [round(page.getpixel((40, 24))[1] / 8) for page in pages] == list(range(0, 29, 4))
+
+
+def test_a_short_video_is_whole_and_a_phones_is_upright():
+    pages = read_pages(video(count=3, rotation=-90))  # turned clockwise, its left edge is at the top
+    assert [page.size for page in pages] == [(48, 64)] * 3 and pages[0].getpixel((24, 4))[0] > 200
+    with pytest.raises(InputError, match="more than the 1 page"):
+        read_image(animation("GIF", 2))
+    assert len(read_pages(animation("MPO", 2))) == 1  # a phone's JPEG, with a depth map
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "size"),
+    [
+        ("TIFF", {"dpi": (204, 98), "compression": "group3"}, (204, 204)),
+        ("TIFF", {"dpi": (204, 196)}, (204, 102)),
+        ("TIFF", {"dpi": (204, 391)}, (391, 98)),
+        ("TIFF", {"dpi": (204, 98), "tiffinfo": {274: 6}}, (204, 204)),
+        ("PNG", {"dpi": (204, 98)}, (204, 204)),
+        ("JPEG", {"dpi": (72, 96)}, (204, 98)),
+        ("TIFF", {"dpi": (300, 1)}, (204, 98)),
+    ],
+)
+def test_a_fax_has_square_pixels(kind, options, size):
+    data = encoded(Image.new("1", (204, 98)), kind, **options)
+    assert read_image(data).size == measure_pages(data)[1] == size
+
+
+def test_pages_past_the_last_that_can_be_read_are_not_dropped(monkeypatch):
+    monkeypatch.setattr(images, "LAST_PAGE", 4)
+    for kind in ("TIFF", "PDF"):
+        assert list(measure_pages(document(kind), pages=parse_pages("2-9"))) == [2, 3]
+        for choice in ("3-5", "3-"):
+            with pytest.raises(InputError, match="goes on past page 4"):
+                read_pages(document(kind, COLOURS * 2), pages=parse_pages(choice))
+
+
+@pytest.mark.parametrize("form", [b"/AcroForm<</Fields[5 0 R]/NeedAppearances true>>", b""], ids=["whole", "split"])
+def test_a_filled_in_form_shows_its_values(form):
     field = b"<</Type/Annot/Subtype/Widget/FT/Tx/T(total)/V(888)/Rect[0 0 72 36]/DA(/Helv 24 Tf 0 g)/F 4>>"
-    form = b"/AcroForm<</Fields[5 0 R]/NeedAppearances true>>"
     page = read_image(pdf_of(zlib.compress(b""), b"/MediaBox[0 0 72 36]/Annots[5 0 R]", field, catalogue=form))
     assert (np.asarray(page) < 50).all(-1).sum() > 500
+
+
+def test_text_that_no_font_can_draw_is_refused_by_the_fonts_name():
+    font = (
+        b"<</Type/Font/Subtype/Type0/BaseFont/STSong-Light/Encoding/UniGB-UCS2-H/DescendantFonts[<</Type/Font"
+        b"/Subtype/CIDFontType0/BaseFont/STSong-Light/CIDSystemInfo<</Registry(Adobe)/Ordering(GB1)/Supplement 2>>>>]>>"
+    )
+    resources, text = b"/Resources<</Font<</F 5 0 R>>>>", b"BT /F 24 Tf 2 5 Td %s Tj ET"
+
+    def ink(shown, in_a_field=False):
+        field = b"<</Type/Annot/Subtype/Widget/FT/Tx/T(a)/Rect[0 0 72 36]/F 4/AP<</N 7 0 R>>>>"
+        look = b"<</Subtype/Form/BBox[0 0 72 36]%s/Length %d>>stream\n%s\nendstream"
+        content, more = (b"", b"/Annots[6 0 R]") if in_a_field else (text % shown, resources)
+        objects = font, field, look % (resources, len(text % shown), text % shown)
+        page = read_image(pdf_of(zlib.compress(content), b"/MediaBox[0 0 72 36]" + more, *objects))
+        return (np.asarray(page) < 50).all(-1).sum()
+
+    assert ink(b"<00410020>") > 100 and ink(b"3 Tr <4e2d>") == 0  # a letter A, and the hidden text of a scan
+    for in_a_field in (False, True):
+        try:
+            assert ink(b"<00414e2d>", in_a_field) > ink(b"<0041>") + 100  # where a Chinese font is installed
+        except InputError as error:
+            assert "page 1 needs the font STSong-Light" in str(error)
 
 
 def test_a_pdf_that_unpacks_past_the_limits_is_refused():
@@ -189,8 +279,9 @@ def test_a_photo_is_upright_though_another_tag_is_malformed():
 @pytest.mark.parametrize("kind", images.COMMON_FORMATS)
 def test_a_truncated_file_is_an_input_error(kind):
     pillow_heif.register_heif_opener()
-    data = encoded(Image.effect_noise((64, 64), 60).convert("RGB"), kind)
-    for size in (0, 20, len(data) // 2):
+    videos = {"MP4": ("mp4",), "WEBM": ("webm", "libvpx"), "AVI": ("avi", "mpeg4")}
+    data = video(*videos[kind]) if kind in videos else encoded(Image.effect_noise((64, 64), 60).convert("RGB"), kind)
+    for size in (0, 20, 200 if kind in videos else len(data) // 2):
         with pytest.raises(InputError, match="the photo"):
             read_pages(data[:size], "the photo")
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import regex
 
 LETTERS = string.ascii_uppercase
+CHOICE_INSTRUCTION = "Answer with the letter."
 MINUS = "\N{MINUS SIGN}"
 
 _NUMBER_WORDS = (

@@ -118,7 +118,7 @@ def test_a_method_is_added_without_generating_even_across_a_kill(run, tmp_path, 
     run(data, *methods, status=130)
     assert [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()] == before
     assert_same_rows(run(data, *methods), together)
-    assert calls == [3, 2, 2] and not list(tmp_path.glob("*.partial"))
+    assert calls == [3, 2, 2] and not list(tmp_path.glob(".*.rewriting"))
 
 
 class Length:

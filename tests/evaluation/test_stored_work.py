@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 
 from tests.evaluation.conftest import photo, questions, read_lines, write_lines
 from tests.evaluation.test_fit import made_up
+from uqkernels import images
 from uqkernels.baselines import Batch
 from uqkernels.evaluation.run.changes import pixel_hashes
 
@@ -69,6 +70,14 @@ def test_an_image_that_the_first_release_misread_is_scored_again(run, tmp_path):
     Image.fromarray(np.asarray(grey := photo(2).convert("L")) / np.float32(256)).save(tmp_path / "b.tif")
     first, second = run(data)
     assert len(first["images"]) == 2 and second["images"] != pixel_hashes([Image.new("RGB", grey.size)])
+
+
+def test_a_fax_that_an_older_release_squashed_is_scored_again(run, tmp_path, monkeypatch):
+    photo(0).save(tmp_path / "a.tif", dpi=(200, 100))
+    with monkeypatch.context() as older:
+        older.setattr(images, "_square_size", lambda image: image.size)
+        assert run(data := [{"image": "a.tif", "question": "What?"}])[0]["images"] == pixel_hashes([photo(0)])
+    assert run(data)[0]["images"] == pixel_hashes([photo(0).resize((48, 80))])
 
 
 def test_corrected_kinds_and_truths_relabel_without_generating(run, tmp_path, monkeypatch):
@@ -156,13 +165,26 @@ def test_ask_replaces_a_heat_map_that_has_no_mark_as_the_first_releases_had_none
     assert out.read_bytes() != before
 
 
-def test_run_keeps_a_file_that_has_the_name_of_its_work_file(run, tmp_path):
-    before = run(questions(tmp_path, 2, kind="old"))
-    (theirs := tmp_path / "out.jsonl.partial").write_text("my notes\n")
-    assert "out.jsonl.partial is in the way" in run(changed := questions(tmp_path, 2, kind="new"), status=2)
-    assert theirs.read_text() == "my notes\n" and read_lines(tmp_path / "out.jsonl") == before
-    theirs.unlink()
-    assert [row["columns"]["kind"] for row in run(changed)] == ["new", "new"]
+def test_updating_results_keeps_those_of_another_run_beside_them(run, tmp_path):
+    run(questions(tmp_path, 2, kind="old"))
+    theirs = run(questions(tmp_path, 4), "--alpha", 2, out="out.jsonl.partial")
+    assert [row["columns"]["kind"] for row in run(questions(tmp_path, 2, kind="new"))] == ["new", "new"]
+    assert read_lines(tmp_path / "out.jsonl.partial") == theirs
+
+
+def test_fit_keeps_a_calibration_for_another_model_under_the_default_name(command, results, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        command("fit", results, "--no-probe")
+    first = (out := Path("calibration.json")).read_text()
+    rows = [row | {"settings": row["settings"] | {"weights": "other"}} for row in read_lines(results)]
+    other = write_lines(tmp_path / "other.jsonl", rows)
+    assert "name another file with --out" in command("fit", other, "--no-probe", status=2) and out.read_text() == first
+    claim = {"kind": "answer", "name": "", "text": "x", "signals": {}, "doubt": 0.5, "correct": True}
+    claims = write_lines(tmp_path / "claims.jsonl", [row | {"claims": [claim]} for row in read_lines(results)])
+    assert 'unit "answer", not "claim"' in command("fit", claims, "--unit", "claim", status=2)
+    command("fit", other, "--no-probe", "--out", out)
+    assert out.read_text() != first
 
 
 @pytest.mark.parametrize("line", [("fit", "--no-probe"), ("eval",)])

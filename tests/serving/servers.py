@@ -127,7 +127,7 @@ def stand_in(respond):
                 for name, value in headers.items():
                     self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(body)
+                self.wfile.writelines([body] if isinstance(body, bytes) else body)
 
         do_POST = do_GET
 

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.serving.servers import data_url, photo, png, question, serve, wait_until
 
 REQUESTS, CLIENTS = 2000, 16
-HUGE = data_url(png(Image.new("1", (6000, 6000))))
+HUGE = data_url(png(Image.new("1", (9000, 9000))))
 
 
 def test_two_thousand_requests_of_every_kind(folder):

@@ -5,14 +5,17 @@ import base64
 import openai
 import pillow_heif
 import pytest
+from PIL import Image
 
 import uqkernels as uq
 from tests import tiny
 from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.servers import data_url, in_process, photo, question
-from tests.test_images import document, encoded
+from tests.test_images import animation, document, encoded, video
 from uqkernels.hf.models.loading import Turn, load
 from uqkernels.images import read_pages
+from uqkernels.serving.attachments import read_attachments
+from uqkernels.serving.settings import Limits
 
 
 def assert_saw(reply, loaded, turns):
@@ -62,6 +65,28 @@ def test_every_page_of_a_document_is_an_image(served, loaded, kind, way):
     pages = read_pages(data)
     assert [max(range(3), key=page.getpixel((9, 9)).__getitem__) for page in pages] == [0, 2]
     assert_saw(reply, loaded, [Turn("user", [*pages, "What?"])])
+
+
+@pytest.mark.parametrize(
+    ("kind", "data"), [("video_url", video()), ("image_url", animation("GIF"))], ids=["mp4", "gif"]
+)
+def test_a_video_or_an_animation_is_shown_as_frames(served, loaded, kind, data):
+    reply = served.chat(attached({"type": kind, kind: {"url": data_url(data)}}))
+    assert reply.warnings == ["the model saw 8 evenly spaced frames of image 1"]
+    assert_saw(reply, loaded, [Turn("user", [*read_pages(data), "What?"])])
+
+
+def test_photos_and_pages_past_the_limit_on_pixels_are_scaled_down(served):
+    first, *others = [Image.new("1", (595, 842))] * 7  # A4
+    phone, pdf = (
+        encoded(Image.new("L", (8000, 6000)), "JPEG"),
+        encoded(first, "PDF", save_all=True, append_images=others),
+    )
+    for data in (phone, pdf):
+        (warning,) = served.chat(question(data_url(data))).warnings
+        assert "scaled down" in warning
+    (small,), (large,) = read_attachments([encoded(photo(), "PNG"), phone], Limits()).pages
+    assert small == photo() and 24_900_000 < large.width * large.height <= 25_000_000 - 48**2
 
 
 def test_a_heic_photo(served, loaded):

@@ -250,7 +250,7 @@ def test_no_other_host_and_no_local_file(chat, tmp_path):
         ({"messages": question(text="a" * 100_000)}, 400, "limit is 300"),
         ({"messages": question(text="a" * 300_000)}, 413, "bytes"),
         ({"messages": question(*[photo()] * 3)}, 400, "3 images"),
-        ({"messages": question(*[Image.new("1", (800, 800))] * 2)}, 400, "image 2 has more than"),
+        ({"messages": question(*[Image.new("1", (2100, 2100))] * 2)}, 400, "image 2 has more than"),
         ({"messages": question(Image.new("1", (1, 900_000)))}, 400, "200 times"),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": t} for t in ("</", "s>")]}]}, 400, "</s>"),
         ({"messages": question(data_url(b"text"))}, 400, "not an image"),

@@ -15,6 +15,7 @@ from uqkernels.hf.definition import definition
 from uqkernels.hf.models.fingerprints import describe_model, sign_fingerprint
 from uqkernels.hf.models.loading import load
 from uqkernels.hf.models.quantisation import rounding, scheme, spare_odd_widths
+from uqkernels.vauq.calibration import SETTINGS
 from uqkernels.vauq.check import check_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -106,6 +107,22 @@ def test_quantised_weights(name, folder, tmp_path):
         core = answer.core if rough else None
         expected = definition(model, tiny.batch(), answer.token_ids, CONFIG.layers, CONFIG.mask_ratio, core)
         assert_same(answer, expected, 0.1 if rough else 1e-4)
+
+
+@pytest.mark.parametrize("build", [*WEIGHTS.values(), *ACTIVATIONS.values()], ids=[*WEIGHTS, *ACTIVATIONS])
+def test_a_calibration_is_refused_by_a_checkpoint_that_differs_only_in_a_quantised_layer(build, folder, tmp_path):
+    tuned = hf.AutoModelForImageTextToText.from_pretrained(folder)
+    weight = tuned.get_decoder().layers[1].mlp.up_proj.weight.data
+    weight += 0.1 * weight.std() * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    tuned.save_pretrained(tiny.save_llava(tmp_path / "tuned"))
+    model, other = build(folder, tmp_path / "a"), build(tmp_path / "tuned", tmp_path / "b")
+    settings = {**dict.fromkeys(SETTINGS), "model": model.name_or_path, **describe_model(model)}
+    older = {name: x for name, x in settings.items() if name != "quantised"}
+    for own, cause in ((settings, "other weights"), (older, "only by the name")):
+        calibration = uq.Calibration(uq.VAUQConfig(range(1, 3), 0.5, 1.0), own, (1.0,), 0.0)
+        assert uq.score(model, tiny.batch(), [[5]], calibration=calibration)[0].risk is not None
+        with pytest.raises(uq.InputError, match=cause):
+            uq.score(other, tiny.batch(), [[5]], calibration=calibration)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

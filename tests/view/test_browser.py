@@ -1,41 +1,19 @@
-"""The saved page, a notebook's outputs and the server's page, in Chromium."""
+"""The saved page, and a notebook's outputs, in Chromium and in Firefox."""
 
 import io
+import re
 from dataclasses import replace
 
-import httpx
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 import uqkernels as uq
-from bench.browser import CHROMIUM, chromium
-from tests.serving.servers import photo, png, serve
 from tests.view.conftest import looking_at
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on the PATH")
-expect.set_options(timeout=60_000)
 WHITE = Image.new("RGB", (400, 400), "white")
 MARKUP = '</script></div><img src=x onerror="window.ran=1">&amp;{{ 1 }}'
 TEXT = f"\N{OWL}\N{OWL} A cat,\n\n  {MARKUP} and \U00020bb7 a dog."
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser):
-    """A tab. Its `problems` are errors and breaches of the policy, and `fetched` the addresses that it asked for."""
-    with browser.new_context(viewport={"width": 1100, "height": 800}) as context:
-        tab = context.new_page()
-        tab.problems, tab.fetched = [], []
-        tab.on("pageerror", lambda error: tab.problems.append(str(error)))
-        tab.on("console", lambda message: message.type == "error" and tab.problems.append(message.text))
-        tab.on("request", lambda request: tab.fetched.append(request.url))
-        yield tab
 
 
 @pytest.fixture(scope="module")
@@ -84,13 +62,14 @@ def test_text_stays_text_and_nothing_is_fetched(saved):
     assert saved.locator(".uq-claim").all_text_contents() == ["cat", MARKUP, "dog"]
     assert saved.locator(".uq-question").text_content() == f"</title>{MARKUP}"
     assert (saved.locator("img").count(), saved.evaluate("window.ran"), saved.problems) == (0, None, [])
-    assert [url for url in saved.fetched if not url.startswith("data:")] == [saved.url]
+    assert [url for url in saved.fetched if not url.startswith(("data:", saved.url))] == []
 
 
 def test_it_fits_a_phone(saved):
     saved.set_viewport_size({"width": 360, "height": 700})
     saved.locator(".uq-claim").first.click()
-    assert saved.evaluate("document.documentElement.scrollWidth") == 360 and lit(saved) == ["top left"]
+    assert saved.evaluate("document.documentElement.scrollWidth - document.body.clientWidth") == 0
+    assert lit(saved) == ["top left"]
 
 
 def test_outputs_in_one_notebook_do_not_clash(page, loaded, scripted):
@@ -105,42 +84,44 @@ def test_outputs_in_one_notebook_do_not_clash(page, loaded, scripted):
     assert (page.locator("img").count(), page.evaluate("window.ran"), page.problems) == (0, None, [])
 
 
-def test_the_servers_page(page, folder, loaded):
-    with serve(folder, "--api-key", "secret", "--max-tokens", 8) as server:
-        policy = httpx.get(server.url).headers["content-security-policy"]
-        assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
-        page.goto(server.url)
-        assert "secret" not in page.content()
-        status = page.get_by_role("status")
+def test_a_screen_reader_hears_the_doubt_and_the_signals_are_explained(saved):
+    assert saved.get_by_role("button", name="dog, doubtful").count() == 1
+    assert saved.get_by_role("button", name="cat", exact=True).count() == 1
+    saved.get_by_text("What the signals mean").press("Enter")
+    expect(saved.locator("dd")).to_have_text(re.compile("Asked whether"), use_inner_text=True)
 
-        def ask(key):
-            page.get_by_label("Question").fill("What?")
-            page.get_by_label("API key").fill(key)
-            page.get_by_role("button", name="Ask").click()
 
-        def drop(data):
-            script = """([bytes, name]) => {
-                const dataTransfer = new DataTransfer();
-                dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-                document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
-            }"""
-            page.evaluate(script, [list(data), MARKUP])
+IN_SIGHT = """() => {
+    const parts = [".uq-claim.uq-on", ".uq-card.uq-on", ".uq-layer.uq-on rect", ".uq-photos"];
+    const [word, card, place, photos] = parts.map((part) => document.querySelector(part).getBoundingClientRect());
+    const within = (a, b) =>
+        a.top > b.top - 2 && a.bottom < b.bottom + 2 && a.left > b.left - 2 && a.right < b.right + 2;
+    const apart = (a, b) => a.bottom <= b.top || b.bottom <= a.top || a.right <= b.left || b.right <= a.left;
+    const window = new DOMRect(0, 0, innerWidth, innerHeight);
+    return [
+        apart(word, card), apart(place, card), within(card, window), card.height > 80,
+        within(place, window), within(place, photos),
+    ];
+}"""
 
-        ask("secret")
-        expect(status).to_contain_text("choose a photo")
-        drop(b"no photo")
-        ask("wrong")
-        expect(status).to_contain_text("API key is missing or wrong")
-        ask("secret")
-        expect(status).to_contain_text("not an image")
-        page.problems.clear()  # the 401 and the 400
-        drop(png(photo()))
-        ask("secret")
-        page.locator(".uq-claim").first.hover()
 
-    inputs = loaded.prompts([[photo()]], ["What?"])
-    (answer,) = uq.generate(loaded.model, inputs, processor=loaded.processor, claims=True, max_new_tokens=8)
-    assert page.locator(".uq-answer").text_content().strip() == answer.text
-    assert f"{answer.claims[0].doubt:.2f}" in page.locator(".uq-card:visible").inner_text()
-    assert page.locator(".uq-layer:visible").count() == 1 and page.locator("#chosen").text_content() == MARKUP
-    assert page.problems == [] and all(url.startswith((server.url, "data:")) for url in page.fetched)
+@pytest.mark.parametrize(("width", "height"), [(360, 640), (390, 800), (1100, 600)])
+def test_the_card_covers_no_word_that_it_describes_and_the_lit_place_is_in_sight(
+    page, loaded, scripted, tmp_path, width, height
+):
+    sentence, signals = "There is a cat by the window, in the sun. ", dict.fromkeys("abcdefg", 1.0)
+    claims = [
+        replace(scripted.claims[0], start=at, stop=at + 3, signals=signals, image_attention=looking_at(at % 80, 80))
+        for at in range(11, 40 * len(sentence), len(sentence))
+    ]
+    long = replace(scripted, text=40 * sentence, claims=claims, image_attention=[1.0] * 80)
+    uq.show(loaded.model, loaded.processor, [WHITE] * 5, long).save(tmp_path / "a.html")
+    page.set_viewport_size({"width": width, "height": height})
+    page.goto((tmp_path / "a.html").as_uri())
+    words = page.locator(".uq-claim")
+    for index in (0, 7, 19):
+        words.nth(index).focus()
+        for place in (0.97, 0.7, 0.5):  # of the window's height
+            words.nth(index).evaluate(f"(word) => scrollBy(0, word.getBoundingClientRect().bottom - {place * height})")
+            page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+            assert page.evaluate(IN_SIGHT) == [True] * 6, (index, place)

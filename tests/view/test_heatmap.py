@@ -2,6 +2,7 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from PIL import Image
@@ -9,6 +10,7 @@ from PIL import Image
 import uqkernels as uq
 from tests.serving.servers import photo
 from tests.view.conftest import looking_at
+from uqkernels.images import read_pages
 
 pytestmark = pytest.mark.smoke
 WHITE = Image.new("RGB", (512, 512), "white")
@@ -73,6 +75,17 @@ def test_a_phone_photo_is_drawn_as_the_processor_saw_it(loaded, answer, tmp_path
             with pytest.warns(UserWarning, match="EXIF rotation"):
                 picture = draw(loaded, given, what)
         assert np.array_equal(picture, draw(loaded, seen, what))
+
+
+@pytest.mark.parametrize(("name", "count"), [("a.pdf", 2), ("a.tif", 2), ("a.heic", 1), ("a.avif", 1), ("a.gif", 2)])
+def test_a_file_that_ask_has_read_is_drawn(folder, tmp_path, name, count):
+    pillow_heif.register_heif_opener()
+    photo().save(path := tmp_path / name, save_all=True, append_images=[photo(1)][: count - 1])
+    vlm = uq.load(folder)
+    answer = vlm.ask(path, "What?", answer="A cat sees a dog.")
+    assert np.array_equal(draw(vlm, path, answer), draw(vlm, read_pages(path), answer))
+    view = uq.show(vlm.model, vlm.processor, path.read_bytes(), answer)
+    assert len(view.photos) == count and view.no_maps is None
 
 
 def test_refusals(loaded, answer):

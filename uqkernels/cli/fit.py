@@ -17,8 +17,9 @@ from uqkernels.cli._results import (
 from uqkernels.cli._terminal import say
 from uqkernels.errors import InputError
 from uqkernels.evaluation._extra import require
-from uqkernels.vauq.calibration import FORMAT, Calibration
+from uqkernels.vauq.calibration import FORMAT, Calibration, fitted_settings
 
+_DEFAULT_OUT = Path("calibration.json")
 _NAMES = {
     "risk": "risk",
     "fitted": "fitted doubt",
@@ -41,9 +42,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--out",
         type=Path,
-        default=Path("calibration.json"),
+        default=_DEFAULT_OUT,
         metavar="FILE",
-        help="the calibration (default: %(default)s)",
+        help="the calibration (default: %(default)s, unless that is one for another model, unit or settings)",
     )
     _outputs.add_overwrite_option(parser)
     add_unit_option(parser)
@@ -149,6 +150,16 @@ def _show_threshold(calibration: Calibration, score: str) -> None:
         say(f"With this calibration, a {unit} is doubtful when its doubt is above {cut_off:.4g}.")
 
 
+def _keep_another_calibration(args: argparse.Namespace, unit: str, settings: dict[str, Any]) -> None:
+    """A file that the user did not name is replaced only by a new fit of the same thing."""
+    from uqkernels.evaluation.run.results import differences
+
+    if args.out is _DEFAULT_OUT and not args.overwrite and args.out.is_file() and args.out.stat().st_size:
+        earlier = Calibration.load(args.out)
+        if other := differences({"unit": earlier.unit, **earlier.settings}, {"unit": unit, **settings}):
+            raise InputError(f"{args.out} holds a calibration with {other}: name another file with --out")
+
+
 def run(args: argparse.Namespace) -> None:
     if args.unit != "answer" and (args.replay or args.by):
         raise InputError("--replay and --by go with --unit answer: claims and fields are fitted as `run` scored them")
@@ -160,6 +171,8 @@ def run(args: argparse.Namespace) -> None:
     with _common.status("Fitting"):
         by_answer, seed = args.unit == "answer", args.seed % 2**32
         data = labelled.read_labelled(args.results, features=by_answer, free=["alpha", "calibration"], unit=args.unit)
+        if data.rows:
+            _keep_another_calibration(args, data.unit, fitted_settings(data.settings))
         if args.by is not None and args.by != "file" and not data.has_column(args.by):
             raise InputError(f"the results have no column {args.by!r}")
         if by_answer:

@@ -1,53 +1,24 @@
-"""Measures and draws the pages of a PDF with pypdfium2, in a process of its own.
-
-A small PDF can unpack to gigabytes or take minutes to draw, and PDFium can be neither limited nor interrupted, nor
-used from two threads. So this file runs itself as a script, with a cap on memory and processor time. That is why it
-imports nothing from the package.
-"""
+"""Measures and draws the pages of a PDF with pypdfium2. `confined.py` runs this in a process of its own."""
 
 import json
 import math
-import subprocess
-import sys
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterator
 from typing import Any
+
+import pypdfium2
+from pypdfium2 import raw
 
 DOTS_PER_INCH = 200
 MAX_PAGE_PIXELS = 8_000_000  # a page larger than A3 is drawn at fewer dots per inch
-MAX_MEMORY = 1 << 30
-SECONDS, SECONDS_PER_PAGE = 5, 2  # of processor time
-_WALL_SECONDS = 120
 _POINTS_PER_INCH = 72
+_INVISIBLE = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)  # such as the OCR text of a scan
 
 
-class PdfError(Exception):
-    """Why the file cannot be read."""
-
-
-def _in_child(data: bytes, *request: Any) -> bytes:
-    command = [sys.executable, "-P", __file__, json.dumps(request)]
-    try:
-        done = subprocess.run(command, input=data, capture_output=True, timeout=_WALL_SECONDS, check=False)
-    except subprocess.TimeoutExpired:
-        raise PdfError(f"it was not drawn within {_WALL_SECONDS} seconds") from None
-    if done.returncode == 1:
-        raise PdfError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-    if done.returncode:
-        raise PdfError(
-            f"it needs more than the limit of {MAX_MEMORY >> 20} MB unpacked, or of {SECONDS} seconds "
-            f"and {SECONDS_PER_PAGE} more for each page"
-        )
-    return done.stdout
-
-
-def page_sizes(data: bytes, most: int) -> list[tuple[int, int]]:
-    """The width and height in pixels at which each of the first `most` pages will be drawn. No page is parsed."""
-    return [(width, height) for width, height in json.loads(_in_child(data, "measure", most))]
-
-
-def draw(data: bytes, indices: Sequence[int], max_image_pixels: int) -> bytes:
-    """The RGB pixels of these pages, one after another. A page that holds a larger picture than allowed is refused."""
-    return _in_child(data, "draw", max_image_pixels, *indices)
+class _Document(pypdfium2.PdfDocument):
+    def get_formtype(self) -> int:
+        """PDFium draws fields only in a form, and a page that was split from one has fields and no /AcroForm."""
+        return super().get_formtype() or raw.FORMTYPE_ACRO_FORM
 
 
 def _scale(width: float, height: float) -> float:
@@ -59,44 +30,56 @@ def _size(document: Any, index: int) -> list[int]:
     return [math.ceil(side * _scale(*points)) for side in points]
 
 
-def _rows(document: Any, index: int, max_image_pixels: int) -> Iterator[memoryview]:
-    import pypdfium2.raw
-
-    page = document[index]
-    # PDFium would silently leave out a picture that it has no memory for.
-    for picture in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]):
-        if math.prod(picture.get_px_size()) > max_image_pixels:
-            raise PdfError(f"page {index + 1} holds a picture of more than {max_image_pixels:,} pixels")
-    scale = _scale(*document.get_page_size(index))
-    bitmap = page.render(scale, rev_byteorder=True, force_bitmap_format=pypdfium2.raw.FPDFBitmap_BGR)
-    if [bitmap.width, bitmap.height] != _size(document, index):
-        raise PdfError(f"page {index + 1} has no definite size")
-    pixels = memoryview(bitmap.buffer).cast("B")
-    yield from (pixels[row * bitmap.stride :][: 3 * bitmap.width] for row in range(bitmap.height))
-    page.close()
+def measure(data: bytes, most: int) -> Iterator[bytes]:
+    """As JSON, the width and height at which each of the first `most` pages will be drawn. No page is parsed."""
+    document = _Document(data)
+    yield json.dumps([_size(document, index) for index in range(min(len(document), most))]).encode()
 
 
-def _main(action: str, limit: int, *indices: int) -> None:
-    import pypdfium2
-
-    data = sys.stdin.buffer.read()
-    if sys.platform == "linux":
-        import resource
-
-        seconds = SECONDS + SECONDS_PER_PAGE * len(indices)
-        for kind, most in {"AS": MAX_MEMORY + len(data), "CPU": seconds, "CORE": 0}.items():
-            resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (most, most))
-    try:
-        document = pypdfium2.PdfDocument(data)
-        if action == "measure":
-            print(json.dumps([_size(document, index) for index in range(min(len(document), limit))]))
-            return
-        document.init_forms()  # without this, the fields of a filled-in form are blank
-        for index in indices:
-            sys.stdout.buffer.writelines(_rows(document, index, limit))
-    except (pypdfium2.PdfiumError, PdfError) as error:
-        sys.exit(str(error))
+def _missing_font(page: Any) -> str | None:
+    """The name of a font that the file does not hold, if what is installed cannot draw one of its letters."""
+    text = page.get_textpage()
+    for index in range(text.count_chars()):
+        code, owner = raw.FPDFText_GetUnicode(text, index), raw.FPDFText_GetTextObject(text, index)
+        if not owner or raw.FPDFTextObj_GetTextRenderMode(owner) in _INVISIBLE:
+            continue
+        font = raw.FPDFTextObj_GetFont(owner)
+        if raw.FPDFFont_GetIsEmbedded(font) or unicodedata.category(chr(code))[0] not in "LN":
+            continue
+        if not raw.FPDFFont_GetGlyphPath(font, code, 12) and not _draws_another_way(page, owner, text, index):
+            return pypdfium2.PdfFont(font).get_base_name()
+    return None
 
 
-if __name__ == "__main__":
-    _main(*json.loads(sys.argv[1]))
+def _draws_another_way(page: Any, owner: Any, text: Any, index: int) -> bool:
+    """A font that numbers its glyphs cannot be asked for a letter, so we look whether its text leaves any ink."""
+    if not raw.FPDFText_HasUnicodeMapError(text, index) and ord("\u2e80") <= raw.FPDFText_GetUnicode(text, index):
+        return False
+    drawn = raw.FPDFTextObj_GetRenderedBitmap(page.pdf, page, owner, 2)
+    return bool(drawn) and any(bytes(pypdfium2.PdfBitmap.from_raw(drawn).buffer)[3::4])
+
+
+def draw(data: bytes, max_image_pixels: int, *indices: int) -> Iterator[memoryview]:
+    """The RGB pixels of these pages, row by row. PDFium would silently leave out what the two checks look for."""
+    document = _Document(data)
+    document.init_forms()
+    for index in indices:
+        page = document[index]
+        for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+            if math.prod(picture.get_px_size()) > max_image_pixels:
+                raise ValueError(f"page {index + 1} holds a picture of more than {max_image_pixels:,} pixels")
+        scale = _scale(*document.get_page_size(index))
+        bitmap = page.render(scale, rev_byteorder=True, force_bitmap_format=raw.FPDFBitmap_BGR)
+        if [bitmap.width, bitmap.height] != _size(document, index):
+            raise ValueError(f"page {index + 1} has no definite size")
+        if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:  # so that fields count as text
+            page.close()
+            page = document[index]
+        if font := _missing_font(page):
+            raise ValueError(
+                f"page {index + 1} needs the font {font}, which is neither in the file nor installed: install it or "
+                "one for the same script, or print the file to a new PDF where it shows"
+            )
+        pixels = memoryview(bitmap.buffer).cast("B")
+        yield from (pixels[row * bitmap.stride :][: 3 * bitmap.width] for row in range(bitmap.height))
+        page.close()

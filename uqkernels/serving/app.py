@@ -45,7 +45,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
 
     @app.get("/")
     async def page() -> Response:
-        html, policy = asking_page(needs_key=bool(settings.api_key))
+        html, policy = asking_page(bool(settings.api_key), limits.max_bytes, limits.max_images)
         headers = {"Content-Security-Policy": f"{policy}; frame-ancestors 'none'", "X-Content-Type-Options": "nosniff"}
         return HTMLResponse(html, headers=headers)
 

@@ -16,9 +16,10 @@ from torch import Tensor
 from uqkernels.errors import InputError
 from uqkernels.hf.models.loading import LoadedModel, Turn
 from uqkernels.hf.models.scaling import FittedPrompt, encode_within
-from uqkernels.images import COMMON_FORMATS, read_pages
+from uqkernels.images import is_plain
+from uqkernels.serving.attachments import Attached, read_attachments
 from uqkernels.serving.fetching import Fetcher
-from uqkernels.serving.messages import FilePart, Message, tools_as_text
+from uqkernels.serving.messages import ImagePart, Message, tools_as_text
 from uqkernels.serving.protocol import ApiError
 from uqkernels.serving.settings import Settings
 from uqkernels.serving.threads import end_own_team
@@ -157,16 +158,6 @@ class Intake:
     def _answer_limit(self, conversation: Conversation) -> int:
         return min(self._limits.max_tokens + 1, self.context - conversation.length)
 
-    def _pages(self, files: list[bytes]) -> list[list[Image.Image]]:
-        """The images in each file."""
-        pages: list[list[Image.Image]] = []
-        room = self._limits.max_pixels
-        for number, file in enumerate(files, 1):
-            most = self._limits.max_images - sum(map(len, pages)) - (len(files) - number)  # each later file has a page
-            pages.append(read_pages(file, f"image {number}", room, COMMON_FORMATS, max_pages=most))
-            room -= sum(image.width * image.height for image in pages[-1])
-        return pages
-
     def _fit(self, loaded: LoadedModel, turns: list[Turn]) -> FittedPrompt:
         limit = min(self._limits.max_prompt_tokens, self.context - 1)
         try:
@@ -178,8 +169,8 @@ class Intake:
         return fitted
 
     def _encode(self, prompt: Prompt, files: list[bytes]) -> Conversation:
-        pages = self._pages(files)
-        left = iter(pages)
+        attached = read_attachments(files, self._limits)
+        left = iter(attached.pages)
         turns = [message.turn(left) for message in prompt.messages]
         if turns[0].role == "system":
             self._policy.check_system("".join(map(str, turns[0].parts)))
@@ -205,19 +196,19 @@ class Intake:
             fitted.inputs,
             changes={name: x for name, x in settings.items() if x != getattr(self._loaded, name)},
             thinking=opens_reasoning(loaded.tokenizer, fitted.inputs["input_ids"][0, -16:].tolist()),
-            warnings=[fitted.note] if fitted.note else [],
-            stand_ins=_stand_ins(prompt, files, pages, fitted) if prompt.for_upstream else {},
+            warnings=[*attached.notes, *([fitted.note] if fitted.note else [])],
+            stand_ins=_stand_ins(prompt, files, attached, fitted) if prompt.for_upstream else {},
             mismatch=mismatch,
         )
 
 
-def _stand_ins(
-    prompt: Prompt, files: list[bytes], pages: list[list[Image.Image]], fitted: FittedPrompt
-) -> dict[int, list[str]]:
+def _stand_ins(prompt: Prompt, files: list[bytes], attached: Attached, fitted: FittedPrompt) -> dict[int, list[str]]:
     """An upstream must see what we score. So it gets as PNG images what we scaled, and what it may not read."""
     attachments = (part for message in prompt.messages for part in message.attachments)
     return {
         index: [_data_url(fitted.loaded.fit(page) if fitted.note else page) for page in own]
-        for index, (part, file, own) in enumerate(zip(attachments, files, pages, strict=True))
-        if fitted.note or isinstance(part, FilePart) or not file.startswith(_READ_BY_ALL)
+        for index, (part, file, own) in enumerate(zip(attachments, files, attached.pages, strict=True))
+        if fitted.note
+        or attached.scaled
+        or not (isinstance(part, ImagePart) and file.startswith(_READ_BY_ALL) and is_plain(file))
     }

@@ -44,6 +44,15 @@ class ImagePart(OpenObject):
         return self.image_url.url
 
 
+class VideoPart(OpenObject):
+    type: Literal["video_url"]
+    video_url: ImageUrl
+
+    @property
+    def url(self) -> str:
+        return self.video_url.url
+
+
 class File(OpenObject):
     file_data: str  # there are no uploads, so a `file_id` will not do
 
@@ -56,6 +65,9 @@ class FilePart(OpenObject):
     def url(self) -> str:
         data = self.file.file_data
         return data if data[:5].lower() == "data:" else f"data:;base64,{data}"
+
+
+Attachment = ImagePart | VideoPart | FilePart
 
 
 class Call(OpenObject):
@@ -81,7 +93,7 @@ def _as_parts(content: Any) -> Any:
 class Message(OpenObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        list[Annotated[TextPart | RefusalPart | ImagePart | FilePart, Field(discriminator="type")]],
+        list[Annotated[TextPart | RefusalPart | Attachment, Field(discriminator="type")]],
         Field(fail_fast=True),
         BeforeValidator(_as_parts),
     ] = Field([])
@@ -97,8 +109,8 @@ class Message(OpenObject):
         return self.role in ("tool", "function")
 
     @property
-    def attachments(self) -> list[ImagePart | FilePart]:
-        return [part for part in self.content if isinstance(part, ImagePart | FilePart)]
+    def attachments(self) -> list[Attachment]:
+        return [part for part in self.content if isinstance(part, Attachment)]
 
     @property
     def characters(self) -> int:
@@ -112,7 +124,7 @@ class Message(OpenObject):
         """`pages` gives the images of each attachment in turn."""
         parts: list[str | Image.Image] = []
         for part in self.content:
-            if isinstance(part, ImagePart | FilePart):
+            if isinstance(part, Attachment):
                 parts += next(pages)
             else:
                 parts.append(part.text if isinstance(part, TextPart) else part.refusal)

@@ -18,7 +18,7 @@ class Limits:
     max_bytes: int = _limit(20 << 20, "bytes in a request, and in a fetched image")
     max_messages: int = _limit(4096, "messages in a request")
     max_images: int = _limit(8, "images in a request, each page of a document being one")
-    max_pixels: int = _limit(25_000_000, "pixels in all of a request's images")
+    max_pixels: int = _limit(25_000_000, "pixels in all of a request's images; larger ones are scaled to fit")
     max_prompt_tokens: int = _limit(8192, "tokens in a prompt; larger photos are scaled to fit")
     max_tokens: int = _limit(1024, "tokens in an answer, whatever a request asks for")
     max_batch: int = _limit(8, "sequences that run together, and so the largest n")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from uqkernels.errors import InputError
 from uqkernels.hf.models.features import write_tensors
-from uqkernels.hf.models.fingerprints import sign_fingerprint
+from uqkernels.hf.models.fingerprints import quantised_fingerprint, sign_fingerprint
 
 _FORMAT, _VERSION = "uqkernels.tlc.estimator", "1"
 
@@ -101,7 +101,10 @@ class Estimator(nn.Module):
 
     def check_captioner(self, model: Any) -> None:
         """Refuse a model whose features the estimator was not trained on."""
-        if (expected := self.captioner.get("fingerprint")) and expected != sign_fingerprint(model):
+        signs, quantised = self.captioner.get("fingerprint"), self.captioner.get("quantised")
+        if (signs and signs != sign_fingerprint(model)) or (
+            quantised and quantised != quantised_fingerprint(model).get("quantised")
+        ):
             raise InputError(
                 f"the estimator belongs to {self.captioner.get('name') or 'another captioner'}, "
                 "and this model has other weights"

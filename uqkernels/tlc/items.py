@@ -24,7 +24,7 @@ from uqkernels.hf.branches import given_captions
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.features import write_tensors
-from uqkernels.hf.models.fingerprints import digest, sign_fingerprint
+from uqkernels.hf.models.fingerprints import digest, quantised_fingerprint, sign_fingerprint
 from uqkernels.images import file_hash
 
 _VERSION = 1
@@ -132,6 +132,7 @@ class TrainingItems:
                 "name": model.name_or_path,
                 "fingerprint": sign_fingerprint(model),
                 "prompt": captioner.prompt,
+                **quantised_fingerprint(model),
             },
             "image settings": [loaded.resolution, loaded.system, *filter(None, [loaded.template_args])],
             "sample": digest([example.name for example in examples], references, steps),
@@ -152,6 +153,8 @@ def _claim(folder: Path, manifest: dict[str, Any]) -> None:
     path = folder / "manifest.json"
     if path.exists():
         earlier = read_json(path)
+        if isinstance(earlier.get("captioner"), dict):  # an older folder has no hash of quantised weights
+            earlier["captioner"] = manifest["captioner"] | earlier["captioner"]
         if other := next((key for key in manifest if earlier.get(key) != manifest[key]), None):
             raise InputError(f"{folder} holds features that differ in their {other}: remove it, or name another")
         return

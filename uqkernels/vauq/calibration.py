@@ -27,7 +27,7 @@ UNITS = ("answer", "claim", "field")
 # What a calibration fixes besides VAUQ's own settings. All but `weights` are options of the commands.
 SETTINGS = ("model", "revision", "weights", "dtype", "resolution", "system", "instruction")
 # Stored only where they are in force. The first release would ignore them, so they make a file version 2.
-OPTIONAL_SETTINGS = ("template_args", "quantize", "engine_options")
+OPTIONAL_SETTINGS = ("template_args", "quantize", "quantised", "engine_options")
 _ENTROPY_FLOOR = 1e-4
 
 
@@ -67,7 +67,9 @@ class _CalibratedWeights(DoubtWeights):
         rule = self.fitted.get(claim.kind)
         if rule is None or not rule.fits(claim.signals):
             return super().judge(claim)
-        doubt = replace(rule, bias=rule.bias + rule.offsets.get(claim.name, 0.0)).doubt(claim.signals)
+        # Older files have a name with a dot in it as `["Order No."]`.
+        offset = rule.offsets.get(claim.name, rule.offsets.get(f"[{json.dumps(claim.name)}]", 0.0))
+        doubt = replace(rule, bias=rule.bias + offset).doubt(claim.signals)
         return replace(claim, doubt=doubt, doubtful=doubt >= rule.threshold)
 
 

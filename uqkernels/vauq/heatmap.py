@@ -1,5 +1,6 @@
 """Pictures of where the model looked: for a whole answer with its core, or for one claim with its box."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Sequence
@@ -14,34 +15,43 @@ from uqkernels.claims.claim import Claim
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
-from uqkernels.images import read_pages
+from uqkernels.images import open_source, read_pages
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.parts import Part
 from uqkernels.view.spotlight import spotlights
 
-_Photo = Image.Image | str | os.PathLike[str]
+_Photo = Image.Image | str | os.PathLike[str] | bytes
 Photos = _Photo | Sequence[_Photo]
 
 _SIDE, _GAP, _TITLE = 512, 8, 28
 _LARGEST_SIDE = 1280  # for one claim, whose box may be round small print
 _BOX_COLOUR = "#ffc933"
+_LOADED = ("JPEG", "PNG", "WEBP")  # by a processor that is given a path
+
+
+def _is_turned(source: str | os.PathLike[str]) -> bool:
+    """Whether this is a photo that a processor can load, with an EXIF rotation."""
+    with contextlib.suppress(OSError), open_source(source) as file, Image.open(file, formats=_LOADED) as image:
+        return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+    return False
 
 
 def _fetched(processor: Any, path: str | os.PathLike[str]) -> Image.Image:
-    read_pages(path, pages=[range(1, 2)])  # for its errors and its limits
     image = processor.image_processor.fetch_images(os.fspath(path))
     return (to_pil_image(image) if isinstance(image, Tensor) else image).convert("RGB")
 
 
 def as_the_processor_saw(processor: Any, images: Photos) -> list[Image.Image]:
-    """A map belongs on the pixels that the model saw, so the processor itself loads a path.
+    """A map belongs on the pixels that the model saw. A file gives the pages that `ask` shows to the model.
 
-    transformers 5.27 then turns the photo upright by its EXIF tag, and 5.17 does not. Neither turns a Pillow image.
+    The processor itself loads a photo that has an EXIF rotation: transformers 5.27 then turns it upright, and 5.17
+    does not. Neither turns a Pillow image.
     """
     photos = []
-    for image in images if isinstance(images, Sequence) and not isinstance(images, str) else [images]:
-        if isinstance(image, str | os.PathLike):
-            photos.append(_fetched(processor, image))
+    for image in images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]:
+        if isinstance(image, str | os.PathLike | bytes):
+            pages = read_pages(image)
+            photos += pages if isinstance(image, bytes) or not _is_turned(image) else [_fetched(processor, image)]
             continue
         if not isinstance(image, Image.Image):
             raise InputError(f"an image must be a Pillow image or a path, not {type(image).__name__}")

@@ -11,7 +11,6 @@ from torch import Tensor
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.models.anatomy import Anatomy
-from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.trace import Trace
 from uqkernels.transfers import to_host
@@ -20,6 +19,7 @@ from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, entropy_features, reask_features
 from uqkernels.vauq.claiming import ClaimSettings, Texts, with_claims
 from uqkernels.vauq.config import VAUQConfig, resolve
+from uqkernels.vauq.fitted_inputs import FittedInputs, check_weights
 from uqkernels.vauq.reasking import reask_scores
 
 
@@ -105,13 +105,7 @@ def score_trace(trace: Trace, config: VAUQConfig, texts: Texts | None = None) ->
 
 def calibrated_config(anatomy: Anatomy, config: VAUQConfig | None, calibration: Calibration) -> VAUQConfig:
     """The fitted settings, once it is known that the calibration is for this model and agrees with `config`."""
-    model = describe_model(anatomy.model)
-    calibration.adopt("dtype", model["dtype"])
-    if model["weights"] != calibration.settings["weights"]:
-        raise InputError(
-            f"the calibration was fitted to {calibration.settings['model']}, and this model has other weights"
-            + (f": it was quantised to {bits}" if (bits := calibration.settings.get("quantize")) else "")
-        )
+    check_weights(calibration, anatomy.model)
     if anatomy.engine_options != (fitted := calibration.settings.get("engine_options", {})):
         raise InputError(
             f"the calibration was fitted with the engine options {fitted}, and cannot serve {anatomy.engine_options}"
@@ -134,6 +128,7 @@ class ScoringPlan:
     calibration: Calibration | None = None
     processor: Any = None  # with one, each answer gets its text
     claims: ClaimSettings | None = None
+    inputs: FittedInputs | None = None  # the prompts that the calibration holds for
 
     @classmethod
     def make(
@@ -157,18 +152,22 @@ class ScoringPlan:
         config, layers = resolve(anatomy, config)
         probes = calibration is not None and calibration.state_layer is not None
         spec = CaptureSpec(anatomy.attention_layers, detail=True) if probes else CaptureSpec(layers)
+        inputs = None if calibration is None else FittedInputs(calibration, anatomy.model, processor)
         if not claims:
-            return cls(config, spec, calibration, processor)
+            return cls(config, spec, calibration, processor, inputs=inputs)
         settings = ClaimSettings.of(anatomy)
         if calibration is not None and calibration.rules:
             settings = replace(settings, weights=calibration.doubt_weights(settings.weights))
-        return cls(config, with_claims(spec, anatomy), calibration, processor, settings)
+        return cls(config, with_claims(spec, anatomy), calibration, processor, settings, inputs)
 
     def score(self, trace: Trace, claims: Sequence[bool] | None = None, unsent: Sequence[int] = ()) -> list[Answer]:
         """`trace` must have recorded what `spec` asks for, or more. `claims` can turn them off for some answers.
 
         `unsent` is as for `Texts`.
         """
+        if self.inputs is not None:
+            for ids, present, is_image in zip(*trace.host_prompt, strict=True):
+                self.inputs.check(ids[present].tolist(), is_image[present].tolist())
         wanted = [self.claims if on else None for on in claims or [True] * len(trace.token_ids)]
         answers = score_trace(
             trace, self.config, None if self.processor is None else Texts(trace, self.processor, wanted, unsent)

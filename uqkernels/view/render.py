@@ -67,9 +67,10 @@ def _page(template: str, styles: Sequence[str], scripts: Sequence[str], connect:
     return Page(_render(template, policy=policy, styles=own["style"], scripts=own["script"], **values), policy)
 
 
-def asking_page(needs_key: bool) -> Page:
-    """The page at a server's `/`."""
-    return _page("ask.html", ["page.css", "view.css", "ask.css"], ["view.js", "ask.js"], "self", needs_key=needs_key)
+def asking_page(needs_key: bool, max_bytes: int, max_images: int) -> Page:
+    """The page at a server's `/`. It keeps its requests within the server's two limits."""
+    styles, scripts = ["page.css", "view.css", "ask.css"], ["view.js", "attachments.js", "ask.js"]
+    return _page("ask.html", styles, scripts, "self", needs_key=needs_key, max_bytes=max_bytes, max_images=max_images)
 
 
 def _render(template: str, **values: Any) -> str:

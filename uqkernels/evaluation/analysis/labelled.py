@@ -121,8 +121,9 @@ def read_labelled(
             settings = row.pop("settings", {})
             data.settings = data.settings if data.rows else settings
             a, b = ({name: x for name, x in one.items() if name not in ignored} for one in (settings, data.settings))
-            if a != b:
-                raise InputError(f"{path} was made under other settings: {results.differences(a, b)}")
+            if other := results.differences(a, b):
+                raise InputError(f"{path} was made under other settings: {other}")
+            data.settings = data.settings | {name: settings[name] for name in settings.keys() & {"quantised"}}
             for name, used in row.get("methods", {}).items() if compare_methods else ():
                 if (first := methods.setdefault(name, used)) != used:
                     raise InputError(f"{path} has {name} under other settings: {results.differences(used, first)}")

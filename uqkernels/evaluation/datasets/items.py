@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from uqkernels.fields.shape import Shape
-from uqkernels.images import Pages, file_hash, read_pages
-from uqkernels.wording import LETTERS
+from uqkernels.images import LAST_PAGE, Pages, file_hash, picture_hash, read_pages
+from uqkernels.wording import CHOICE_INSTRUCTION, LETTERS
 
 if TYPE_CHECKING:
     from uqkernels.baselines import Question
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
-CHOICE_INSTRUCTION = "Answer with the letter."
 
 
 @dataclass(frozen=True)
@@ -60,11 +59,12 @@ class Item:
         asked = (self.question, self.choices, self.answers, self.boxes, self.answer, self.correct)
         return digest(self.id, *images, *asked, *self.fields.items())[:16]
 
-    def files_hash(self) -> str:
+    def files_hash(self, as_older_releases: bool = False) -> str:
         """A hash of the image files and the choice of pages. It spares a resumed run from decoding every image."""
         from uqkernels.hf.models.fingerprints import digest
 
-        return digest(*map(file_hash, self.images), self.pages)[:16]
+        pages = self.pages and tuple(range(own.start, min(own.stop, LAST_PAGE + 1)) for own in self.pages)
+        return digest(*map(file_hash if as_older_releases else picture_hash, self.images), pages)[:16]
 
     def read_images(self) -> list[Image.Image]:
         return [page for source in self.images for page in read_pages(source, pages=self.pages)]

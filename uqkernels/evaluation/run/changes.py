@@ -18,7 +18,7 @@ from uqkernels.images import as_shown, open_source
 class Change(enum.Enum):
     NONE = enum.auto()
     LABELS = enum.auto()  # the true answers or the other columns. The answer and its scores still hold
-    READING = enum.auto()  # the files are the same, but the first release misread them. The item is scored again
+    READING = enum.auto()  # the files are the same, but an older release misread them. The item is scored again
     QUESTION = enum.auto()
     IMAGES = enum.auto()
 
@@ -58,7 +58,7 @@ def _change_of_images(item: Item, row: Row) -> Change:
         with contextlib.suppress(OSError, TypeError, ValueError):
             if "files" not in row and pixel_hashes(list(map(_as_first_released, item.images))) == row["images"]:
                 return Change.READING
-    return Change.IMAGES
+    return Change.READING if row.get("files") == item.files_hash(as_older_releases=True) else Change.IMAGES
 
 
 def needs_labels(item: Item, row: Row) -> bool:

@@ -35,6 +35,9 @@ def is_ambiguous(entry: dict[str, Any]) -> bool:
 
 
 def differences(a: dict[str, Any], b: dict[str, Any]) -> str:
-    """Describe how the settings `a` differ from `b`, for an error: "alpha 0.6, not 2.0"."""
-    names = [name for name in {**a, **b} if a.get(name) != b.get(name)]
+    """Describe how the settings `a` differ from `b`, for an error: "alpha 0.6, not 2.0". Empty if they agree.
+
+    Older files have no hash of quantised weights, so that counts only where both have it.
+    """
+    names = [x for x in {**a, **b} if a.get(x) != b.get(x) and (x != "quantised" or x in a.keys() & b.keys())]
     return "; ".join(f"{name} {json.dumps(a.get(name))}, not {json.dumps(b.get(name))}" for name in names)

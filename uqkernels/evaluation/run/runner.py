@@ -2,7 +2,7 @@
 
 Rows are appended in the data's order. To resume, we read the data and the results side by side, so neither has to
 fit in memory. When existing rows must change, to gain a method, a corrected label or another try, all rows are
-written to `FILE.partial`, which then replaces `FILE`.
+written to the hidden file `.FILE.rewriting`, which then replaces `FILE`.
 """
 
 import itertools
@@ -126,8 +126,8 @@ class Run:
             if "error" in row:  # it is tried again, so the item may have been mended
                 found.stale = True
                 continue
-            if row["settings"] != self.settings:
-                raise self._refuse("it has " + results.differences(row["settings"] or {}, self.settings))
+            if other := results.differences(row["settings"] or {}, self.settings):
+                raise self._refuse(f"it has {other}")
             changed, which = change(item, row), f"its row {found.done} (id {row['id']})"
             if changed is Change.QUESTION:
                 raise self._refuse(f"{which} was made for other data" + (f" ({item.error})" if item.error else ""))
@@ -147,12 +147,7 @@ class Run:
 
     def _rewrite(self, changes: dict[int, Change]) -> None:
         target = real_path(self.out)
-        partial = target.with_name(target.name + ".partial")
-        try:
-            stored_methods(partial)
-        except InputError:
-            why = f"{partial} is in the way of updating {self.out}, and holds no results of `uqkernels run`: move it"
-            raise InputError(why) from None
+        partial = target.with_name(f".{target.name}.rewriting")  # beside the lock, under a name that no user picks
         with naming(self.out):
             prepare_successor(partial, target)
         try:
@@ -167,7 +162,7 @@ class Run:
         partial.replace(target)
 
     def _carries_on(self, new: Row, old: Row) -> bool:
-        """Whether `new`, from a leftover `.partial` file, is what this run would make of the row `old`."""
+        """Whether `new`, from an interrupted rewrite, is what this run would make of the row `old`."""
         if "error" in new:
             return "error" in old
         wanted = set(old.get("methods", ())) | (set() if "method_error" in new else set(self.methods))

@@ -1,10 +1,10 @@
 """Hashes that tell one checkpoint from another, from a few values of each weight.
 
-A name cannot do that: local folders are overwritten, and adapters change weights under the same name. Each of
-the three hashes is stored in users' files, so none of them may ever change.
+A name cannot do that: local folders are overwritten, and adapters change weights under the same name. Each
+hash is stored in users' files, so none of them may ever change.
 
-A quantised layer counts only by its scheme, since the bytes of its weights depend on the device and on whether it has
-run yet. So two quantised models that differ only in those layers have the same hashes.
+The bytes of a quantised layer depend on the device and on whether it has run yet. So those layers have a hash of their
+own, `quantised_fingerprint`, and the others take in only their scheme.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.placement import input_device, stored_weight
-from uqkernels.hf.models.quantisation import scheme
+from uqkernels.hf.models.quantisation import scheme, weight_columns
 
 
 def digest(*parts: Any) -> str:
@@ -52,11 +52,21 @@ def _weights(model: nn.Module, schemes: dict[str, str]) -> Iterator[Tensor]:
         yield stored_weight(model, name) if parameter.is_meta else parameter
 
 
+def quantised_fingerprint(model: nn.Module) -> dict[str, str]:
+    """`{"quantised": hash}` of the quantised layers' weights, or nothing if `model` has none.
+
+    It hashes their signs, which no kernel's rounding changes. Other training or another way of quantising changes some
+    of them, if only by rounding a small weight to zero.
+    """
+    hashes = [digest(weight_columns(x).sign().to(torch.int8)) for x in model.modules() if scheme(x)]
+    return {"quantised": digest(sorted(hashes))} if hashes else {}
+
+
 @functools.singledispatch  # another engine registers what stands in for its model
 def describe_model(model: Any, dtype: torch.dtype | None = None) -> dict[str, str]:
-    """The `dtype` and the hash of all `weights`, for results and calibrations. A copy or a new name keeps both.
+    """The `dtype`, and hashes of the `weights` and of any `quantised` ones, for results and calibrations.
 
-    With `dtype`, they are those that the model would have if it were loaded in that.
+    A copy or a new name keeps them. With `dtype`, they are those that the model would have if it were loaded in that.
     """
     model = unwrap(model)
     schemes, device = _schemes(model), input_device(model)
@@ -64,7 +74,11 @@ def describe_model(model: Any, dtype: torch.dtype | None = None) -> dict[str, st
     values = values if dtype is None else values.to(dtype).float()
     # Sorted, since transformers renames and reorders modules between versions.
     weights = digest(values.cpu().sort().values, *sorted(set(schemes.values())))
-    return {"dtype": str(dtype or model.dtype).removeprefix("torch."), "weights": weights}
+    return {
+        "dtype": str(dtype or model.dtype).removeprefix("torch."),
+        "weights": weights,
+        **quantised_fingerprint(model),
+    }
 
 
 def sign_fingerprint(model: Any) -> str:
@@ -78,6 +92,5 @@ def vision_fingerprint(model: Any, tower: nn.Module, *settings: Any) -> str:
     language, schemes = {id(weight) for weight in model.get_decoder().parameters()}, _schemes(tower)
     plain = {name: x for name, x in tower.named_parameters() if name.rpartition(".")[0] not in schemes}
     names = [name for name, weight in plain.items() if id(weight) not in language] or list(plain)
-    return digest(
-        *settings, *(_sample(stored_weight(tower, name)).clone() for name in names), *sorted({*schemes.values()})
-    )
+    quantised = (*sorted({*schemes.values()}), *quantised_fingerprint(tower).values())
+    return digest(*settings, *(_sample(stored_weight(tower, name)).clone() for name in names), *quantised)

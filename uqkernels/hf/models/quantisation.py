@@ -4,13 +4,15 @@ A side pass goes through a quantised layer's own `forward`, so quantised weights
 activations make a row's result depend on rounding, and with one scale for a whole tensor, on the other rows too.
 """
 
+import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 _LIBRARIES = ("bitsandbytes.", "optimum.quanto.", "torch.ao.nn.quantized.")
+_COLUMNS = 16
 
 
 def bitsandbytes_config(name: str, dtype: torch.dtype) -> BitsAndBytesConfig:
@@ -49,6 +51,35 @@ def scheme(layer: nn.Module) -> str | None:
     if (weight is not None and weight.dtype.itemsize == 1) or "qweight" in layer._buffers:
         return type(layer).__name__
     return None
+
+
+@torch.no_grad()
+def weight_columns(layer: Any) -> Tensor:
+    """The first few columns of a quantised layer's weights, [outputs, columns], up to a positive scale for each.
+
+    They are the same however the library has packed them.
+    """
+    weight = layer._parameters.get("weight")
+    if "weight_packed" in layer._parameters and hasattr(layer, "quantization_scheme"):  # before its first pass
+        from compressed_tensors.compressors import decompress_module
+
+        # The library works in place, so it gets a copy of the layer that shares its tensors.
+        layer = copy.copy(layer)
+        layer._parameters, layer._buffers = dict(layer._parameters), dict(layer._buffers)
+        decompress_module(layer)
+        weight = layer.weight
+    is_plain = type(weight) is nn.Parameter and not weight.is_meta
+    if weight is not None and (is_plain or not hasattr(layer, "in_features")):
+        return (weight.data if is_plain else weight.dequantize()).flatten(1)[:, :_COLUMNS].float()
+    tensors = [*layer.parameters(), *layer.buffers()]
+    if not hasattr(layer, "in_features") or not tensors:
+        return torch.zeros(0)
+    # Every library can multiply. The last row of the input is zero, and gives the bias.
+    dtype = next((x.dtype for x in tensors if x.is_floating_point() and x.dtype.itemsize > 1), torch.float32)
+    device = "cpu" if tensors[0].is_meta else tensors[0].device  # an offloaded layer moves its input
+    rows = 1024 * torch.eye(min(_COLUMNS, layer.in_features), layer.in_features, dtype=dtype, device=device)
+    out = layer.forward(torch.cat([rows, torch.zeros_like(rows[:1])])).float()
+    return (out[:-1] - out[-1]).T
 
 
 def _activations(layer: nn.Module) -> Any:
