@@ -9,6 +9,7 @@ walk through objects and arrays is ours, because `json` gives no offsets and not
 
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ _DECODER = json.JSONDecoder()
 class Leaf(NamedTuple):
     """`text[start:stop]` spells `value`. A string's quotes are left out, unless it is empty."""
 
-    path: str  # `total`, `items[0].price`, or `["a.b"]` for a key that holds a dot or a bracket
+    path: str  # `total`, `items[0].price`, or `Order No.`
     start: int
     stop: int
     value: Any
@@ -38,8 +39,9 @@ class _CutOff(Exception):
     """The text ends where valid JSON would go on."""
 
 
-def path_of(steps: tuple[str | int, ...]) -> str:
-    plain = re.compile(r"[^.\[\]]+").fullmatch
+def path_of(steps: tuple[str | int, ...], quoted: bool = False) -> str:
+    """With `quoted`, a key that holds a dot or a bracket is written as `["a.b"]`."""
+    plain = re.compile(r"[^.\[\]]+" if quoted else r"(?s).+").fullmatch
     parts = (f".{step}" if isinstance(step, str) and plain(step) else f"[{json.dumps(step)}]" for step in steps)
     return "".join(parts).removeprefix(".")
 
@@ -161,9 +163,11 @@ def find_leaves(text: str, start: int = 0, truncated: bool = False) -> list[Leaf
         if candidate.problem is not None and not truncated:
             raise InputError("the answer is not valid JSON: it ends before its JSON does")
         prefix = (number,) if len(candidates) > 1 else ()
-        leaves += [Leaf(path_of((*prefix, *steps)), *rest) for steps, *rest in candidate.leaves]
+        leaves += [((*prefix, *steps), rest) for steps, *rest in candidate.leaves]
     if not leaves and candidates:
         raise InputError("the answer was cut off before any value of its JSON ended")
     if not leaves:
         raise InputError("the answer is not valid JSON: it has no object or array")
-    return leaves
+    # The key "a.b" is quoted only where the key "b" inside "a" would have the same path.
+    meanings = Counter(map(path_of, {steps for steps, _ in leaves}))
+    return [Leaf(path_of(steps, meanings[path_of(steps)] > 1), *rest) for steps, rest in leaves]

@@ -48,7 +48,7 @@ def test_fields_are_labelled_by_value_and_equal_the_api(run, receipt, tmp_path, 
     assert row["correct"] is False and row["scores"]["doubt"] == 1 and "claims" not in row
     assert row["question"] == uq.fields_question(list(TRUE))
     answer = scored(model_folder, row, claims=True)
-    total, claim = row["fields"]["sum.all"], answer.fields['["sum.all"]']
+    total, claim = row["fields"]["sum.all"], answer.fields["sum.all"]
     start = 1 + SAID.index("$9.5")  # a token is a character, and the reply opens with a space
     assert total["logprob"] == pytest.approx(sum(answer.token_logprob[start : start + 4]), abs=1e-4)
     assert total["signals"] == pytest.approx(claim.signals, abs=1e-3) and total["doubt"] == pytest.approx(claim.doubt)
@@ -124,7 +124,7 @@ def test_eval_by_field_gives_scikit_learns_auroc_and_counted_cut_offs(command, t
     figures = json.loads(command("eval", path, *options, "--json"))
     gain = roc_auc_score(wrong, doubt) - roc_auc_score(wrong, [-x["signals"]["logprob"] for x in fields])
     assert figures["methods"]["doubt"]["versus_logprob"] == pytest.approx(gain)
-    assert list(figures["parts"]) == ['["sum.all"]', "shop"]
+    assert list(figures["parts"]) == ["shop", "sum.all"]
     suggested = figures["cut_offs"]["suggested"]
     for row in [*figures["cut_offs"]["rows"], suggested]:
         kept = doubt <= row["cut_off"]
@@ -158,7 +158,7 @@ def test_a_fit_by_field_finds_what_was_planted_and_run_and_the_api_apply_it(
     planted = {"surprise": 3, "lens": -2, "logprob": 0, "entropy": 0}
     assert rule.weights == pytest.approx(planted, abs=0.6)
     assert {name: rule.bias + x for name, x in rule.offsets.items()} == pytest.approx(
-        {"shop": 1, '["sum.all"]': -3}, abs=0.6
+        {"shop": 1, "sum.all": -3}, abs=0.6
     )
     assert measured["out_of_fold"]["fitted"]["auroc"] > measured["out_of_fold"]["doubt"]["auroc"] + 0.05
     assert json.loads(out.read_text())["version"] == 2  # which the first release refuses

@@ -1,18 +1,22 @@
 """Constrained answers are valid by an independent validator, and are scored from the raw logits."""
 
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 import tokenizers
 import torch
 import transformers as hf
+from llguidance import LLMatcher
 
 import uqkernels as uq
 from tests import tiny
 from tests.vauq.checks import CACHED
-from uqkernels.fields.constraint import JsonConstraint
+from uqkernels.cli.ask import _find_claim
+from uqkernels.fields.constraint import JsonConstraint, vocabulary_of
 from uqkernels.fields.shape import Shape
+from uqkernels.json_leaves import find_leaves
 
 pytestmark = pytest.mark.smoke
 SHORT = {"type": "string", "maxLength": 3}
@@ -82,12 +86,103 @@ def test_fields_before_a_cut_off_are_kept():
     assert cut.truncated and list(cut.fields) == ["a"] and cut.doubt == 1 > cut.fields["a"].doubt
 
 
-def test_a_string_that_loops_is_closed_and_the_next_field_follows():
+def test_a_string_that_loops_is_closed_and_the_answer_says_so():
     def says_zeros(ids, scores):
         return scores + 50 * (torch.arange(tiny.VOCAB) == tiny.tokenizer().convert_tokens_to_ids("0"))
 
-    (answer,) = generate(fields=["a", "b"], logits_processor=[says_zeros], counts=(1,))
-    assert json.loads(answer.text) == {"a": "0" * 24, "b": "0" * 24}
+    schema = {"properties": {"a": {"type": "string"}, "b": SHORT}, "required": ["a", "b"]}
+    (answer,) = generate(schema=schema, logits_processor=[says_zeros], counts=(1,))
+    assert json.loads(answer.text) == {"a": "0" * 128, "b": "000"} and answer.token_ids[-1] == tiny.END
+    assert (answer.truncated, answer.doubt, answer.fields["a"].doubt, answer.fields["a"].doubtful) == (True, 1, 1, True)
+
+
+def byte_tokenizer():
+    """It can spell anything, and has tokens that begin, end and straddle escapes."""
+    merges = [("Ġ", '"'), ("\\", "u"), ("\\", "/"), ("f", "c"), ("fc", "r"), ("/", "b"), ("0", "0"), ('"', "\\")]
+    pieces = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+
+
+MODEL, BYTES = SimpleNamespace(generation_config=SimpleNamespace(eos_token_id=2)), byte_tokenizer()
+
+
+def written(shape, meant):
+    """What comes out when the model prefers the tokens of `meant`. It stops at the first that it is denied."""
+    constraint, ids = JsonConstraint(MODEL, BYTES, shape), [1]
+    for token in [*BYTES(meant).input_ids, 2]:
+        scores = constraint(torch.tensor([ids]), (torch.arange(len(BYTES)) == token)[None].float())
+        ids.append(int(scores.argmax()))
+        if ids[-1] != token:
+            break
+    return BYTES.decode(ids[1:])
+
+
+def of_one(value):
+    return Shape.of(schema={"properties": {"a": value}, "required": ["a"]})
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "array"}, [1] * 100 + [5]),
+        ({"type": "array"}, [[0] * 20] * 20),
+        ({"type": "array"}, ["tea"] * 40),
+        ({"type": "string"}, "TEA 1 x 2.50\n" * 12 + "TOTAL 30.00"),
+        ({"type": "string"}, "-" * 80 + "0" * 64),
+        ({"type": "number", "nullable": True}, None),
+        ({"enum": ["x"], "nullable": True}, None),
+        ({"type": "array", "items": {"type": "string", "nullable": True}, "nullable": True}, ["x", None]),
+    ],
+)
+def test_a_valid_answer_is_not_changed(schema, value):
+    meant = json.dumps({"a": value})
+    assert written(of_one(schema), meant) == meant + "</s>"
+
+
+@pytest.mark.parametrize(
+    "value", [r"Z\u00fcrich", r"a\/b", r"\uD83D\ude00 ü\"\\u\n\u0022\u005c\u0007\u007f", r"\u4e2d"]
+)
+def test_every_escape_can_be_written(value):
+    meant = f'{{"a": "{value}"}}'
+    for shape in (Shape.of(["a"]), of_one({"type": "string", "maxLength": 12}), Shape.of_any({"type": "object"})):
+        assert written(shape, meant) == meant + "</s>"
+    (engine := LLMatcher(vocabulary_of(BYTES, [2]).tokenizer, Shape.of(["a"]).grammar)).consume_tokens(
+        BYTES(meant).input_ids
+    )
+    assert engine.is_accepting()  # the grammar alone, as vLLM gets it
+
+
+@pytest.mark.parametrize("value", [r'"\ud83d"', r'"\ude00"', r'"\u12"', r'"\x"', r"\u0031", r'"abc\u00fc"', "null"])
+def test_a_broken_or_misplaced_escape_cannot(value):
+    assert not written(of_one({"type": ["string", "number"], "maxLength": 3}), f'{{"a": {value}}}').endswith("</s>")
+
+
+def test_a_model_that_loves_escapes_still_writes_valid_json():
+    generator, shape = torch.Generator().manual_seed(0), of_one({"type": "string", "maxLength": 6})
+    liked = torch.tensor([[5.0 * any(x in BYTES.decode([id]) for x in "\\ud8") for id in range(len(BYTES))]])
+    for _ in range(40):
+        constraint, ids = JsonConstraint(MODEL, BYTES, shape), [1]
+        while ids[-1] != 2:
+            scores = constraint(torch.tensor([ids]), liked)
+            ids.append(int(torch.multinomial(scores.softmax(1), 1, generator=generator)))
+        assert len(json.loads(BYTES.decode(ids[1:-1]))["a"].encode().decode()) <= 6
+
+
+def test_a_field_is_found_by_its_own_name():
+    names = ["Order No.", "Weight [kg]"]
+
+    def closes_strings(ids, scores):
+        return scores + 50 * (torch.arange(tiny.VOCAB) == tiny.tokenizer().convert_tokens_to_ids('"'))
+
+    (answer,) = generate(fields=names, logits_processor=[closes_strings], counts=(1,))
+    assert (
+        list(answer.fields) == names and answer.doubt < 1 and _find_claim(answer.claims, "order no.").name == names[0]
+    )
+    assert Shape.of(["Order No", "Order No."]).missing(["Order No."]) == ["Order No"]
+    assert [leaf.path for leaf in find_leaves('{"a.b": 1, "a": {"b": 2, "c.": 3}}')] == ['["a.b"]', "a.b", "a.c."]
 
 
 def test_the_callers_end_token_ends_the_answer():

@@ -198,3 +198,15 @@ def test_the_langchain_example_runs(served, tmp_path, capsys):
     photo().save(path := tmp_path / "photo.png")
     langchain_chat.main([str(path), "What?", "--url", f"{served.url}/v1"])
     assert "'vauq': " in capsys.readouterr().out
+
+
+def test_a_loop_that_is_cut_short_is_reported(served):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+    (choice,) = served.chat(
+        response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        logit_bias={tiny.tokenizer().convert_tokens_to_ids("0"): 100},
+        max_tokens=200,
+    ).choices
+    found = choice.message.uncertainty
+    assert (json.loads(choice.message.content), choice.finish_reason) == ({"a": "0" * 128}, "length")
+    assert (found["warning"], found["fields"]["a"]["doubt"]) == ("the value of a ends in a loop", 1)

@@ -73,7 +73,7 @@ def test_fields(frame, indent):
         "items[0].name": r"a \"b\", c",
         "items[1]": "null",
         "items[2]": "[]",
-        '["a.b"]': '""',
+        "a.b": '""',
         "ok": "true",
     }
     assert len(fields["total"].tokens) == 5

@@ -6,6 +6,7 @@ from rich.text import Text
 from uqkernels.claims.claim import Claim
 from uqkernels.cli import _common
 from uqkernels.cli._terminal import printable
+from uqkernels.fields.loops import looped_fields
 from uqkernels.vauq.answer import Answer
 
 _DOUBTFUL = "bold red"
@@ -72,7 +73,9 @@ def show(answer: Answer, seconds: dict[str, float]) -> None:
     doubtful = [claim for claim in claims if claim.doubtful]
     # In JSON, brackets would read as arrays, so the table alone says which fields are doubtful.
     console.print(printable(answer.text or "", lines=True) if answer.fields else _marked(answer), soft_wrap=True)
-    if answer.truncated:
+    if answer.truncated and (looped := looped_fields(answer)):
+        console.print(f"The value of {printable(', '.join(looped))} fell into a loop, and was cut short.")
+    elif answer.truncated:
         console.print(f"The answer was cut off after {len(answer.token_ids)} tokens: raise --max-new-tokens.")
     console.print()
     if answer.fields:

@@ -6,7 +6,6 @@
 It changes only which token is chosen. Scores are taken from the raw logits, before any processor.
 """
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -14,14 +13,17 @@ from typing import Any
 
 import llguidance.hf
 import torch
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 from torch import Tensor
 from transformers import LogitsProcessor
 
 from uqkernels.errors import InputError, UnsupportedError
-from uqkernels.fields.shape import Shape, first_line
+from uqkernels.fields.loops import is_inside_loop
+from uqkernels.fields.matching import Matcher, Vocabulary
+from uqkernels.fields.shape import Shape
 from uqkernels.hf.models.loading import end_tokens
 from uqkernels.text import REASONING, align, opens_reasoning
+from uqkernels.transfers import to_device
 
 
 class _DecodedTokens:
@@ -44,36 +46,37 @@ class _DecodedTokens:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-_VOCABULARIES: weakref.WeakKeyDictionary[Any, dict[Any, LLTokenizer]] = weakref.WeakKeyDictionary()
+_VOCABULARIES: weakref.WeakKeyDictionary[Any, dict[Any, Vocabulary]] = weakref.WeakKeyDictionary()
 
 
-def vocabulary_of(tokenizer: Any, ends: list[int]) -> LLTokenizer:
+def vocabulary_of(tokenizer: Any, ends: list[int]) -> Vocabulary:
     """Building one takes about a second, so it is kept for as long as its tokenizer."""
     known, key = _VOCABULARIES.setdefault(tokenizer, {}), (len(tokenizer), *ends)
     if key not in known:
         try:
-            known[key] = llguidance.hf.from_tokenizer(tokenizer, eos_token=ends)
+            tokens = llguidance.hf.from_tokenizer(tokenizer, eos_token=ends)
         except ValueError:  # it reads only byte-level and SentencePiece tokenizers by itself
-            known[key] = LLTokenizer(TokenizerWrapper(_DecodedTokens(tokenizer, ends[0])), eos_token=ends)
+            tokens = LLTokenizer(TokenizerWrapper(_DecodedTokens(tokenizer, ends[0])), eos_token=ends)
+        known[key] = Vocabulary(tokens)
     return known[key]
 
 
 _Key = tuple[int, tuple[int, ...]]  # a prompt's index, and the tokens generated after it
 _REASONING, _ENDED = "reasoning", "ended"
-_LOOP_TOKENS = 24
 
 
 class JsonConstraint(LogitsProcessor):
     """For one `generate` call, with any of greedy search, sampling and beam search.
 
     If a prompt ends by opening a model's reasoning, the JSON starts when the model has closed it. A string that
-    has fallen into a loop is closed, so that the fields after it are not lost. The model did not choose that ending,
-    which makes the value doubtful.
+    has fallen into a loop is closed, so that the fields after it are not lost: see `loops.py`.
 
     Args:
         shapes: one shape for every prompt, or a list with a shape or None for each.
         ends: the end tokens, if `generate` is given others than the model's own. One follows the JSON.
     """
+
+    reads_on_host = True  # so the decode loop gives it `input_ids` on the CPU, wherever the scores are
 
     def __init__(
         self, model: Any, processor: Any, shapes: Shape | Sequence[Shape | None], ends: Sequence[int] | None = None
@@ -83,14 +86,11 @@ class JsonConstraint(LogitsProcessor):
         if not self._ends or max(self._ends) >= len(self._tokenizer):
             raise UnsupportedError("an answer in JSON needs an end token (eos_token_id) that the tokenizer knows")
         self._shapes = [shapes] if isinstance(shapes, Shape) else list(shapes)
-        vocabulary = vocabulary_of(self._tokenizer, self._ends)
-        self._space = vocabulary.tokenize_bytes(b" ")[-1:]
-        self._fresh = {own: LLMatcher(vocabulary, own.grammar, log_level=0) for own in set(self._shapes) if own}
-        for matcher in self._fresh.values():
-            _check(matcher)
+        self._vocabulary = vocabulary_of(self._tokenizer, self._ends)
+        self._fresh = {own: Matcher(self._vocabulary, own.grammar) for own in set(self._shapes) if own}
         self._prompt_length, self._steps = 0, 0
         # Kept by tokens and not by row, because beam search moves its rows about.
-        self._states: dict[_Key, LLMatcher | str] = {}
+        self._states: dict[_Key, Matcher | str] = {}
         self._masks: dict[_Key, Tensor] = {}
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
@@ -100,13 +100,12 @@ class JsonConstraint(LogitsProcessor):
             raise InputError("a JsonConstraint serves one generate() call, with a shape or None for each prompt")
         keys = self._start(input_ids) if self._steps == 0 else self._advance(input_ids)
         self._steps += 1
-        self._masks = {key: self._allowed(state, scores.shape[1]) for key, state in self._states.items()}
-        for key, allowed in self._masks.items():
-            if isinstance(self._states[key], LLMatcher) and self._is_looping(key[1]):
-                closing = allowed & torch.isin(torch.arange(len(allowed)), self._quotes)
-                self._masks[key] = closing if closing.any() else allowed
+        self._masks = {
+            key: self._allowed(state, scores, [row for row, own in enumerate(keys) if own == key])
+            for key, state in self._states.items()
+        }
         free = torch.ones(scores.shape[1], dtype=torch.bool)
-        allowed = torch.stack([self._masks.get(key, free) for key in keys]).to(scores.device)
+        allowed = to_device(torch.stack([self._masks.get(key, free) for key in keys]), scores.device)
         kept = scores.masked_fill(~allowed, -torch.inf)
         # If another processor, such as `no_repeat_ngram_size`, has ruled out all that JSON allows, JSON wins.
         return kept.masked_fill(allowed & kept.isneginf().all(1, keepdim=True), 0.0)
@@ -120,7 +119,7 @@ class JsonConstraint(LogitsProcessor):
         for row in set(self._groups):
             if (shape := self._row_shapes[row]) is not None:
                 thinking = opens_reasoning(self._tokenizer, tails[row])
-                self._states[row, ()] = _REASONING if thinking else self._fresh[shape].deep_copy()
+                self._states[row, ()] = _REASONING if thinking else self._fresh[shape].copy()
         return [(group, ()) for group in self._groups]
 
     def _advance(self, input_ids: Tensor) -> list[_Key]:
@@ -134,48 +133,28 @@ class JsonConstraint(LogitsProcessor):
                 state = _ENDED
             elif state != _ENDED and not self._masks[group, tokens[:-1]][tokens[-1]]:
                 state = _ENDED  # it is padding after another stopping rule, or it fills a spare beam
-            elif isinstance(state, LLMatcher):
-                state = state.deep_copy() if children[group, tokens[:-1]] > 1 else state
-                state.consume_token(tokens[-1])
+            elif isinstance(state, Matcher):
+                state = state.copy() if children[group, tokens[:-1]] > 1 else state
+                state.consume(tokens[-1])
             elif state == _REASONING and shape is not None and self._closes_reasoning(tokens):
-                state = self._fresh[shape].deep_copy()
+                state = self._fresh[shape].copy()
             self._states[group, tokens] = state
         return keys
-
-    def _is_looping(self, tokens: tuple[int, ...]) -> bool:
-        """Whether the answer ends in a run of text, with no quote in it, that has come at least three times."""
-        for period in range(1, _LOOP_TOKENS + 1):
-            run = tokens[-max(3 * period, _LOOP_TOKENS) :]
-            if len(run) >= max(3 * period, _LOOP_TOKENS) and run[period:] == run[:-period]:
-                return '"' not in self._tokenizer.decode(run)
-        return False
-
-    @functools.cached_property
-    def _quotes(self) -> Tensor:
-        return torch.tensor([token for piece, token in self._tokenizer.get_vocab().items() if piece.startswith('"')])
 
     def _closes_reasoning(self, tokens: Sequence[int]) -> bool:
         return REASONING[1] in align(self._tokenizer, tokens[-len(REASONING[1]) :], keep=REASONING).text
 
-    def _allowed(self, state: LLMatcher | str, size: int) -> Tensor:
-        """bool [size]. A model may have more logits than its tokenizer has tokens, or fewer."""
-        allowed = torch.full((size,), state == _REASONING)
-        if isinstance(state, LLMatcher):
-            bias = torch.frombuffer(bytearray(state.compute_logit_bias()), dtype=torch.uint8)[:size]
-            _check(state)
-            allowed[: len(bias)] = bias != 0
-            # A lone space is how a model starts a number. Where a quote must follow, that leads it to a token such
-            # as `");`, which ruins the value. So it has to take the space together with the quote, if it can.
-            if state.compute_ff_bytes().startswith(b' "') and allowed.sum() > allowed[self._space].sum():
-                allowed[self._space] = False
-        else:
+    def _allowed(self, state: Matcher | str, scores: Tensor, rows: list[int]) -> Tensor:
+        """bool [V], for these rows of `scores`."""
+        if isinstance(state, str):
+            allowed = torch.full(scores.shape[1:], state == _REASONING)
             allowed[self._ends] = state == _ENDED
+            return allowed
+        allowed = state.allowed(scores.shape[1], lambda: scores[rows].amax(0).cpu())
+        if is_inside_loop(state.text.decode(errors="replace")):
+            closing = allowed & torch.isin(torch.arange(len(allowed)), self._vocabulary.quotes)
+            return closing if closing.any() else allowed
         return allowed
-
-
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        raise InputError(f"this model cannot write the JSON that was asked for: {first_line(matcher.get_error())}")
 
 
 def generate_options(model: Any, processor: Any, shape: Shape, options: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from typing import Any
 from llguidance import LLMatcher
 
 from uqkernels.errors import InputError
-from uqkernels.json_leaves import find_leaves
 
 MAX_FIELDS = 256
 MAX_SCHEMA_BYTES = 65_536
@@ -25,6 +24,8 @@ DOCUMENT_RESOLUTION = 1536  # docs/field-results.md has the accuracy at each siz
 
 # One line, spaced as `json.dumps` does it. With free white space a small model can write blank lines for ever.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+# What follows `\u`: four digits that are no surrogate, or a pair of surrogates.
+_CODE_POINT = r"((?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2})|(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))"
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -64,7 +65,7 @@ class Shape:
         if names:
             schema = {"type": "object", "properties": {x: {"type": "string"} for x in names}, "required": list(names)}
         own = _checked_schema(schema)
-        return cls(own, _grammar(_json_rule("answer", own)), names)
+        return cls(own, _grammar(*(_field_rules(names) if names else [_json_rule("answer", own)])), names)
 
     @classmethod
     def of_any(cls, schema: Mapping[str, Any]) -> "Shape":
@@ -104,8 +105,10 @@ class Shape:
 
     def missing(self, found: Collection[str]) -> list[str]:
         """The required fields at the top of the JSON that are not among the paths `found`."""
-        starts = {name: (f"{field_path(name)}.", f"{field_path(name)}[") for name in self.schema.get("required", ())}
-        return [name for name, start in starts.items() if not any(f"{path}.".startswith(start) for path in found)]
+        required = self.schema.get("required", ())
+        nested = [path for path in found if path not in required]  # a name may have a dot of its own
+        starts = {name: (f"{name}.", f"{name}[", f"[{json.dumps(name)}]") for name in required if name not in found}
+        return [name for name, start in starts.items() if not any(path.startswith(start) for path in nested)]
 
     def question(self, asked: str | None = None) -> str:
         """What to ask the model: the user's own words if there are any, and then which JSON is wanted."""
@@ -126,18 +129,25 @@ def fields_question(fields: Sequence[str] | None = None, schema: Mapping[str, An
     return Shape.of(fields, schema).question()
 
 
-def field_path(name: str) -> str:
-    """A field's key in `Answer.fields`. It is the name itself, unless that has a dot or a bracket."""
-    return find_leaves(json.dumps({name: 0}))[0].path
-
-
 def first_line(message: str) -> str:
     """llguidance follows each error with the whole grammar."""
     return message.strip().partition("\n")[0][:300]
 
 
 def _json_rule(name: str, schema: Mapping[str, Any]) -> str:
+    schema = json.loads(json.dumps(schema))
+    for part in list(_subschemas(schema)):
+        if part.pop("nullable", None) is True or part.pop("x-nullable", None) is True:  # OpenAPI's way to allow null
+            rest = {key: part.pop(key) for key in list(part) if key not in ("$defs", "definitions")}
+            part["anyOf"] = [rest, {"type": "null"}]
     return f"{name}: %json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+
+
+def _field_rules(names: Sequence[str]) -> list[str]:
+    """An object of strings. It is written out so that it has all of JSON's escapes in an engine such as vLLM too."""
+    keys = (f"{', ' if index else '{'}{json.dumps(name, ensure_ascii=False)}: " for index, name in enumerate(names))
+    pairs = " ".join(f"{json.dumps(key, ensure_ascii=False)} STRING" for key in keys)
+    return [f'answer: {pairs} "}}"', rf'STRING: /"([^"\\\x00-\x1f\x7f]|\\(["\\\/bfnrt]|u{_CODE_POINT}))*"/']
 
 
 def _grammar(*rules: str) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.errors import InputError
+from uqkernels.fields.loops import has_closed_loop
 from uqkernels.fields.shape import Shape
 from uqkernels.serving.protocol import ChatRequest, Function, NamedChoice
 from uqkernels.serving.uncertainty import ParameterError, Uncertainty
@@ -87,12 +88,14 @@ class Writer:
     def __init__(self, structure: Structure | None, thinking: bool, streaming: bool) -> None:
         self._names = [own.name for own in structure.functions] if structure else []
         self._thinking, self._streaming = thinking and structure is not None, streaming
+        self._is_json, self._text = structure is not None, ""
         self._waiting = ""  # text that has arrived and has not been sent
         self._start = 0  # how much text came before the content or the arguments
         self._name: str | None = None
 
     def add(self, text: str, last: bool = False, ended: bool = False) -> dict[str, Any]:
         """The fields that `text` adds. `last` says that no more will come, and `ended` that nothing was cut off."""
+        self._text += text
         self._waiting += text
         fields = self._reasoning(last) if self._thinking else {}
         if self._thinking or not self._names:
@@ -101,6 +104,8 @@ class Writer:
         return {**fields, **self._call(last, ended)}
 
     def finish_reason(self, reason: str, ended: bool) -> str:
+        if self._is_json and has_closed_loop(self._text[self._start :]):  # the JSON is whole, but that value is not
+            return "length"
         return "tool_calls" if self._name is not None and ended else reason
 
     def placed(self, found: Uncertainty) -> Uncertainty:

@@ -17,6 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from uqkernels.claims.doubt import DoubtWeights
 from uqkernels.errors import InputError
+from uqkernels.fields.loops import ends_in_loop, looped_fields
 from uqkernels.fields.shape import Shape
 from uqkernels.serving.calls import as_arguments, in_calls
 from uqkernels.serving.claims import field_claim, in_content
@@ -222,7 +223,7 @@ class Policy:
         if wanted.view:
             assert view is not None
             found["view"] = view(answer)
-        return found
+        return with_warnings(found, [f"the value of {path} ends in a loop" for path in looped_fields(answer)])
 
 
 def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
@@ -253,6 +254,7 @@ def _fields(answer: Answer, tokenizer: Any, weights: DoubtWeights, calls: Sequen
     fields = {}
     for path, (name, text) in shown.items():
         claim = weights.judge(replace(field_claim(answer, path, parts[path], weights), name=name))
+        claim = replace(claim, doubt=1.0, doubtful=True) if ends_in_loop(text) else claim
         scores = {score: getattr(parts[path], score) for score in SCORES}
         fields[name] = {"text": text, **scores, "doubt": claim.doubt, "doubtful": claim.doubtful}
     return {"fields": fields}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.fields.loops import doubting_loops
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.trace import Trace
@@ -172,6 +173,7 @@ class ScoringPlan:
         answers = score_trace(
             trace, self.config, None if self.processor is None else Texts(trace, self.processor, wanted, unsent)
         )
+        answers = list(map(doubting_loops, answers))
         if self.calibration is None or self.calibration.rules:
             return answers
         found = risks(self.calibration, trace, answers, self.processor)

@@ -8,7 +8,6 @@ from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.evaluation.run.results import Row, is_ambiguous
-from uqkernels.fields.shape import field_path
 
 # The signals that are compared with `doubt`, each with the sign that makes it higher for a wrong claim.
 _SIGNS = {"logprob": -1, "entropy": 1, "image_information": -1, "check": -1, "reask": 1}
@@ -21,7 +20,7 @@ def nothing_found(path: Path, unit: str) -> InputError:
 
 def _entries(row: Row, unit: str) -> list[dict[str, Any]]:
     if unit == "field":
-        return [{**entry, "kind": "field", "name": field_path(name)} for name, entry in row.get("fields", {}).items()]
+        return [{**entry, "kind": "field", "name": name} for name, entry in row.get("fields", {}).items()]
     return [{**entry, "kind": str(entry["kind"]), "name": str(entry["name"])} for entry in row.get("claims", ())]
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from uqkernels.claims.claim import Claim
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.truth import Truth
-from uqkernels.fields.shape import field_path
 from uqkernels.vauq.answer import Answer
 
 
@@ -24,7 +23,7 @@ def field_entries(item: Item, answer: Answer) -> dict[str, dict[str, Any]]:
     for name, truth in item.fields.items():
         entry: dict[str, Any] = {"text": None, "truth": truth, "correct": None}
         entry |= {"doubt": 1.0, "doubtful": True, "logprob": None}
-        if (claim := found.get(field_path(name))) is not None:
+        if (claim := found.get(name)) is not None:
             entry |= {"text": _value(answer, claim), "doubt": claim.doubt, "doubtful": claim.doubtful}
             entry |= {"logprob": claim.signals["logprob"], "signals": claim.signals}
         entries[name] = entry

@@ -9,7 +9,7 @@ from uqkernels.evaluation.datasets.labels import is_correct
 from uqkernels.evaluation.datasets.truth import Truth
 from uqkernels.evaluation.datasets.values import same_value
 from uqkernels.evaluation.run.results import Row
-from uqkernels.fields.shape import field_path
+from uqkernels.json_leaves import path_of
 from uqkernels.text import final_text
 
 
@@ -34,7 +34,8 @@ class Labeller:
             row["correct"] = is_correct(item, answer, self.match, self.date_order)
             if item.answers and row["correct"] is None:
                 row["ambiguous_date"] = True
-        by_path = {field_path(name): entry["correct"] for name, entry in row.get("fields", {}).items()}
+        by_path = {name: entry["correct"] for name, entry in row.get("fields", {}).items()}
+        by_path |= {path_of((name,), quoted=True): label for name, label in by_path.items()}  # as in older results
         for claim in row.get("claims", ()):
             if claim["kind"] == "field":
                 claim["correct"] = by_path.get(claim["name"])
