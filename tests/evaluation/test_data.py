@@ -73,7 +73,6 @@ def test_a_bad_record_names_its_line_and_cause(tmp_path, change, reason):
 @pytest.mark.parametrize(
     ("name", "content", "reason"),
     [
-        ("a.csv", b"image,question\na.png,\x81\x8d\n", "save it as UTF-8"),
         ("a.csv", b'image,question\na.png,"Why?\n', "not valid CSV"),
         ("a.csv", b"image,question\na.png,Why, then?\n", "more cells"),
         ("a.csv", b"image,prompt\na.png,Why?\n", "--column question="),

@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+import re
 import zipfile
 
 import numpy as np
@@ -28,6 +29,7 @@ ROWS = [
     ["b.png", "¿Qué señal?", '["“Stop”", "Alto"]'],
 ]
 EXPECTED = [(ROWS[1][1], ("€5",)), (ROWS[2][1], ("“Stop”", "Alto"))]
+ACCOUNTS = '_($* #,##0.00_);_($* (#,##0.00);_($* "-"??_);_(@_)'
 
 
 def asked(path, **options):
@@ -53,8 +55,7 @@ def test_excels_own_saves(tmp_path):
     assert asked(workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=[["A title"], [], *ROWS])) == EXPECTED
     assert asked(saved(tmp_path / "a.txt", ROWS, "utf-16", delimiter="\t")) == EXPECTED
     assert asked(saved(tmp_path / "a.csv", ROWS, "utf-8-sig", delimiter=";")) == EXPECTED
-    with pytest.warns(InputWarning, match="read as Windows-1252"):
-        assert asked(saved(tmp_path / "a.csv", ROWS, "cp1252")) == EXPECTED
+    assert asked(saved(tmp_path / "a.csv", ROWS, "cp1252")) == EXPECTED
 
 
 def test_the_other_files_may_be_unicode_text_too(tmp_path):
@@ -86,14 +87,52 @@ def test_a_workbooks_times_and_percentages_are_read_as_they_were_typed(tmp_path)
         (datetime.time(1, 2), "[$-F400]h:mm:ss", "1:02:00"), (datetime.time(0, 12, 5), "mm:ss", "12:05"),
         (25.5 / 24, "[h]:mm", "25:30"), (datetime.datetime(2018, 3, 29, 10, 30), "m/d/yy h:mm", "2018-03-29 10:30"),
         (datetime.date(2018, 5, 1), "mmm-yy", "May 2018"), (datetime.date(2026, 3, 5), "d-mmm", "5 March"),
-        (datetime.date(2018, 5, 1), "d-mmm-yy", "2018-05-01"), (0.25, "0.0%_);[Red]\\(0.0%\\)", "25%"),
-        (25, "0\\%", "25"), ("one\r\ntwo", "General", "one\ntwo"),
+        (datetime.date(2018, 5, 1), "d-mmm-yy", "2018-05-01"), (0.25, "0.0%_);[Red]\\(0.0%\\)", "25.0%"),
+        (datetime.date(2026, 11, 1), "mm/yyyy", "11/2026"), (41012200, "00000-0000", "04101-2200"),
+        (0.75, "# ?/?", "3/4"), (1.5, "# ?/?", "1 1/2"), (2.675, "0.00", "2.68"), (12, '0 "kg"', "12 kg"),
+        (datetime.datetime(2018, 3, 29, 10, 30), "dd/mm/yy", "2018-03-29"),
+        (datetime.datetime(2018, 3, 29, 10, 30), "h:mm", "10:30"), (datetime.date(2018, 3, 29), "dddd", "Thursday"),
+        (datetime.date(2018, 3, 29), "[$-F800]dddd\\,\\ mmmm\\ dd\\,\\ yyyy", "2018-03-29"),
+        (-7, ACCOUNTS, "$(7.00)"), (0, ACCOUNTS, "0"), (4006381333931, "0.00E+00", "4006381333931"),
+        (25, "0\\%", "25%"), ("one\r\ntwo", "General", "one\ntwo"),
     ]  # fmt: skip
     with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
         (sheet := book.add_worksheet()).write_row(0, 0, ROWS[0])
         for number, (value, shape, _) in enumerate(cells, 1):
             sheet.write_row(number, 0, ["a.png", "Q", value], book.add_format({"num_format": shape}))
     assert [item.answers[0] for item in read(path)] == [typed for *_, typed in cells]
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
+    (book := openpyxl.Workbook()).active.append(["question"])  # a title
+    for row in (ROWS[0], ["a.png", "Q1", "x"], [None, "Q2"], [], ["b.png", "Q3"]):
+        book.active.append(row)
+    for cells in ("A1:C1", "A3:A5", "B4:B5", "C3:C5"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "a.xlsx")
+    found = [(item.images[0].name, item.question, item.answers) for item in read(tmp_path / "a.xlsx")]
+    assert found == [("a.png", "Q1", ("x",)), ("a.png", "Q2", ("x",)), ("b.png", "Q3", ())]
+
+
+def test_a_strict_workbook_is_read_and_a_locked_one_is_named(tmp_path):
+    path, usual_names = tmp_path / "b.xlsx", r"schemas.openxmlformats.org/(spreadsheetml|officeDocument)/2006"
+    with zipfile.ZipFile(workbook(tmp_path / "a.xlsx", data=ROWS)) as usual, zipfile.ZipFile(path, "w") as strict:
+        for name in usual.namelist():
+            text = usual.read(name).decode().replace("<workbook ", '<workbook conformance="strict" ')
+            text = text.replace("<workbookPr ", '<workbookPr dateCompatibility="0" ')
+            strict.writestr(name, re.sub(usual_names, r"purl.oclc.org/ooxml/\1", text))
+    assert asked(path) == EXPECTED
+    path.write_bytes(bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504))
+    with pytest.raises(InputError, match="has a password"):
+        read(path)
+
+
+def test_pandas_csv_of_fields(tmp_path):
+    fields = [{"shop": "Joe's, Inc", "total": np.float64(9.5), "date": None, "tax": float("nan")}, ["shop"]]
+    pd.DataFrame({"image": "a.png", "fields": fields}).to_csv(tmp_path / "a.csv")
+    first, second = read(tmp_path / "a.csv")
+    assert first.fields == {"shop": "Joe's, Inc", "total": "9.5", "date": None, "tax": None}
+    assert second.fields == {"shop": None}
 
 
 def test_a_second_sheet_is_not_skipped_in_silence(tmp_path):

@@ -1,5 +1,8 @@
+import functools
+
 import pytest
 
+from uqkernels.evaluation.datasets.labels import matches
 from uqkernels.evaluation.datasets.values import same_value
 
 pytestmark = pytest.mark.smoke
@@ -51,10 +54,26 @@ pytestmark = pytest.mark.smoke
         ("10²", "102", False),
         ("y = -x", "y = x", False),
         ("LOT 1851 -A", "LOT 1851-A", True),
+        ("1.2 kg", "1/2 kg", False),
+        ("1-2 kg", "1/2 kg", False),
+        ("1,2kg", "1.2 kg", True),
+        ("\u00bd kg", "1/2 kg", True),
+        ("7 kg", "(7 kg)", False),
+        ("5%", "5%-", False),
+        ("03.1234.5678", "03-1234 5678", True),
+        ("LOT 5,JALAN 7", "LOT 5 JALAN 7", True),
     ],
 )
 def test_values(said, truth, same):
     assert same_value(said, truth) is same
+
+
+@pytest.mark.parametrize("debit", ["7.00-", "(7.00)", "$7.00-", "($7.00)", "$(7.00)", "7,00- \u20ac", "(7.00) USD"])
+def test_a_debit_is_negative(debit):
+    for same in (same_value, *(functools.partial(matches, match=rule) for rule in ("exact", "anls"))):
+        assert not same("7.00", debit) and not same(debit, "7.00") and same("-7", debit) and same(debit, "-7.00")
+    assert not matches("It is 7.00", debit, "contains") and matches("It is -7.00.", debit, "contains")
+    assert matches("(7)", "7", "exact") and not matches("1.2 kg", "1/2 kg", "exact")
 
 
 def test_a_date_order_settles_only_what_is_ambiguous():

@@ -32,7 +32,7 @@ def describe(loaded, written, calls, content="", required=()):
     ("written", "calls", "expected"),  # by the client's path: the model's path, and the place in "Hi." and the calls
     [
         (NOTE, ['{"name":"f","n":[7]}'], {"name": ("arguments.name", 12, 13), "n[0]": ("arguments.n[0]", 20, 21)}),
-        ('[{"name": "f", "parameters": {"a.b": 1}}]', ['{"a.b": 1}'], {"a.b": ('[0].parameters["a.b"]', 11, 12)}),
+        ('[{"name": "f", "parameters": {"a.b": 1}}]', ['{"a.b": 1}'], {"a.b": ("[0].parameters.a.b", 11, 12)}),
         ('{"arguments": {"a": 1}}', ['{"arguments": {"a": 1}}'], {"arguments.a": ("arguments.a", 23, 24)}),
         ('{"name": "f", "arguments": {"a": 1, "b": "cut', ['{"a": 1, "b": "c'], {"a": ("arguments.a", 9, 10)}),
         (

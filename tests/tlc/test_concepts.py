@@ -92,7 +92,7 @@ def test_files_as_people_save_them(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\n", "empty"), (b"dog, pet\ncat, pet", "both"), (b"dog\x81\x8d", "UTF-8"), (b'{"dog": []}', "JSON")],
+    [(b"\n", "empty"), (b"dog, pet\ncat, pet", "both"), (b'{"dog": []}', "JSON")],
 )
 def test_bad_files(tmp_path, content, message):
     (tmp_path / "words").write_bytes(content)

@@ -3,12 +3,11 @@
 import contextlib
 import io
 import json
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from uqkernels.errors import InputError, InputWarning
+from uqkernels.errors import InputError
 
 
 @contextlib.contextmanager
@@ -25,16 +24,8 @@ def read_text(path: Path) -> str:
     from bs4.dammit import UnicodeDammit
 
     with open_bytes(path) as file:
-        if not (content := file.read()):
-            raise InputError(f"{path} is empty")
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
-    encoding = decoded.original_encoding or "utf-8"
-    if decoded.contains_replacement_characters or not encoding.startswith(("utf", "windows-1252")):
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
-    if encoding == "windows-1252":
-        message = f"{path} is not UTF-8, and was read as Windows-1252. If it is in another encoding, save it as UTF-8"
-        warnings.warn(message, InputWarning, stacklevel=2)
-    return io.StringIO(decoded.unicode_markup, newline=None).read()
+        text = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    return io.StringIO(text, newline=None).read()
 
 
 @contextlib.contextmanager

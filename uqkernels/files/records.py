@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 
 from uqkernels.errors import InputError, InputWarning
 from uqkernels.files.decoding import open_json, read_text
-from uqkernels.files.sheets import Cells, delimited_rows, workbook_rows
+from uqkernels.files.delimited import Cells, delimited_rows
+from uqkernels.files.sheets import workbook_rows
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
@@ -183,7 +184,8 @@ def read_records(
     if suffix in _WORKBOOK_SUFFIXES:
         records = _workbook(path, columns, sheet)
     else:
-        text = read_text(path)
+        if not (text := read_text(path)):
+            raise InputError(f"{path} is empty")
         lines = io.StringIO(text).readlines()
         records = _json_records(iter(lines), path) if _JSON_START.match(text) else _delimited(lines, path, columns)
     if records is None:

@@ -1,113 +1,117 @@
-"""Splits a table into rows of cells: delimited text by the `csv` module, and an Excel workbook by openpyxl."""
+"""The rows of an Excel workbook, with each cell as Excel shows it. openpyxl reads them, and xlfmt formats them."""
 
 import contextlib
-import csv
 import datetime
+import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any
+from xml.etree import ElementTree
 
-from uqkernels.errors import InputError, InputWarning
+import xlfmt
+
+from uqkernels.errors import InputError
 from uqkernels.files.decoding import open_bytes
+from uqkernels.files.delimited import Cells
 
 MAX_UNPACKED_BYTES = 100 << 20  # of a workbook's sheets and strings. Its pictures are never unpacked
 MAX_CELLS = 5_000_000  # of a workbook, with the empty ones before each row's last
 _NEVER_READ = "xl/media/"
-_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')  # in a number format: text, padding, colours and locales
+_OLD_OR_LOCKED = b"\xd0\xcf\x11\xe0"  # how an .xls file starts, and a workbook that has a password
+# A Strict workbook is an ordinary one under other namespaces, which openpyxl does not know.
+_STRICT = {
+    b"http://purl.oclc.org/ooxml/spreadsheetml/main": b"http://schemas.openxmlformats.org/spreadsheetml/2006/main",
+    b"http://purl.oclc.org/ooxml/officeDocument/": b"http://schemas.openxmlformats.org/officeDocument/2006/",
+}
+# Excel gives these to what was typed as "May 2018" and "5 March". "May-18" would not say which is the year.
+_AS_TYPED = {"mmm-yy": "mmmm yyyy", "d-mmm": "d mmmm"}
 
 
-class Cells(NamedTuple):
-    """One row. `fault` says why it cannot be used."""
-
-    number: int
-    cells: list[str]
-    fault: str | None = None
-
-
-def _split(lines: Sequence[str], separator: str, first: int, **dialect: Any) -> Iterator[Cells]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True, **dialect)
-    try:
-        for cells in reader:
-            yield Cells(first + reader.line_num - 1, cells)
-    except csv.Error as error:
-        raise InputError(f"line {first + reader.line_num - 1}, is not valid CSV: {error}") from None
+def _number(value: float, code: str) -> str:
+    """The General and scientific formats shorten a long number, such as a bar code, so it is then written out."""
+    with contextlib.suppress(ArithmeticError):  # more digits than a format can show
+        if code.lower() not in ("", "general", "@") and not re.search("[0#]E[-+]", code, re.I):
+            shown = xlfmt.format_value(value, code)
+            if re.search(r"\w", shown):  # an account shows zero as a dash
+                return shown
+    return str(value) if isinstance(value, int) else f"{Decimal(f'{value:.15g}'):f}"
 
 
-def delimited_rows(lines: Sequence[str], separator: str, first: int, path: Path) -> Iterator[Cells]:
-    """The rows of `lines`, which start with the header, at line number `first`.
+def _moment(value: datetime.date | datetime.time | datetime.timedelta, code: str) -> str:
+    """A whole date is written year first, since the order that Excel shows depends on the reader's country."""
+    from openpyxl.styles.numbers import STRIP_RE
 
-    Spreadsheets quote the cells of a TSV file, and most other programs do not. Its quotes are plain text when each line
-    is a row by itself, and reading them as quoting would fail or would swallow a tab. So they are when quoting
-    would swallow whole rows.
-    """
-    most = lines[0].count(separator)
-    lines_are_rows = all(line.count(separator) >= 1 for line in lines if line.strip()) and not any(
-        line.rstrip(f" \n{separator}").count(separator) > most for line in lines
-    )
-    may_be_unquoted = lines_are_rows and separator in "\t|"
-    try:
-        swallowed = [row for row in _split(lines, separator, first) if any(separator in cell for cell in row.cells)]
-    except InputError as error:
-        if not may_be_unquoted:
-            raise InputError(f"{path}, {error}") from None
-        return _split(lines, separator, first, quoting=csv.QUOTE_NONE)
-    # Two stray quotes in one column enclose just as many separators as the rows between them have.
-    whole_rows = any(cell.count(separator) == most * cell.count("\n") > 0 for row in swallowed for cell in row.cells)
-    if (swallowed and may_be_unquoted) or (whole_rows and separator == "\t"):
-        return _split(lines, separator, first, quoting=csv.QUOTE_NONE)
-    suspect = lines_are_rows or whole_rows or separator == "\t"
-    if suspect and (joined := next((row for row in swallowed if "\n" in "".join(row.cells)), None)):
-        message = f"{path}, line {joined.number}: a quoted cell runs over lines that look like rows. Is a quote stray?"
-        warnings.warn(message, InputWarning, stacklevel=2)
-    return _split(lines, separator, first)
-
-
-def _moment(value: datetime.date | datetime.time | datetime.timedelta, codes: str) -> str:
-    """A date or a time without the parts that Excel made up, such as the day of "May 2018" or the seconds of 10:30."""
     if isinstance(value, datetime.timedelta):
-        minutes, seconds = divmod(round(value.total_seconds()), 60)
-        return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if seconds or "s" in codes else "")
-    if isinstance(value, datetime.time):
-        hour, half = (value.hour % 12 or 12, f" {value:%p}") if "am/pm" in codes else (value.hour, "")
-        clock = f"{hour}:{value:%M:%S}"
-        if "h" not in codes and not value.hour:  # minutes and seconds
-            return clock.removeprefix("0:")
-        return (clock if "s" in codes else clock.removesuffix(":00")) + half
-    if isinstance(value, datetime.datetime) and value.time() != datetime.time():
-        return f"{value.date()} {_moment(value.time(), codes + 'h')}"
-    if "mmm" in codes and ("d" in codes) != ("y" in codes):
-        return f"{value.day} {value:%B}" if "d" in codes else f"{value:%B %Y}"
-    return f"{value:%Y-%m-%d}"
+        return xlfmt.format_value(value / datetime.timedelta(days=1), code)
+    parts = STRIP_RE.sub("", code).lower().replace("\\", "")
+    if parts == "general" or (re.search(r"(?<!d)dd?(?!d)", parts) and "y" in parts and "m" in parts):
+        clock = re.search("h+:mm(:ss)?( ?am/pm)?", parts)
+        code = f"yyyy-mm-dd {clock[0] if clock else ''}"
+    return xlfmt.format_value(value, _AS_TYPED.get(parts, code))
 
 
 def _shown(cell: Any) -> str:
-    """A cell as text. A number keeps its precision, and its percent sign or leading zeros if its format has them."""
     value = cell.value
     if value is None or isinstance(value, str | bool):
         return "" if value is None else str(value).replace("_x000D_", "\r")  # openpyxl leaves that escape in
-    shape = cell.number_format or ""
-    codes = _LITERALS.sub("", shape).lower()
-    if not isinstance(value, int | float):
-        return _moment(value, codes)
-    number = Decimal(f"{value:.15g}")  # Excel shows 15 digits
-    if "%" in codes:
-        return f"{(100 * number).normalize():f}%"
-    text = str(value) if isinstance(value, int) else f"{number:f}"
-    return text.zfill(len(shape)) if re.fullmatch("0+", shape) else text
+    code = cell.number_format or ""
+    return " ".join((_number(value, code) if isinstance(value, int | float) else _moment(value, code)).split())
+
+
+def _merged_down(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """From the first row of merged cells to the column and the last row of each. openpyxl's streams leave them out."""
+    from openpyxl.utils import range_boundaries
+
+    found: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as source:
+        for _, element in ElementTree.iterparse(source):
+            if element.tag.endswith("}mergeCell"):
+                column, first, _, last = range_boundaries(element.get("ref"))
+                found.setdefault(first, []).append((column - 1, last))
+            element.clear()
+    return found
 
 
 def _sheet_rows(values: Any, formulas: Any) -> Iterator[tuple[Cells, int]]:
+    """Each row with its width. A merged cell counts in each of its rows that has something of its own."""
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # the size that a file declares is often wrong
+    merges = _merged_down(values)
+    above: dict[int, tuple[str, int]] = {}  # by column: a merged cell's text, and its last row
     for number, (row, written) in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
         pairs = zip(row, written, strict=True)
         uncomputed = any(cell.value is None and cell.data_type == "n" and own.data_type == "f" for cell, own in pairs)
         fault = "it has a formula that was never computed: open the workbook and save it" if uncomputed else None
-        yield Cells(number, list(map(_shown, row)), fault), max(len(row), 1)
+        cells = list(map(_shown, row))
+        if any(cells):
+            above = {column: own for column, own in above.items() if number <= own[1]}
+            cells += [""] * (max(above, default=0) + 1 - len(cells))
+            cells = [above[column][0] if column in above else text for column, text in enumerate(cells)]
+            above |= {column: (cells[column], last) for column, last in merges.get(number, ()) if column < len(cells)}
+        yield Cells(number, cells, fault), max(len(cells), 1)
+
+
+def _readable(file: io.BufferedReader, path: Path) -> IO[bytes]:
+    """The workbook in the form that openpyxl reads, once it is known to be within the limit."""
+    if file.peek(4).startswith(_OLD_OR_LOCKED):
+        raise InputError(f"{path} has a password, or is in Excel's old .xls format: save it as a plain .xlsx")
+    archive = zipfile.ZipFile(file)  # it never unpacks more than the size that a part declares
+    parts = [part for part in archive.infolist() if not part.filename.startswith(_NEVER_READ)]
+    if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
+        raise InputError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20} MB: save it as CSV")
+    if not any(name in archive.read("_rels/.rels") for name in _STRICT):
+        return file
+    with zipfile.ZipFile(copy := io.BytesIO(), "w") as ordinary:
+        for part in parts:
+            content = archive.read(part)
+            for strict, usual in _STRICT.items():
+                content = content.replace(strict, usual)
+            ordinary.writestr(part.filename, content)
+    return copy
 
 
 def workbook_rows(path: Path) -> dict[str, list[Cells]]:
@@ -117,10 +121,8 @@ def workbook_rows(path: Path) -> dict[str, list[Cells]]:
     sheets: dict[str, list[Cells]] = {}
     room = MAX_CELLS
     with open_bytes(path) as file, warnings.catch_warnings(action="ignore"), _refusing(path):
-        parts = zipfile.ZipFile(file).infolist()  # zipfile never unpacks more than the size that a part declares
-        if sum(part.file_size for part in parts if not part.filename.startswith(_NEVER_READ)) > MAX_UNPACKED_BYTES:
-            raise InputError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20} MB: save it as CSV")
-        values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=own) for own in (True, False))
+        book = _readable(file, path)
+        values, formulas = (openpyxl.load_workbook(book, read_only=True, data_only=own) for own in (True, False))
         for sheet in (sheet for sheet in values.worksheets if sheet.sheet_state == "visible"):
             sheets[sheet.title] = []
             for row, width in _sheet_rows(sheet, formulas[sheet.title]):

@@ -69,8 +69,8 @@ def flag(value: Any, name: str) -> bool:
     return found
 
 
-def _python_list(written: str) -> Any:
-    """Read a list as Python or NumPy prints it. NumPy has no commas, and to Python ['a' 'b'] is one string."""
+def _python_value(written: str) -> Any:
+    """Read a value as Python or NumPy prints it. NumPy has no commas, and to Python ['a' 'b'] is one string."""
     pieces = [""]
     for found in _PIECE.finditer(written):
         piece = found["piece"] or ""
@@ -80,15 +80,22 @@ def _python_list(written: str) -> Any:
     return ast.literal_eval("".join(pieces))
 
 
+def _written_out(written: str) -> Any:
+    """The value that `written` is in JSON, Python or NumPy. None if it is none."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(written)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return _python_value(written)
+    return None
+
+
 def listed(value: Any, name: str) -> list[Any]:
     """A cell as a list. It may hold a list, a list written out in JSON, Python or NumPy, or a single value."""
     if not (isinstance(value, str) and _LIST.fullmatch(value)):
         return [] if is_empty(value) else list(value) if isinstance(value, list | tuple) else [value]
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value)
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if ... not in (values := list(_python_list(value))):  # NumPy leaves out the middle of a long list
-            return values
+    values = _written_out(value)
+    if isinstance(values, list | tuple) and ... not in values:  # NumPy leaves out the middle of a long list
+        return list(values)
     raise InputError(f'{name!r} must be a list such as ["a", "b"], not {_shown(value)}')
 
 
@@ -108,10 +115,9 @@ def texts(value: Any, name: str) -> tuple[str, ...]:
 def fields(value: Any) -> dict[str, str | None]:
     """A cell's object from a field's name to its true value. A list of names gives fields with no true value."""
     if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise InputError(f'\'fields\' must be JSON such as {{"total": "9.50"}}, not {_shown(value)}') from None
+        if (found := _written_out(value)) is None:
+            raise InputError(f'\'fields\' must be JSON such as {{"total": "9.50"}}, not {_shown(value)}')
+        value = found
     if isinstance(value, list) and value and all(isinstance(pair, tuple) for pair in value):  # a map in Parquet
         value = dict(value)
     names = Shape.of(list(value) if isinstance(value, dict) else value or []).names

@@ -50,6 +50,19 @@ def pope_answer(answer: str) -> str:
     return "no" if re.search(r"(?<![\w-])(no|not)(?!\w|-\w)", answer.partition(".")[0], re.I) else "yes"
 
 
+def _same(answer: str, truth: str) -> bool:
+    """To the rules for words, the brackets of (7.00) are punctuation."""
+    if quantities.is_debit(truth) or (quantities.is_debit(answer) and not re.fullmatch(r"\([\d,]+\)", answer)):
+        return bool(quantities.same_quantity(answer, truth))
+    return wording.same(answer, truth)
+
+
+def _contains(answer: str, truth: str) -> bool:
+    if quantities.is_debit(truth):
+        return truth in answer or any(_same(word.strip(",;"), truth) for word in answer.split())
+    return wording.contains(answer, truth)
+
+
 def _any(verdicts: list[bool | None]) -> bool | None:
     return True if True in verdicts else None if None in verdicts else False
 
@@ -62,8 +75,8 @@ def matches(answer: str, truth: str, match: str, date_order: str | None = None) 
         return all(any(wording.contains(answer, one) for one in part.split("<OR>")) for part in truth.split("<AND>"))
     return _any(
         [
-            wording.same(answer, one)
-            or (match == "contains" and wording.contains(answer, one))
+            _same(answer, one)
+            or (match == "contains" and _contains(answer, one))
             or (_close(answer, one, date_order) if match == "anls" else _same_date(answer, one, date_order))
             for one in truth.split("<OR>")
         ]

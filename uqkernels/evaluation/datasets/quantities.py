@@ -1,26 +1,29 @@
 """Compares two amounts, or two dates, by their values and not by how they are written."""
 
+import calendar
 import contextlib
 import datetime
 import re
 from decimal import Decimal
 from typing import NamedTuple
 
+from babel.numbers import get_group_symbol, parse_decimal
+
 from uqkernels.wording import MINUS, fold
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
-_MONTH_NAMES = "january february march april may june july august september october november december"
-MONTHS = {x: n for n, name in enumerate(_MONTH_NAMES.split(), 1) for x in (name, name[:3])} | {"sept": 9}
+MONTHS = {x[n].lower(): n for x in (calendar.month_name, calendar.month_abbr) for n in range(1, 13)} | {"sept": 9}
 _PART = r"(\d{1,4}(?:st|nd|rd|th)?|[a-z]{3,9})"
 _DATE = re.compile(r"(?:\s*[-/.,]\s*|\s+|(?<=\d)(?=[a-z]{3})|(?<=[a-z]{3})(?=\d))".join([_PART] * 3) + r"\.?")
 _CODES = "rm|rs|kr|usd|eur|gbp|myr|sgd|jpy|cny|inr|cad|aud|chf"
 _CURRENCY = rf"(?:(?:us|[acs])?\$|[€£¥₹₩]|(?:{_CODES})\.?)"
-_AMOUNT = re.compile(rf"([-+]?)\s*({_CURRENCY})?\s*(-?)([\d.,' ]*\d)\s*({_CURRENCY})?\.?")
-# Each is digits with perhaps marks between the thousands, and then a fraction. "1,234" is a thousand and more.
-_NOTATIONS = (
-    re.compile(r"([1-9]\d{0,2}(?:[,' ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|\d*)(?:\.(\d+))?"),
-    re.compile(r"([1-9]\d{0,2}(?:[.' ]\d{3})+|\d+)(?:,(\d+))?"),
+# Accounts write a negative amount as 7.00- or (7.00) too.
+_AMOUNT = re.compile(
+    rf"(?P<sign>[-+]?)\s*(?P<before>{_CURRENCY})?\s*(?P<open>\(\s*(?P<inside>{_CURRENCY})?\s*)?(?P<minus>-?)"
+    rf"(?P<digits>[\d.,' ]*\d)\s*(?P<debit>-?)\s*(?P<after>{_CURRENCY})?\s*"
+    rf"(?(open)\)\s*(?P<last>{_CURRENCY})?|(?P<end>-?))\.?"
 )
+_LOCALES = ("en_US", "en_IN", "de_DE")  # the first in which the digits are a number counts, so "1,234" is over 1,000
 _LONGEST_VALUE = 64  # characters of a number or a date
 
 _Date = tuple[int, int, int]  # the year as it was written, the month and the day
@@ -32,14 +35,20 @@ class _Amount(NamedTuple):
     padding: int  # the zeros in front of a whole number, which tell the serial number 007 from 7
 
 
+def _number(digits: str) -> Decimal | None:
+    for locale in _LOCALES:
+        with contextlib.suppress(ValueError, ArithmeticError):
+            return parse_decimal(re.sub("[' ]", get_group_symbol(locale), digits), locale, strict=True)
+    return None
+
+
 def _amount(text: str) -> _Amount | None:
-    found = _AMOUNT.fullmatch(text)
-    number = found and next(filter(None, (notation.fullmatch(found[4]) for notation in _NOTATIONS)), None)
-    if not found or not number:
+    if not (found := _AMOUNT.fullmatch(text)) or (value := _number(digits := found["digits"].strip())) is None:
         return None
-    whole, sign = re.sub(r"\D", "", number[1]), "-" if "-" in (found[1], found[3]) else ""
-    padding = 0 if number[2] else len(whole) - len(whole.lstrip("0") or "0")
-    return _Amount(Decimal(f"{sign}0{whole}.{number[2] or 0}"), (found[2] or found[5] or "").rstrip("."), padding)
+    is_negative = found["open"] or "-" in found.group("sign", "minus", "debit", "end")
+    currency = next(filter(None, found.group("before", "inside", "after", "last")), "").rstrip(".")
+    padding = len(digits) - len(digits.lstrip("0") or "0") if digits.isdigit() else 0
+    return _Amount(value.copy_negate() if is_negative else value, currency, padding)
 
 
 def _same_amount(a: _Amount, b: _Amount) -> bool:
@@ -56,10 +65,9 @@ def _readings(text: str) -> dict[str, _Date]:
         year, month, day = (found[1 + order.index(letter)] for letter in "ymd")
         day = re.sub(r"(?<=\d)(st|nd|rd|th)", "", day)
         with contextlib.suppress(ValueError):
-            date = (int(year), MONTHS.get(month) or int(month), int(day))
-            datetime.date(date[0] + 2000 * (len(year) == 2), *date[1:])
-            if len(year) in (2, 4):
-                readings[order] = date
+            written = f"{year} {MONTHS.get(month, month)} {day}"
+            date = datetime.datetime.strptime(written, "%y %m %d" if len(year) == 2 else "%Y %m %d")
+            readings[order] = (int(year), date.month, date.day)
     return readings
 
 
@@ -85,6 +93,13 @@ def _plain(text: str) -> str:
 def is_quantity(text: str) -> bool:
     """Whether the whole of `text` is an amount or a date."""
     return len(text := _plain(text)) <= _LONGEST_VALUE and bool(_readings(text) or _amount(text))
+
+
+def is_debit(text: str) -> bool:
+    """Whether `text` is a negative amount as accounts write it. "(7)" is only a number, and "(1,2)" a pair."""
+    text = _plain(text)
+    marked = re.search(r"\d\W*-|\(", text) and not re.fullmatch(r"\(\d+(,\d)?\)\.?", text)
+    return bool(marked and len(text) <= _LONGEST_VALUE and _amount(text))
 
 
 def is_date(text: str) -> bool:

@@ -11,12 +11,17 @@ import unicodedata
 
 from uqkernels.evaluation.datasets.labels import matches
 from uqkernels.evaluation.datasets.quantities import is_quantity, same_quantity
-from uqkernels.wording import fold
+from uqkernels.wording import MINUS, fold
+
+# What the mark between digits means, where a number has just one. Those of a date or a phone number mean nothing.
+_MARKS = {".": "point", ",": "point", "/": "over"}
 
 
 def _letters_and_digits(text: str) -> str:
-    """Without spaces and punctuation, but for one mark wherever they stood between two digits: 3/2 is not 32."""
-    spaced = "".join(character if unicodedata.category(character)[0] in "LMNS" else " " for character in fold(text))
+    """Without spaces and punctuation, but for what changes a number: 3/2 is neither 32 nor 3.2, and 7- is not 7."""
+    text = re.sub(r"(?<!\d[-.,/])(?<!\d)(\d+)([.,/])(?=\d+(?![-.,/]?\d))", lambda x: x[1] + _MARKS[x[2]], fold(text))
+    text = re.sub(r"^\((\W?\d[^()]*)\)$|^(\W?\d[^-]*)-$", lambda x: MINUS + (x[1] or x[2]), text)
+    spaced = "".join(character if unicodedata.category(character)[0] in "LMNS" else " " for character in text)
     return re.sub(r"(?<=\d) +(?=\d)", "/", spaced).replace(" ", "")
 
 
