@@ -15,11 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.claims_measure import PROMPT, ROWS, SMALL, split
+from bench.claims_data import ROWS, SMALL, split
+from bench.claims_texts import PROMPT
 from bench.claims_truth import GRID, Truth, cells
 from uqkernels.claims import fitted, gaze, heat
 from uqkernels.claims.mentions import find_mentions
-from uqkernels.claims.probes import Probes, Subject
+from uqkernels.claims.probes import Probes
+from uqkernels.claims.subject import Subject
 from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
@@ -50,7 +52,7 @@ def _heat_examples(loaded: LoadedModel, data: Path, truth: Truth, row: dict[str,
     recorder = tracing.record_prompts(loaded.model, anatomy, inputs, with_claims(CaptureSpec(()), anatomy))
     prompt, every_head = recorder.prompt, gaze_of(anatomy, gaze.HeatWeights([], 0.0))
     chosen = [mention for mention, _ in masks.values()]
-    probes = Probes(Subject(prompt.layouts[0], [], row["token_ids"], aligned, chosen, False), None, every_head)
+    probes = Probes(Subject(prompt.layouts[0], row["token_ids"], aligned, chosen, False), None, every_head)
     (reading,) = TransformersEngine(anatomy, prompt).run(probes.segments, every_head.options)
     columns = prompt.is_image[0].nonzero()[:, 0]
     similar = gaze.cosines(reading.states[:, 0], recorder.prompt_states[0, columns])

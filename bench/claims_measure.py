@@ -1,108 +1,165 @@
-"""The runs behind docs/claims-results.md: descriptions and short answers about COCO's photographs, with their claims.
+"""The runs behind docs/claims-results.md: texts about COCO's photographs, with their claims.
 
-    python -m bench.claims_measure DATA WORK [STAGE ...]
+    python -m bench.claims_measure DATA WORK STAGE ... [--photos DEVELOPMENT TEST]
 
-DATA holds images/, objects.jsonl and aokvqa.jsonl. Each stage keeps its claims and their signals under WORK, and
-resumes. `bench/claims_figures.py` turns them into figures, so other weights can be tried without the model.
+Each stage keeps its claims and their signals under WORK, and resumes. `bench/claims_figures.py` turns them into
+figures, so other weights can be tried without the model. "descriptions" needs `bench/claims_texts.py` first.
 """
 
 import argparse
-import random
-import time
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import uqkernels as uq
+from bench.claims_data import LARGER, ROWS, SMALL, Row, fill, split
+from bench.claims_planted import Statements
+from bench.claims_texts import BATCH, PROMPT, TOKENS
+from uqkernels.claims import rivals
+from uqkernels.claims.in_place import InPlace
+from uqkernels.claims.mentions import find_mentions
+from uqkernels.claims.questions import CAPTION
+from uqkernels.claims.subject import Subject
 from uqkernels.evaluation.datasets.data import DataSet
+from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.labels import is_correct
-from uqkernels.files import lines
+from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, load
+from uqkernels.hf.models.template import question_template
+from uqkernels.hf.observe import tracing
+from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.images import read_image
+from uqkernels.text import align
+from uqkernels.vauq import foreign
 
-SMALL, LARGER = "SmolVLM-256M-Instruct", "SmolVLM-500M-Instruct"
-PROMPT, TOKENS, SHORT_TOKENS = "Describe this image in detail.", 256, 16
-# Fixed before any result was seen. Signals and weights were chosen on the first 200 photos alone.
-SEED, DEVELOPMENT, LARGER_PHOTOS = 0, 200, 150
-BATCH = 16
-ROWS = lines.LineFormat("bench", "id", lambda row: "claims" in row, 1)
+CACHED = uq.VAUQConfig(replay="cached")
 
 
-def split(data: Path) -> tuple[list[str], list[str]]:
-    """The names of the development photos, and of the test photos."""
-    names = sorted(path.name for path in (data / "images").iterdir())
-    random.Random(SEED).shuffle(names)
-    return names[:DEVELOPMENT], names[DEVELOPMENT:]
+def _claims(answer: uq.Answer, attention: bool = False) -> list[Row]:
+    return [claim.to_json(attention) for claim in answer.claims or ()]
 
 
-def _answer(loaded: LoadedModel, images: Sequence[Any], questions: Sequence[str], tokens: int) -> list[uq.Answer]:
-    with torch.inference_mode(), few_row_products(loaded.model):
-        return uq.generate(
-            loaded.model, loaded.prompts(images, questions), uq.VAUQConfig(replay="cached"),
-            processor=loaded.processor, claims=True, max_new_tokens=tokens, do_sample=False,
-            cache_implementation="static",
-        )  # fmt: skip
+def _row(name: str, image: str, answer: uq.Answer) -> Row:
+    return {"id": name, "image": image, **answer.to_json(), "claims": _claims(answer, attention=True)}
 
 
-def _row(name: str, image: str, answer: uq.Answer) -> lines.Row:
-    claims = [claim.to_json(attention=True) for claim in answer.claims or ()]
-    return {"id": name, "image": image, **answer.to_json(), "claims": claims}
+class Stages:
+    def __init__(self, loaded: LoadedModel, data: Path, work: Path, photos: list[str]) -> None:
+        self._loaded, self._data, self._work, self._photos = loaded, data, work, photos
+
+    def _inputs(self, photos: Sequence[str], questions: Sequence[str]) -> dict:
+        return self._loaded.prompts([[read_image(self._data / "images" / name)] for name in photos], questions)
+
+    def _generate(self, photos: Sequence[str], questions: Sequence[str], tokens: int) -> list[uq.Answer]:
+        with few_row_products(self._loaded.model):
+            return uq.generate(
+                self._loaded.model, self._inputs(photos, questions), CACHED, processor=self._loaded.processor,
+                claims=True, max_new_tokens=tokens, do_sample=False,
+            )  # fmt: skip
+
+    def descriptions(self) -> None:
+        written, loaded = {row["id"]: row for row in ROWS.read(self._work / f"{SMALL}-texts.jsonl")}, self._loaded
+
+        def compute(names: Sequence[str]) -> list[Row]:
+            ids, inputs = [written[name]["token_ids"] for name in names], self._inputs(names, [PROMPT] * len(names))
+            answers = uq.score(loaded.model, inputs, ids, CACHED, processor=loaded.processor, claims=True)
+            return list(map(_row, names, names, answers))
+
+        fill(self._work / f"{SMALL}.jsonl", [name for name in self._photos if name in written], compute)
+
+    def larger(self) -> None:
+        def compute(names: Sequence[str]) -> list[Row]:
+            return list(map(_row, names, names, self._generate(names, [PROMPT] * len(names), TOKENS)))
+
+        fill(self._work / f"{LARGER}.jsonl", self._photos, compute, BATCH)
+
+    def captions(self) -> None:
+        loaded, statements = self._loaded, Statements(self._data)
+
+        def compute(names: Sequence[str]) -> list[Row]:
+            rows, inputs = statements.of(names[0]), self._inputs(names, [CAPTION])
+            texts = list(dict.fromkeys(row["text"] for row in rows))
+            answers = foreign.check_texts(loaded, inputs, [foreign.text_ids(loaded, text) for text in texts])
+            claims = dict(zip(texts, map(_claims, answers), strict=True))
+            return [{"id": names[0], "image": names[0], "texts": [x | {"claims": claims[x["text"]]} for x in rows]}]
+
+        fill(self._work / "captions.jsonl", self._photos, compute)
+
+    def control(self) -> None:
+        """Each planted word's odds among its rivals with the image hidden. Which image that is does not matter."""
+        loaded, anatomy = self._loaded, examine(self._loaded.model)
+        inputs = self._inputs(self._photos[:1], [CAPTION])
+        prompt = tracing.record_prompts(loaded.model, anatomy, inputs, CaptureSpec(())).prompt
+        blind = replace(prompt.layouts[0], padding=frozenset(prompt.is_image[0].nonzero()[:, 0].tolist()))
+        engine, question = (
+            TransformersEngine(anatomy, prompt),
+            question_template(anatomy, loaded.processor).ask(CAPTION),
+        )
+        statements = Statements(self._data)
+
+        def odds(row: Row) -> float | None:
+            aligned = align(loaded.tokenizer, ids := foreign.text_ids(loaded, row["text"])).strip()
+            own = [x for x in find_mentions(aligned.text, short=False) if x.start == row["at"] and x.kind != "object"]
+            place = InPlace(Subject(blind, ids, aligned, own, False, loaded.tokenizer), own, question)
+            return next((x["rivals"] for x in place.signals(engine.run(place.segments)).values()), None)
+
+        def compute(names: Sequence[str]) -> list[Row]:
+            rows = [row for row in statements.of(names[0]) if row["set"] == "action"]
+            return [{"id": names[0], "image": names[0], "odds": {row["text"]: odds(row) for row in rows}}]
+
+        fill(self._work / "control.jsonl", self._photos, compute)
+
+    def sentences(self) -> None:
+        """The model answers each short question in a word, and that answer is scored again as a whole sentence."""
+        loaded, sets = self._loaded, (DataSet(str(self._data / f"{name}.jsonl")) for name in ("objects", "aokvqa"))
+        items = {item.id: item for own in sets for item in own if item.images[0].name in self._photos}
+
+        def compute(names: Sequence[str]) -> list[Row]:
+            asked, photos = [items[name] for name in names], [items[name].images[0].name for name in names]
+            inputs = self._inputs(photos, [item.prompt() for item in asked])
+            said = loaded.model.generate(**inputs, max_new_tokens=4, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+            short = [text.strip() for text in loaded.tokenizer.batch_decode(said, skip_special_tokens=True)]
+            questions = [re.sub(r"\sAnswer .*", "", item.prompt()) for item in asked]
+            ids = list(map(loaded.answer_ids, questions, map(_as_sentence, asked, short)))
+            inputs = self._inputs(photos, questions)
+            answers = uq.score(loaded.model, inputs, ids, CACHED, processor=loaded.processor, claims=True)
+            return [
+                _row(item.id, photo, answer)
+                | {"kind": item.columns.get("kind", "choice"), "short": text, "correct": is_correct(item, text, None)}
+                for item, photo, text, answer in zip(asked, photos, short, answers, strict=True)
+            ]
+
+        fill(self._work / "sentences.jsonl", list(items), compute, BATCH)
 
 
-def _fill(out: Path, names: Sequence[str], compute: Callable[[Sequence[str]], list[lines.Row]]) -> None:
-    with lines.locked(out):
-        done = {row["id"]: end for row, end in ROWS.scan(out)} if out.exists() else {}
-        missing = [name for name in names if name not in done]
-        with lines.appending(out, max(done.values(), default=0)) as write:
-            for first in range(0, len(missing), BATCH):
-                write(compute(missing[first : first + BATCH]))
-                left = max(len(missing) - first - BATCH, 0)
-                print(f"{time.strftime('%T')} {out.name}: {left} to go, {time.process_time():.0f} core-s", flush=True)
-
-
-def descriptions(loaded: LoadedModel, data: Path, out: Path, photos: Sequence[str]) -> None:
-    def compute(names: Sequence[str]) -> list[lines.Row]:
-        images = [[read_image(data / "images" / name)] for name in names]
-        return list(map(_row, names, names, _answer(loaded, images, [PROMPT] * len(names), TOKENS)))
-
-    _fill(out, photos, compute)
-
-
-def short_answers(loaded: LoadedModel, data: Path, out: Path) -> None:
-    items = {item.id: item for name in ("objects", "aokvqa") for item in DataSet(str(data / f"{name}.jsonl"))}
-
-    def compute(names: Sequence[str]) -> list[lines.Row]:
-        asked = [items[name].load() for name in names]
-        answers = _answer(loaded, [one.images for one in asked], [one.text for one in asked], SHORT_TOKENS)
-        return [
-            _row(name, items[name].images[0].name, answer)
-            | {"kind": items[name].columns.get("kind", "choice"), "correct": is_correct(items[name], answer.text, None)}
-            for name, answer in zip(names, answers, strict=True)
-        ]
-
-    _fill(out, list(items), compute)
-
-
-def measure(data: Path, work: Path, stage: str) -> None:
-    model = LARGER if stage == "larger" else SMALL
-    loaded, (development, test) = load(f"HuggingFaceTB/{model}", device="cpu"), split(data)
-    with FeatureStore(work / "features").attach(loaded.model):
-        if stage == "short":
-            short_answers(loaded, data, work / "short-answers.jsonl")
-        else:
-            photos = test[-LARGER_PHOTOS:] if stage == "larger" else test + development
-            descriptions(loaded, data, work / f"{model}.jsonl", photos)
+def _as_sentence(item: Item, short: str) -> str:
+    if asked := re.match(r"Is there (an?) (.*) in the image", item.question):
+        is_yes = short.lower().startswith("yes")
+        return (
+            f"Yes, there is {asked[1]} {asked[2]} in the image." if is_yes else f"There is no {asked[2]} in the image."
+        )
+    if (asked := re.match(r"How many (.*) are in the image", item.question)) and (count := re.match(r"\d+", short)):
+        word = rivals.COUNT.senses[int(count[0])][0] if int(count[0]) < len(rivals.COUNT.senses) else count[0]
+        return f"There {'is' if word == 'one' else 'are'} {word} {asked[1].removesuffix('s' * (word == 'one'))}."
+    letter = re.search(r"\b[A-D]\b", short)
+    return f"The answer is {item.choices['ABCD'.index(letter[0])]}." if letter and item.choices else short
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("stages", nargs="*", default=["descriptions", "larger", "short"])
+    parser.add_argument("stages", nargs="+", choices=[name for name in vars(Stages) if name[0] != "_"])
+    parser.add_argument("--photos", type=int, nargs=2, default=[None, None], help="of each half; all by default")
     args = parser.parse_args()
-    for one in args.stages:
-        measure(args.data, args.work, one)
+    chosen = [name for half, count in zip(split(args.data), args.photos, strict=True) for name in half[:count]]
+    for stage in args.stages:
+        model = load(f"HuggingFaceTB/{LARGER if stage == 'larger' else SMALL}", device="cpu")
+        with torch.no_grad(), FeatureStore(args.work / "features").attach(model.model):
+            getattr(Stages(model, args.data, args.work, chosen), stage)()

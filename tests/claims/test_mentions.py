@@ -22,6 +22,14 @@ def found(text, **options):
         ("It isn't a dog, and the picture does not show any birds.", []),
         ("This is a kitchen scene with a sink in the left corner.", ["kitchen", "sink"]),
         ("The main things are:\n1. **Laptop**: it is open.\n2. **Lamp**: it is on.", ["Laptop", "Lamp"]),
+        ("A mug and a fork stand on a tray", ["mug", "fork", "tray"]),
+        ("A fruit stand on a corner.", ["fruit stand"]),
+        ("The bird with no ring is a swan.", ["bird", "swan"]),
+        ("It hangs under a no parking sign.", ["parking sign"]),
+        ('<table><tr><td class="a b">Tea</td><td>Milk</td></tr></table>', ["Tea", "Milk"]),
+        ("| Tea | Milk |\n| --- | --- |", ["Tea", "Milk"]),
+        ("A football game with a man holding a football.", ["man", "football"]),
+        ("A YOUNG GIRL EATING PIZZA IN A PARK", ["GIRL", "PIZZA", "PARK"]),
         ("A cat in a hat.", ["cat", "hat"]),  # German's and Turkish's function words
         ("A man has a pizza on a pan.", ["man", "pizza", "pan"]),
         ("There is not only a dog here, but also a cat.", ["dog", "cat"]),
@@ -29,7 +37,85 @@ def found(text, **options):
     ],
 )
 def test_objects(text, objects):
-    assert found(text) == [(name, "object") for name in objects]
+    assert [said for said, kind in found(text) if kind == "object"] == objects
+
+
+@pytest.mark.parametrize(
+    ("text", "asked"),
+    [
+        (
+            "No, there are no zebras, trains, or kites in this photo.",
+            ["Is there a zebra in the image?", "Is there a train in the image?", "Is there a kite in the image?"],
+        ),
+        ("He is not carrying a bag.", ["Is the man carrying a bag?"]),
+        ("The bird with no ring is a swan.", ["Does the bird have a ring?"]),
+        ("There are no red cars on the road.", ["Is there a red car on the road?"]),
+        ("There is no sign of an owl here.", ["Is there an owl in the image?"]),
+        (
+            "Cars are not visible, and nobody is there.",
+            ["Is there a car in the image?", "Is there a person in the image?"],
+        ),
+        ("There are no boats, and a man walks by.", ["Is there a boat in the image?"]),
+        ("The dog is not on the bed, under a no parking sign.", []),
+    ],
+)
+def test_a_denial_is_tested_by_the_question_that_would_refute_it(text, asked):
+    denials = [one.about for one in find_mentions(text) if one.kind == "absence"]
+    assert denials == [f"{question} Answer yes or no." for question in asked]
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("The taxi is yellow.", ["yellow taxi"]),
+        ("A purple taxi is flying underneath a green bus", ["purple taxi", "green bus"]),
+        ("The color of the bus near the wall is red and white.", ["red bus", "white bus"]),
+        ("A small grey-colored bird on a brick wall.", ["small bird", "grey bird", "brick wall"]),
+        ("The table is made of wood.", ["wood table"]),
+        ("The car is not red, and the van is blue or green.", []),
+        ("A man in a wet suit drinks orange juice.", []),
+    ],
+)
+def test_a_property_belongs_to_its_object(text, names):
+    assert [one.name for one in find_mentions(text) if one.kind == "attribute"] == names
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("The sign on the wall says\n2019", ["2019"]),
+        ("It was built in\n1987.", ["1987"]),
+        ("There is one cat", ["one"]),
+        ("One of the dogs sees a cat, and one sleeps.", []),
+        ("18.00, 02/03/2020", ["18.00", "02/03/2020"]),
+        ("3 and 4", ["3", "4"]),
+    ],
+)
+def test_each_value_is_a_claim(text, values):
+    assert [said for said, kind in found(text) if kind == "number"] == values
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "claims"),
+    [
+        ("What colour is the taxi?", "The taxi is yellow.", [("taxi", "object"), ("yellow", "attribute")]),
+        (
+            "What is on the plate?",
+            "A slice of cake is on the plate.",
+            [("slice of cake", "answer"), ("plate", "object")],
+        ),
+        ("Which is it?\nA. jam\nB. ice cream", "I would say ice cream, surely.", [("ice cream", "answer")]),
+        ("What is in the photo?", "There is a cat in the photo.", [("cat", "object")]),
+    ],
+)
+def test_the_words_that_answer_a_question(question, text, claims):
+    assert found(text, question=question) == claims
+
+
+def test_a_value_that_may_be_a_copy_shares_the_topic_of_the_first():
+    text = '{"n": 1, "items": [{"name": "Tea", "n": 1}, {"name": "Pie", "n": 1}, {"name": "Tea", "n": 1}]}'
+    alone, *topics = (one.topic for one in find_mentions(text))
+    assert not alone and topics[:2] == topics[4:] and len(set(topics)) == 4
 
 
 def test_mentions_of_one_object_share_its_name():
@@ -70,9 +156,11 @@ def test_inches_and_single_quotes():
 
 
 def test_the_verdict_that_opens_a_longer_answer_is_a_claim():
-    assert found("No, there is no cat, only a dog.") == [("No", "answer"), ("dog", "object")]
-    assert found("B. a big red fire truck") == [("B", "answer"), ("fire truck", "object")]
-    assert found("No cats are on the sofa today.") == [("sofa", "object")]
+    assert found("No, there is no cat, only a dog.") == [("No", "answer"), ("cat", "absence"), ("dog", "object")]
+    assert found("B. a big red fire truck") == [
+        ("B", "answer"), ("big", "attribute"), ("red", "attribute"), ("fire truck", "object"),
+    ]  # fmt: skip
+    assert found("No cats are on the sofa today.") == [("cats", "absence"), ("sofa", "object")]
 
 
 @pytest.mark.parametrize("text", ['{"animal":', '{"company": "ABC TRADING SDN BHD OF THE CITY', '```json\n{"a" 1}'])
@@ -103,7 +191,10 @@ def test_other_languages_get_their_content_words(text, some, never):
     assert "object" not in claims.values()
 
 
-@pytest.mark.parametrize(("text", "claim"), [("2.", "2"), ("B", "B"), ("**Yes.**", "Yes"), ("A red bus.", "A red bus")])
+@pytest.mark.parametrize(
+    ("text", "claim"),
+    [("2.", "2"), ("B", "B"), ("**Yes.**", "Yes"), ("A red bus.", "A red bus"), ("March 3, 2020", "March 3, 2020")],
+)
 def test_a_short_answer_is_one_claim(text, claim):
     assert found(text) == [(claim, "answer")]
 
@@ -117,7 +208,7 @@ def test_json_values_are_fields():
 
 
 def test_reasoning_makes_no_claim():
-    assert found("<think>Is it a dog or a cat?</think> The photo shows a big cat.") == [("cat", "object")]
+    assert found("<think>Is it a dog or a cat?</think> The photo shows a cat.") == [("cat", "object")]
     assert found("<think>Perhaps there is a dog") == found("Perhaps there is a dog", thinking=True) == []
 
 

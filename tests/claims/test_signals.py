@@ -123,7 +123,6 @@ def stock_odds(processor, question, answer):
     return math.log(chance / (1 - chance))
 
 
-@pytest.mark.parametrize("way", ["generated", "given"])
 @pytest.mark.parametrize(
     ("question", "text", "again"),
     [
@@ -143,14 +142,75 @@ def stock_odds(processor, question, answer):
         ),
     ],
 )
-def test_a_short_answer_is_asked_for_again(processor, way, question, text, again):
+def test_a_short_answer_is_asked_for_again(processor, question, text, again):
     (answer,) = answer_with(
-        way, tiny.build(), prompts(processor, question), [encode(processor, f" {text}.")], processor
+        "generated", tiny.build(), prompts(processor, question), [encode(processor, f" {text}.")], processor
     )
     (claim,) = answer.claims
     assert (claim.kind, claim.text, answer.doubt) == ("answer", text, claim.doubt)
     odds = [stock_odds(processor, *exchange) for exchange in again]
     assert claim.signals["reask"] == pytest.approx(-sum(odds) / len(odds), abs=1e-3)
+
+
+def stock_logprob(processor, question, reply, hide_image=False):
+    """Of each token of `reply`."""
+    stock, ids = tiny.build(attention="eager"), encode(processor, reply)
+    inputs = dict(with_answer(stock, prompts(processor, question), ids))
+    inputs["position_ids"] = torch.arange(inputs["input_ids"].shape[1])[None]
+    inputs["attention_mask"] = ((inputs["input_ids"] != tiny.IMAGE) | (not hide_image)).long()
+    return stock(**inputs).logits[0, -len(ids) - 1 :].log_softmax(-1)[range(len(ids)), ids].detach()
+
+
+def test_the_verdict_on_another_writers_text_does_not_depend_on_the_question(processor):
+    text, model = " A red cat is lying by no dog.", tiny.build()
+    inputs, ids = prompts(processor, "Say more.", "What a day it has been!"), encode(processor, text)
+    first, second = answer_with("given", model, inputs, [ids, ids], processor)
+    assert [claim.kind for claim in first.claims] == ["attribute", "object", "absence"]
+    assert [x.doubt for x in first.claims] == pytest.approx([x.doubt for x in second.claims], abs=1e-4)
+    red, cat, dog = (claim.signals for claim in first.claims)
+    seen, unseen = (stock_logprob(processor, questions.CAPTION, text, hidden) for hidden in (False, True))
+    assert cat["sight"] == pytest.approx((seen - unseen)[first.claims[1].tokens].sum().item(), abs=1e-3)
+    shown = stock_odds(processor, f'Does the image show "{text.strip()}"? Answer yes or no.', True)
+    assert [red["sentence"], cat["sentence"]] == pytest.approx([shown] * 2, abs=1e-3)
+    assert dog["check"] == pytest.approx(stock_odds(processor, questions.check("dog"), True), abs=1e-3)
+    # Each letter is a token here, so a colour's rivals are the other colours' first letters.
+    logp = stock_logprobs(processor, "What color is the cat?", encode(processor, " "))[-1]
+    same, other = (logp[encode(processor, x + x.upper())].logsumexp(0).item() for x in ("rm", "wcbgstoynpv"))
+    assert red["asked"] == pytest.approx(other - same, abs=1e-3)
+
+
+def test_a_given_answer_that_the_model_would_have_written_is_its_own(processor):
+    model, inputs = tiny.build(), prompts(processor, "What is it?")
+    (written,) = uq.generate(model, inputs, CACHED, processor=processor, claims=True, max_new_tokens=4, do_sample=False)
+    (given,) = uq.score(model, inputs, [written.token_ids], CACHED, processor=processor, claims=True)
+    assert given.claims and not any("given" in claim.signals for claim in given.claims)
+    assert given.doubt == pytest.approx(written.doubt, abs=1e-4)
+
+
+def test_the_form_of_a_given_short_answer_is_no_evidence(processor):
+    texts = [" Tea.", " tea", " the tea"], [" 2", " two", " Two."]
+    for question, own in zip(("What is it?", "How many are there?"), texts, strict=True):
+        inputs, answers = prompts(processor, *[question] * 3), [encode(processor, text) for text in own]
+        first, *others = answer_with("given", tiny.build(), inputs, answers, processor)
+        reasked = [answer.claims[0].signals["reask"] for answer in others]
+        assert reasked == pytest.approx([first.claims[0].signals["reask"]] * 2, abs=1e-3)
+        assert [answer.doubt for answer in others] == pytest.approx([first.doubt] * 2, abs=1e-4)
+
+
+def test_a_copied_item_is_at_least_as_doubtful_as_the_first(processor):
+    ids = encode(processor, '{"x": [{"a": "Tea"}, {"a": "Tea"}, {"a": "Tea"}, {"a": "Tea"}]}')
+    (answer,) = answer_with("generated", tiny.build(), prompts(processor, "List."), [ids], processor)
+    own = [signals.odds_against(sum(answer.token_logprob[x] for x in claim.tokens)) for claim in answer.claims]
+    assert min(own[1:]) < own[0]
+    assert [claim.signals["surprise"] for claim in answer.claims] == pytest.approx([max(own[0], x) for x in own])
+
+
+def test_a_claim_says_which_image_it_points_to(processor):
+    loaded, ids = LoadedModel(tiny.build(), processor), encode(processor, TEXT)
+    inputs = loaded.prompts([[drawn_shapes(), drawn_shapes().rotate(90)]], ["Say more."])
+    (answer,) = answer_with("generated", loaded.model, inputs, [ids], processor)
+    halves = [torch.tensor(claim.image_attention).view(2, -1).sum(1).argmax().item() for claim in answer.claims]
+    assert [claim.image for claim in answer.claims] == halves and len(set(halves)) == 2
 
 
 def test_vauq_and_every_claim_take_one_pass(processor):
@@ -183,7 +243,14 @@ def test_what_an_answer_shows(processor):
     (worded,) = uq.score(model, inputs, [ids], processor=processor)
     (full,) = uq.score(model, inputs, [ids], processor=processor, claims=True)
     assert (plain.text, worded.claims, worded.doubt) == (None, None, None) and replace(worded, text=None) == plain
-    assert full.to_json().keys() - plain.to_json().keys() == {"text", "doubt", "claims", "doubt_weights"}
+    assert full.to_json().keys() - plain.to_json().keys() == {
+        "text",
+        "doubt",
+        "claims",
+        "doubt_weights",
+        "unchecked",
+        "cleaned",
+    }
     assert full.to_json()["claims"][0]["text"] == "cat" and full.doubt_weights == "default"
     assert all(len(repr(answer)) < 240 for answer in (plain, worded, full))
     with pytest.raises(uq.InputError, match="needs processor="):

@@ -6,6 +6,7 @@ import pytest
 
 import uqkernels as uq
 from tests import tiny
+from tests.claims.test_signals import answer_with
 from tests.serving.servers import photo
 from tests.serving.test_batch import passes, run, scores_of, text_of  # noqa: F401  (a fixture)
 from tests.vauq.checks import CACHED
@@ -49,7 +50,7 @@ def test_rows_with_and_without_claims_share_one_pass(loaded, say, passes):  # no
     assert cut(events, 3) == ["cat", "2", "owls", "sign", "dog"]
     for number, text in ((0, "A?"), (2, "Ccc?"), (3, "D?")):
         inputs, own = loaded.prompts([[photo(number)]], [text]), ids[: lengths[number]]
-        (alone,) = uq.score(loaded.model, inputs, [own], CACHED, processor=loaded.processor, claims=True)
+        (alone,) = answer_with("generated", loaded.model, inputs, [own], loaded.processor)
         assert cut(events, number) == [claim.text for claim in alone.claims]
         for served, claim in zip(found[number]["claims"], alone.claims, strict=True):
             assert served["signals"] == pytest.approx(claim.signals, abs=1e-3)

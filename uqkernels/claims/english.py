@@ -1,4 +1,4 @@
-"""The objects and numbers that an English sentence names, from a part-of-speech tagger (HanTa, with CLAWS5 tags)."""
+"""An English sentence's words with their parts of speech, from the HanTa tagger. The tags are those of CLAWS5."""
 
 import functools
 import itertools
@@ -11,12 +11,13 @@ from uqkernels.claims import lexicon
 from uqkernels.text import Range, words
 
 _CLITIC = re.compile(r"(?:n['\u2019]t|['\u2019](?:s|re|ve|ll|d|m))$", re.IGNORECASE)
+_COLOURED = re.compile(r"(\w+)-colou?red")
 _LONGEST_WORD, _LONGEST_SENTENCE = 30, 100  # the tagger's time grows quickly with a word's length
 _HISSING = ("ss", "sh", "ch", "x", "o")  # endings whose plural takes "es"
-_NOUNS = ("NN0", "NN1", "NN2", "NP0")
+NOUNS = ("NN0", "NN1", "NN2", "NP0")
 _DETERMINERS = ("AT0", "DPS", "CRD")
-# What may stand between "no" and a noun that it denies, as in "no other visible cars or people".
-_WITHIN_DENIAL = (*_NOUNS, "AJ0", "AT0", "AV0", "DT0", "PRF", "VBB", "VBI", "VBZ", "VHI", "VVI")
+FINITE = ("VBB", "VBD", "VBZ", "VDB", "VDD", "VDZ", "VHB", "VHD", "VHZ", "VM0", "VVB", "VVD", "VVZ")
+_ALWAYS = {"cannot": "XX0", "no": "AT0", "upside": "AV0", "atop": "PRP", "beside": "PRP", "underneath": "PRP"}
 
 
 class Word(NamedTuple):
@@ -28,14 +29,6 @@ class Word(NamedTuple):
     @property
     def folded(self) -> str:
         return self.text.casefold()
-
-
-class Thing(NamedTuple):
-    """A noun phrase without its determiners and adjectives: "tennis rackets" of "two red tennis rackets"."""
-
-    start: int
-    stop: int
-    name: str  # in the singular and in lower case
 
 
 @functools.cache
@@ -61,6 +54,10 @@ def _pieces(text: str, sentence: Range) -> Iterator[Range]:
     at, end = sentence
     for start, stop in [*((a + at, b + at) for a, b in words(text[at:end])), (end, end)]:
         yield from ((mark.start(), mark.end()) for mark in re.compile(r"[^\s*_`#]").finditer(text, at, start))
+        if (colour := _COLOURED.fullmatch(text, start, stop)) and colour[1].casefold() in lexicon.COLOURS:
+            yield colour.span(1)
+            at = stop
+            continue
         clitic = _CLITIC.search(text, start + 1, stop)
         cuts = [start, stop] if clitic is None else [start, clitic.start(), stop]
         yield from ((a, b) for a, b in itertools.pairwise(cuts) if a < b)
@@ -70,13 +67,18 @@ def _pieces(text: str, sentence: Range) -> Iterator[Range]:
 def tag(text: str, sentence: Range) -> list[Word]:
     pieces = list(_pieces(text, sentence))
     plain = [text[a:b].replace("\u2019", "'")[-_LONGEST_WORD:] for a, b in pieces]
+    if not any(word.islower() and len(word) > 3 for word in plain):  # capitals throughout, or a title's, name nobody
+        plain = [word.lower() for word in plain]
     tags = [
         one
         for first in range(0, len(plain), _LONGEST_SENTENCE)
         for one in _tagger().tag_sent(plain[first : first + _LONGEST_SENTENCE], taglevel=0)
     ]
     found = [Word(word, *piece, own) for word, piece, own in zip(plain, pieces, tags, strict=True)]
-    return [word._replace(tag=_corrected(found, index)) for index, word in enumerate(found)]
+    for correct in (_corrected, _verb_or_noun):
+        for index, word in enumerate(found):
+            found[index] = word._replace(tag=correct(found, index))
+    return found
 
 
 def _corrected(sentence: Sequence[Word], index: int) -> str:
@@ -87,17 +89,57 @@ def _corrected(sentence: Sequence[Word], index: int) -> str:
         return "PUN"
     if word.text[0].isdigit():
         return "CRD"
-    describes = following is not None and following.tag in (*_NOUNS, "AJ0")
+    if word.tag == "CRD" and word.folded.partition("-")[0] not in lexicon.NUMBERS:  # "jumbo"
+        return "AJ0"
+    if word.folded in _ALWAYS:
+        return _ALWAYS[word.folded]
+    if word.folded == "next" and following is not None and following.folded == "to":
+        return "PRP"
+    describes = following is not None and following.tag in (*NOUNS, "AJ0")
     if word.folded in lexicon.ADJECTIVE_OR_OBJECT:  # "an orange cat", but "an orange" and "apples and oranges"
-        counted = any(other.tag in (*_DETERMINERS, "AJ0") for other in before) or (before and before[0].tag in _NOUNS)
+        counted = any(other.tag in (*_DETERMINERS, "AJ0") for other in before) or (before and before[0].tag in NOUNS)
         listed = following is not None and following.tag in ("CJC", "PUN") and index + 2 < len(sentence)
         colours = listed and sentence[index + 2].folded in lexicon.COLOURS
         return "NN1" if counted and not describes and not colours else "AJ0"
+    if word.folded in lexicon.COLOURS:
+        return "AJ0"
     if word.tag in ("AJ0", "UNC") and word.text.isalpha() and not _is_known(word.text):  # "a giraffe and a deer"
         return "AJ0" if word.folded.endswith(lexicon.ADJECTIVE_ENDINGS) else "NN1"
     if word.tag in ("VVB", "VVI", "VVZ") and before and before[0].tag in ("AT0", "DPS"):  # "the sink"
         return "NN2" if word.tag == "VVZ" else "NN1"
     return word.tag
+
+
+def _verb_or_noun(sentence: Sequence[Word], index: int) -> str:
+    """Captions often lack a verb, and the tagger often gets wrong which of two words is theirs."""
+    word, before, after = sentence[index], sentence[:index], sentence[index + 1 : index + 2]
+    if not before:
+        return word.tag
+    last, next_tag = before[-1], after[0].tag if after else "PUN"
+    has_verb = any(other.tag in FINITE for other in sentence if other is not word)
+    if word.tag in ("VVB", "VVI") and next_tag in ("PUN", "CJC") and last.tag in ("CJC", "PUN"):  # "a toilet and sink"
+        listed = len(before) > 1 and before[-2].tag in (*NOUNS, "PUN")
+        return "NN1" if listed and not any(other.tag in ("VVB", "VVI") for other in before) else word.tag
+    if f"{last.folded} {word.folded}" in lexicon.CONCRETE_PAIRS:
+        return "NN1"
+    if word.tag not in NOUNS or last.tag not in NOUNS:
+        return word.tag
+    if word.folded.endswith("ing") and word.folded not in lexicon.PART_OF_A_NAME | lexicon.THINGS_IN_ING:
+        return "VVG" if next_tag not in FINITE and _can_be(word.folded, "VVG") else word.tag  # "a girl eating pizza"
+    if last.folded == "people" and word.folded in lexicon.VERB_OR_NOUN:
+        return "VVB"
+    if has_verb or next_tag not in ("PRP", "AVP", "AV0", "AT0", "DPS", "PUN"):
+        return word.tag
+    opening = next((own.folded for own in reversed(before) if own.tag not in (*NOUNS, "AJ0")), "")
+    if word.tag == "NN2":  # "a bus parks"
+        return "VVZ" if opening in ("a", "an", "one") else word.tag
+    subjects = all(own.tag not in ("PRP", "VVG") for own in before) and any(own.folded == "and" for own in before)
+    is_plural = last.tag == "NN2" or last.folded in ("cattle", "deer", "sheep") or (subjects and next_tag != "PUN")
+    return "VVB" if is_plural and word.folded in lexicon.VERB_OR_NOUN else word.tag
+
+
+def _can_be(word: str, wanted: str) -> bool:
+    return any(own == wanted for own, _ in _tagger().tag_word(word))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -117,58 +159,6 @@ def _singular(word: str) -> str:
     return word[:-3] + "man" if word.endswith("men") else word.removesuffix("s")
 
 
-def _name_of(word: Word) -> str:
+def name_of(word: Word) -> str:
+    """A noun in the singular and in lower case."""
     return word.folded if word.tag == "NN1" else _singular(word.folded)
-
-
-def _noun_runs(sentence: Sequence[Word]) -> Iterator[range]:
-    first = None
-    for index, word in enumerate([*sentence, Word("", 0, 0, "PUN")]):
-        if word.tag in _NOUNS and first is None:
-            first = index
-        elif word.tag not in _NOUNS and first is not None:
-            yield range(first, index)
-            first = None
-
-
-def _is_denied(sentence: Sequence[Word], index: int) -> bool:
-    for word in reversed(sentence[:index]):
-        if word.folded in ("only", "just"):  # "not only a dog"
-            break
-        if word.folded in lexicon.DENIALS:
-            return True
-        if word.tag not in _WITHIN_DENIAL and word.folded not in ("or", "nor"):
-            break
-    return False
-
-
-def things(sentence: Sequence[Word]) -> Iterator[Thing]:
-    """The noun phrases that name something which a photo could show, but for those that the sentence denies."""
-    for run in _noun_runs(sentence):
-        own = [sentence[index] for index in run]
-        article = next((word.folded for word in reversed(sentence[: run.start]) if word.tag != "AJ0"), "")
-        if len(own) > 1 and own[-1].tag == "NN2" and article in ("a", "an"):  # "a bus parks" ends in a verb
-            own.pop()
-        before = [word.folded for word in sentence[max(run.start - 1, 0) : run.stop]]
-        whole = " ".join([*before[-2:-1], _name_of(own[-1])]) in lexicon.CONCRETE_PAIRS
-        while own and not whole and lexicon.is_abstract(_name_of(own[-1])):  # "kitchen scene" names a kitchen
-            own.pop()
-        while own[:-1] and (own[0].folded in lexicon.COLOURS or own[0].folded in lexicon.PLACES):
-            own.pop(0)
-        if (
-            not own
-            or own[-1].folded in lexicon.PART_OF_A_NAME - lexicon.ADJECTIVE_OR_OBJECT
-            or _is_denied(sentence, run.start)
-        ):
-            continue
-        if run.start and own[0] is sentence[run.start] and sentence[run.start - 1].folded in lexicon.PART_OF_A_NAME:
-            own.insert(0, sentence[run.start - 1])
-        name = " ".join([*(word.folded for word in own[:-1]), _name_of(own[-1])])
-        yield Thing(own[0].start, own[-1].stop, name)
-
-
-def number_words(sentence: Sequence[Word]) -> Iterator[Range]:
-    """Numbers that are spelled out. "One" is left out, since it is more often a pronoun than a count."""
-    for word in sentence:
-        if word.tag == "CRD" and word.text[0].isalpha() and word.folded != "one":
-            yield word.start, word.stop

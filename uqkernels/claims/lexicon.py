@@ -1,4 +1,4 @@
-"""English words that a tagger calls nouns, but that name nothing which a photo could bear out."""
+"""What a tagger does not know about English words, such as which nouns name nothing that a photo could bear out."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -12,7 +12,7 @@ PLACES = _words("""
     foreground front horizon inside interior left middle midground midst outside rear right side surrounding
     surroundings top vicinity
 """)
-_THE_PICTURE = _words("""
+THE_PICTURE = _words("""
     analysis angle answer close-up closeup context depth description detail focus frame glimpse image lighting
     observer overview perspective photo photograph photographer picture point question scene scenery shot sight
     snapshot subject summary view viewer viewpoint word
@@ -22,10 +22,10 @@ _TOO_GENERAL = _words("""
     individual item kind location material matter object one other place region resource something space spot
     structure stuff substance surface thing type unit zone
 """)
-_AMOUNTS = _words("""
+AMOUNTS = _words("""
     amount array assortment batch bit bunch bundle cluster couple dozen expanse flock group half herd layer level
     line lot majority mix mixture number pair part patch piece pile plenty portion range remainder rest row sequence
-    series set slice spread stack total trio variety
+    series set slice splash spread stack total trio variety
 """)
 _QUALITIES = _words("""
     accent aesthetic age air ambiance angle appeal atmosphere attire attitude aura beauty behavior behaviour blur
@@ -36,14 +36,14 @@ _QUALITIES = _words("""
     tear terrain texture theme tint tone touch usage use value vibe warmth wear weather weight width
 """)
 _EVENTS_AND_IDEAS = _words("""
-    access act advantage afternoon approach autumn break care challenge chance change choice climate control culture
-    day daylight daytime ease effect effort era evening event fact fun future game goal history hour idea impact
-    interest journey leisure life match meaning method mid-action mid-air midday minute morning need night nighttime
-    past period practice price problem process progress purpose reason research result risk role routine safety season
-    second service skill source sport story success summer support task taste technique tennis time topic traffic
-    travel trick trip way week winter work world year
+    access act advantage adventure afternoon approach autumn break care challenge chance change choice climate control
+    culture day daylight daytime ease effect effort era evening event fact freedom fun future game goal history hour
+    idea impact interest journey leisure life match meaning method mid-action mid-air midday minute morning need neglect
+    night nighttime past period practice price problem process progress purpose reason research result ride risk role
+    routine safety season second service skill source sport story success summer support task taste technique tennis
+    time topic traffic travel trick trip way week winter work world year
 """)
-_ABSTRACT = COLOURS - {"orange"} | PLACES | _THE_PICTURE | _TOO_GENERAL | _AMOUNTS | _QUALITIES | _EVENTS_AND_IDEAS
+_ABSTRACT = COLOURS - {"orange"} | PLACES | THE_PICTURE | _TOO_GENERAL | AMOUNTS | _QUALITIES | _EVENTS_AND_IDEAS
 
 _ABSTRACT_ENDINGS = ("tion", "sion", "ness", "ity", "ment", "ance", "ence", "ency", "ancy", "ism", "ology")
 _CONCRETE_DESPITE_THE_ENDING = _words("""
@@ -53,9 +53,18 @@ _CONCRETE_DESPITE_THE_ENDING = _words("""
     workstation
 """)
 CONCRETE_PAIRS = frozenset({
-    "parking lot", "picture frame", "remote control", "stop light", "street light",
+    "fruit stand", "parking lot", "picture frame", "remote control", "stop light", "street light",
     "tank top", "television set", "traffic light",
 })  # fmt: skip
+
+BODY_PARTS = _words("""
+    arm beak cheek chest chin ear elbow eye face feather finger foot fur hair hand head hip knee lap leg lip mane mouth
+    neck nose paw shoulder skin tail tongue tooth torso waist whisker wing wrist
+""")
+NUMBERS = _words("""
+    eight eighteen eighty eleven fifteen fifty five forty four fourteen hundred nine nineteen ninety one seven seventeen
+    seventy six sixteen sixty ten thirteen thirty thousand three twelve twenty two zero
+""")
 
 ADJECTIVE_ENDINGS = tuple(_words("al an ant ar ble ed en ent er esque est ful ic ing ish ive less like ous y"))
 ADJECTIVE_OR_OBJECT = _words("orange remote")
@@ -64,12 +73,50 @@ PART_OF_A_NAME = _words("""
     baking cellular cutting dining french frying hot living mobile parking polar potted remote rocking serving
     shopping smart solar steering stuffed swimming teddy vending washing
 """)
+THINGS_IN_ING = _words("""
+    awning bedding building carving ceiling clothing coating covering crossing drawing dressing earring fencing filling
+    flooring frosting housing icing landing lettering lighting lining marking molding opening packaging padding painting
+    paneling piercing pudding railing roofing seating seasoning setting shelving siding stuffing tiling topping wiring
+    writing
+""")
 # Function words of other languages that turn up in English text.
 BORROWED = _words(
     "al da das de del dem den der des di die du el en es est et il la las le les los na sur un und une van von y"
 )
 ENDING_IN_IE = _words("beanie brownie collie cookie hoodie necktie onesie selfie smoothie veggie")
-DENIALS = _words("no not n't without neither nor devoid absence lack lacks")
+# After these, the noun before them is itself claimed: a kitchen scene shows a kitchen, but a football game no football.
+SETTINGS = _words("area backdrop background corner exterior interior item scene setting surface top")
+DENYING_WORDS = _words("absence devoid lack lacked lacking lacks neither nor without")
+NEGATIONS = _words("cannot n't never not")
+# Verbs whose negation denies their object: in the whole image, or on their subject alone.
+SHOWING = _words("""
+    appear contain contains depict depicted depicts display displays feature features find include includes see show
+    showing shows spot
+""")
+HAVING = {
+    word: forms[0]
+    for forms in map(str.split, (
+        "carrying carry carries", "holding hold holds", "wearing wear wears", "using use uses", "riding ride rides",
+        "eating eat eats",
+    ))
+    for word in forms
+}  # fmt: skip
+IN_VIEW = _words("depicted found included pictured present seen shown visible")
+# Verbs that the tagger takes for the last word of a name, as in "a mug and a fork stand on a tray".
+VERB_OR_NOUN = _words("""
+    cross drink drive face float fly graze hang hold jump lay lean lie line look park pass play pose race rest ride run
+    sail share sit skate sleep smile stand stare stop surf swim swing talk travel wait walk watch wave work
+""")
+# Words that frame a description, or only hedge it. They state nothing about the image.
+FRAMING = THE_PICTURE | IN_VIEW | SHOWING | _words("""
+    additionally also apparently appeared appearing appears captured captures capturing clearly consist consists
+    containing currently depicting detailed displayed displaying featuring following furthermore here however just
+    likely located look looks main maybe moreover only overall perhaps portrays positioned possibly primarily probably
+    provided quite rather reads said says seem seems showcases showcasing situated so then there therefore too very
+    well yes
+""")  # fmt: skip
+# Prepositions that place nothing.
+LINKING = _words("about as by despite due except for from including like of per such than to")
 # Where the tagger's lemma would not do after "a".
 SINGULARS = {"people": "person", "mice": "mouse", "leaves": "leaf", "skis": "ski"} | {
     word: word

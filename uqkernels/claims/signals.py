@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 _TINY = 1e-6
+_ROUNDING, _MOST_OTHER_TOKENS = 0.05, 0.05
 
 
 class TokenValues(NamedTuple):
@@ -20,6 +21,16 @@ class TokenValues(NamedTuple):
 def odds_against(logprob: float) -> float:
     """The log-odds of anything else being said, in place of something of this log-probability."""
     return math.log(max(-math.expm1(logprob), _TINY)) - logprob
+
+
+def is_foreign(entropy: Sequence[float], logprob: Sequence[float]) -> bool:
+    """Whether a given text is not what this model would have written, by the values of its tokens.
+
+    The likeliest token has a log-probability of at least minus the entropy, so a token below that was not the model's
+    first choice.
+    """
+    others = sum(own + spread < -_ROUNDING for spread, own in zip(entropy, logprob, strict=True))
+    return others > _MOST_OTHER_TOKENS * len(logprob)
 
 
 def from_tokens(values: TokenValues, tokens: Sequence[int]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from uqkernels.fields.loops import looped_fields
 from uqkernels.vauq.answer import Answer
 
 _DOUBTFUL = "bold red"
+_MOST_UNCHECKED = 12  # --json has them all
 
 
 def _marked(answer: Answer) -> Text:
@@ -69,10 +70,10 @@ def _score_table(answer: Answer, seconds: dict[str, float]) -> Table:
 
 
 def show(answer: Answer, seconds: dict[str, float]) -> None:
-    console, claims = _common.console(), answer.claims or []
+    console, claims, text = _common.console(), answer.claims or [], answer.text or ""
     doubtful = [claim for claim in claims if claim.doubtful]
     # In JSON, brackets would read as arrays, so the table alone says which fields are doubtful.
-    console.print(printable(answer.text or "", lines=True) if answer.fields else _marked(answer), soft_wrap=True)
+    console.print(printable(text, lines=True) if answer.fields else _marked(answer), soft_wrap=True)
     if answer.truncated and (looped := looped_fields(answer)):
         console.print(f"The value of {printable(', '.join(looped))} fell into a loop, and was cut short.")
     elif answer.truncated:
@@ -85,5 +86,12 @@ def show(answer: Answer, seconds: dict[str, float]) -> None:
         console.print(_claim_table(doubtful))
     else:
         console.print(f"Doubtful claims: none of {len(claims)}" if claims else "There is no claim to check.")
+    if unchecked := list(dict.fromkeys(text[start:stop] for start, stop in answer.unchecked or ())):
+        more = f", and {len(unchecked) - _MOST_UNCHECKED} more" * (len(unchecked) > _MOST_UNCHECKED)
+        listed = ", ".join(f'"{own}"' for own in unchecked[:_MOST_UNCHECKED])
+        console.print(printable(f"Not checked: {listed}{more}"), soft_wrap=True)
+    if doubtful and not answer.fields:
+        console.print("\nWithout the doubtful statements:", style="bold")
+        console.print(printable(answer.cleaned or "(nothing is left)", lines=True), soft_wrap=True)
     console.print()
     console.print(_score_table(answer, seconds))

@@ -5,14 +5,11 @@ from typing import Any
 
 import torch
 
-from uqkernels.claims.probes import check_odds, check_segment
+from uqkernels.claims.asking import check_odds, check_segment
+from uqkernels.claims.questions import shows
 from uqkernels.errors import UnsupportedError
 from uqkernels.hf.branches.shared_prompts import SharedPrompts, require_side_passes
 from uqkernels.hf.models.template import QuestionTemplate, question_template
-
-
-def _question(caption: str) -> str:
-    return f'Does the image show "{caption}"? Answer yes or no.'
 
 
 def require_template(model: Any, processor: Any) -> QuestionTemplate:
@@ -29,7 +26,7 @@ def check_captions(model: Any, inputs: Mapping[str, Any], captions: Sequence[str
     All the questions go through the decoder in one pass, and equal captions get equal scores.
     """
     template, engine = require_template(model, processor), SharedPrompts(model, inputs).require_engine()
-    (layout,), questions = engine.prompt.layouts, [_question(caption.strip()) for caption in captions]
+    (layout,), questions = engine.prompt.layouts, [shows(caption.strip()) for caption in captions]
     distinct = list(dict.fromkeys(questions))
     readings = engine.run([check_segment(layout, template, question) for question in distinct])
     odds = torch.stack([check_odds(template, reading) for reading in readings])

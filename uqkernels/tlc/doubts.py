@@ -1,7 +1,7 @@
 """A claim's doubt as TLC's confidence: each object that a caption names has a confidence of one minus its doubt.
 
-The doubt is the one that `uq.score(..., VAUQConfig(replay="cached"), claims=True)` gives. This module only arranges
-the passes, so that they start from the prompts that the search has already read.
+The doubt is the one that `uq.score(..., VAUQConfig(replay="cached"), claims=True)` gives for the model's own text. This
+module only arranges the passes, so that they start from the prompts that the search has already read.
 """
 
 import math
@@ -15,16 +15,16 @@ import torch
 from uqkernels import ops
 from uqkernels.claims.claim import Claim
 from uqkernels.claims.mentions import Mention, find_mentions
-from uqkernels.claims.probes import Probes, Subject
+from uqkernels.claims.probes import Probes
 from uqkernels.claims.signals import TokenValues
+from uqkernels.claims.subject import Subject
 from uqkernels.hf.branches.drafts import DraftCache, Prefix
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
-from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
 from uqkernels.passes import planning
-from uqkernels.passes.segments import PassOptions, Reading, Segment
+from uqkernels.passes.segments import PassOptions
 from uqkernels.text import Aligned
 from uqkernels.tlc.results import Span
 from uqkernels.vauq.config import VAUQConfig
@@ -32,27 +32,16 @@ from uqkernels.vauq.scoring import ScoringPlan
 
 # Numbers and quoted text are left alone: the model's second choice of a number is no better than its first.
 _KINDS = ("object", "word")
-_NOTHING_MORE = PassOptions()
 
 
 def scoring_plan(anatomy: Anatomy, processor: Any) -> ScoringPlan:
     plan = ScoringPlan.make(anatomy, VAUQConfig(replay="cached"), processor=processor, claims=True)
     assert plan.claims is not None
-    return replace(plan, claims=replace(plan.claims, short=False))
+    return replace(plan, claims=replace(plan.claims, short=False, kinds=_KINDS, foreign=False))
 
 
 def _span(claim: Claim) -> Span:
     return Span(claim.name, claim.text, claim.tokens[0], claim.tokens[-1] + 1, 1 - claim.doubt)
-
-
-@dataclass(frozen=True)
-class _AskingOnce(TransformersEngine):
-    """Beams name the same objects again and again. Equal segments of one call are computed once."""
-
-    def run(self, segments: Sequence[Segment], options: PassOptions = _NOTHING_MORE) -> list[Reading]:
-        distinct = {repr(segment): segment for segment in segments}
-        readings = dict(zip(distinct, super().run(list(distinct.values()), options), strict=True))
-        return [readings[repr(segment)] for segment in segments]
 
 
 def objects_in_captions(
@@ -67,12 +56,8 @@ def objects_in_captions(
     )  # fmt: skip
     rows = [row for row, own in enumerate(captions) for _ in own]
     trace = tracing.read_answers(recorded, [ids for own in captions for ids in own], rows)
-    trace.engine = _AskingOnce(engine.anatomy, engine.prompt)
     answers = iter(plan.score(trace))
-    return [
-        [[_span(claim) for claim in next(answers).claims or () if claim.kind in _KINDS] for _ in own]
-        for own in captions
-    ]
+    return [[[_span(claim) for claim in next(answers).claims or ()] for _ in own] for own in captions]
 
 
 class Sentence(NamedTuple):
@@ -114,8 +99,8 @@ class SentenceJudge:
         prompt, subjects = self.cache.engine.prompt, []
         for own, named in zip(sentences, mentions, strict=True):
             if new := [mention for mention in named if (own.sequence, mention.name) not in self._known]:
-                layout, ids = prompt.layouts[own.sequence], prompt.ids[own.sequence].tolist()
-                subjects.append((own, Subject(layout, ids, own.token_ids, own.aligned, new, cached=True)))
+                layout = prompt.layouts[own.sequence]
+                subjects.append((own, Subject(layout, own.token_ids, own.aligned, new, cached=True)))
         if subjects:
             self._test(*zip(*subjects, strict=True))
         return [[self._span(own, one) for one in named] for own, named in zip(sentences, mentions, strict=True)]

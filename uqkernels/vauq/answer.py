@@ -56,9 +56,30 @@ class Answer:
         """The claims of a JSON answer, by path: `total`, `items[0].price`."""
         return {claim.name: claim for claim in self.claims or () if claim.kind == "field"}
 
+    @property
+    def unchecked(self) -> list[tuple[int, int]] | None:
+        """The spans of `text`, as start and stop, that state something which no claim covers. None without claims."""
+        from uqkernels.claims.unchecked import unchecked
+
+        return None if self.claims is None or self.text is None else unchecked(self.text, self.claims, self.thinking)
+
+    @property
+    def cleaned(self) -> str | None:
+        """`text` without its doubtful statements. None without claims."""
+        from uqkernels.claims.cleaning import cleaned
+
+        return None if self.claims is None or self.text is None else cleaned(self.text, self.claims, self.thinking)
+
+    def beside_claims(self) -> dict[str, Any]:
+        """`unchecked` and `cleaned` as JSON. Empty without claims."""
+        if self.text is None or (spans := self.unchecked) is None:
+            return {}
+        unchecked = [{"text": self.text[start:stop], "start": start, "stop": stop} for start, stop in spans]
+        return {"unchecked": unchecked, "cleaned": self.cleaned}
+
     def to_json(self) -> dict[str, Any]:
         """The text, the doubt and the claims are there only if they were asked for."""
-        values = {**vars(self), "config": self.config.to_json()}
+        values = {**vars(self), "config": self.config.to_json(), **self.beside_claims()}
         values["claims"] = self.claims and [claim.to_json() for claim in self.claims]
         return {name: x for name, x in values.items() if name not in _OPTIONAL or (x is not None and x is not False)}
 

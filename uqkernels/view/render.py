@@ -32,6 +32,12 @@ _MEANINGS = {
     "surprise": "The log-odds of the model saying something else",
     "entropy": "The entropy of the least certain token, in nats",
     "reask": "The log-odds of another answer when the question is put in other words",
+    "rivals": "The log-odds of a rival word in place of this one, such as another colour",
+    "asked": "The log-odds of a rival word when the model is asked for this property or count",
+    "sight": "How much less likely these words are when the whole image is hidden",
+    "sentence": "Asked whether the image shows the whole sentence: the log-odds of yes over no",
+    "given": "The model did not choose these words, so their own probability does not count",
+    "second_look": "The log-odds that an enlarged crop of the place bears the claim out",
     "count_surprise": "The log-odds of another count in place of this one",
     "value_surprise": "The log-odds of another value, leaving out JSON's punctuation",
     "weakest_token": "The log-odds against the value's least likely token",
@@ -98,13 +104,16 @@ class View:
     photos: Sequence[Image.Image] = field(default=(), repr=False)
     boxes: Sequence[np.ndarray] | None = field(default=None, repr=False, compare=False)
     no_maps: str | None = None
+    unchecked: Sequence[tuple[int, int]] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, answer: Answer) -> "View":
         """With no photos."""
         if answer.text is None or answer.claims is None:
             raise InputError("this answer has no claims to show: make it with processor= and claims=True")
-        return cls(answer.text, answer.claims, answer.doubt_weights, bool(answer.truncated))
+        return cls(
+            answer.text, answer.claims, answer.doubt_weights, bool(answer.truncated), unchecked=answer.unchecked or ()
+        )
 
     def html(self) -> str:
         """The whole page."""
@@ -117,12 +126,12 @@ class View:
         return _render("notebook.html", style=_asset("view.css"), script=_asset("view.js"), **self._values())
 
     def _pieces(self) -> Iterator[tuple[str, int | None]]:
-        """The whole text in order, each piece with the index of its claim if it is one."""
-        at = 0
-        for index, claim in enumerate(self.claims):
-            yield self.text[at : claim.start], None
-            yield self.text[max(at, claim.start) : claim.stop], index
-            at = claim.stop
+        """The whole text in order, each piece with the index of its claim if it is one, or -1 if it is unchecked."""
+        at, claims = 0, ((claim.start, claim.stop, index) for index, claim in enumerate(self.claims))
+        for start, stop, index in sorted([*claims, *((*span, -1) for span in self.unchecked)]):
+            yield self.text[at:start], None
+            yield self.text[max(at, start) : stop], index
+            at = stop
         yield self.text[at:], None
 
     def _figures(self) -> list[dict[str, Any]]:

@@ -64,6 +64,18 @@ class QuestionTemplate:
         return whole[same:]
 
     @functools.cached_property
+    def _openings(self) -> dict[str, tuple[tuple[int, ...], int]]:
+        return {}
+
+    def opening(self, word: str) -> tuple[tuple[int, ...], int]:
+        """Any tokens of white space that a reply which starts with `word` opens with, and the token after them."""
+        if word not in self._openings:  # the words come from short, fixed lists
+            reply = self.reply(word)
+            lead = tuple(itertools.takewhile(lambda token: not self.tokenizer.decode([token]).strip(), reply[:-1]))
+            self._openings[word] = lead, reply[len(lead)]
+        return self._openings[word]
+
+    @functools.cached_property
     def yes_and_no(self) -> tuple[list[int], list[int], list[int]]:
         """Any tokens of white space that a reply opens with, then those that can start a yes, and those of a no."""
         replies = [self.reply(word) for word in ("Yes", "yes", "No", "no")]

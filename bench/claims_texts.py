@@ -1,0 +1,47 @@
+"""Has a model write the descriptions whose claims `bench/claims_measure.py` then tests.
+
+    python -m bench.claims_texts DATA WORK [--larger] [--photos N]
+
+WORK also keeps each photo's vision features, so the vision tower sees a photo once.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from bench.claims_data import LARGER, SMALL, Row, fill, split
+from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.hf.models.features import FeatureStore
+from uqkernels.hf.models.loading import LoadedModel, end_tokens, load
+from uqkernels.images import read_image
+
+PROMPT, TOKENS, BATCH = "Describe this image in detail.", 256, 16
+
+
+def write(loaded: LoadedModel, data: Path, photos: Sequence[str], questions: Sequence[str], tokens: int) -> list[Row]:
+    inputs = loaded.prompts([[read_image(data / "images" / name)] for name in photos], questions)
+    with torch.inference_mode(), few_row_products(loaded.model):
+        output = loaded.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, cache_implementation="static")
+    rows, ends = [], end_tokens(loaded.model)
+    for name, question, ids in zip(photos, questions, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+        ids = ids[: next((index + 1 for index, token in enumerate(ids) if token in ends), None)]
+        text = loaded.tokenizer.decode(ids, skip_special_tokens=True).strip()
+        rows.append({"id": name, "image": name, "question": question, "token_ids": ids, "text": text})
+    return rows
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--larger", action="store_true")
+    parser.add_argument("--photos", type=int, nargs=2, default=[None, None], help="of each half; all by default")
+    args = parser.parse_args()
+    model = LARGER if args.larger else SMALL
+    loaded = load(f"HuggingFaceTB/{model}", device="cpu")
+    chosen = [name for half, count in zip(split(args.data), args.photos, strict=True) for name in half[:count]]
+    with FeatureStore(args.work / "features").attach(loaded.model):
+        out = args.work / f"{model}-texts.jsonl"
+        fill(out, chosen, lambda names: write(loaded, args.data, names, [PROMPT] * len(names), TOKENS), BATCH)
