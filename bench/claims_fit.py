@@ -89,7 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     args = parser.parse_args()
-    development = set(split(args.data)[0])
+    development = set(split(args.data, every_photo=True)[0])
     own = [row for row in ROWS.read(args.work / f"{SMALL}.jsonl") if row["image"] in development]
     content = fit_heat(args.data, args.work, own)
     FILE.write_text("{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(x)}" for key, x in content.items()) + "\n}\n")

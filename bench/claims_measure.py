@@ -6,7 +6,6 @@ Each stage keeps its claims and their signals under WORK, and resumes. `bench/cl
 figures, so other weights can be tried without the model. "descriptions" needs `bench/claims_texts.py` first.
 """
 
-import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +14,12 @@ from pathlib import Path
 import torch
 
 import uqkernels as uq
-from bench.claims_data import LARGER, ROWS, SMALL, Row, fill, split
+from bench.claims_data import LARGER, ROWS, SMALL, Row, chosen_photos, command_line, fill
 from bench.claims_planted import Statements
 from bench.claims_texts import BATCH, PROMPT, TOKENS
+from bench.claims_truth import Truth
 from uqkernels.claims import rivals
+from uqkernels.claims.doubt import DEFAULT
 from uqkernels.claims.in_place import InPlace
 from uqkernels.claims.mentions import find_mentions
 from uqkernels.claims.questions import CAPTION
@@ -36,7 +37,8 @@ from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.images import read_image
 from uqkernels.text import align
-from uqkernels.vauq import foreign
+from uqkernels.vauq.foreign import Checker
+from uqkernels.vauq.second_look import is_borderline, look_again
 
 CACHED = uq.VAUQConfig(replay="cached")
 
@@ -73,6 +75,21 @@ class Stages:
 
         fill(self._work / f"{SMALL}.jsonl", [name for name in self._photos if name in written], compute)
 
+    def second_look(self) -> None:
+        """Only for the mentions of COCO's categories, since no other has a label."""
+        rows, truth = {row["id"]: row for row in ROWS.read(self._work / f"{SMALL}.jsonl")}, Truth(self._data)
+
+        def compute(names: Sequence[str]) -> list[Row]:
+            row, photo = rows[names[0]], read_image(self._data / "images" / names[0])
+            labelled = {one.claim["start"] for one in truth.named(row) if one.claim}
+            stored = {name: row[name] for name in uq.Answer.__dataclass_fields__ if name in row}
+            answer = uq.Answer(**stored | {"claims": [DEFAULT.judge(uq.Claim(**own)) for own in row["claims"]]})
+            answer = look_again(self._loaded, [photo], answer, lambda x: x.start in labelled and is_borderline(x))
+            odds = [[x.start, x.signals["second_look"]] for x in answer.claims if "second_look" in x.signals]
+            return [{"id": names[0], "image": names[0], "odds": odds}]
+
+        fill(self._work / "second-look.jsonl", [name for name in self._photos if name in rows], compute)
+
     def larger(self) -> None:
         def compute(names: Sequence[str]) -> list[Row]:
             return list(map(_row, names, names, self._generate(names, [PROMPT] * len(names), TOKENS)))
@@ -80,12 +97,12 @@ class Stages:
         fill(self._work / f"{LARGER}.jsonl", self._photos, compute, BATCH)
 
     def captions(self) -> None:
-        loaded, statements = self._loaded, Statements(self._data)
+        checker, statements = Checker(self._loaded), Statements(self._data)
 
         def compute(names: Sequence[str]) -> list[Row]:
-            rows, inputs = statements.of(names[0]), self._inputs(names, [CAPTION])
+            rows, photo = statements.of(names[0]), read_image(self._data / "images" / names[0])
             texts = list(dict.fromkeys(row["text"] for row in rows))
-            answers = foreign.check_texts(loaded, inputs, [foreign.text_ids(loaded, text) for text in texts])
+            _, answers = checker.check([photo], texts)
             claims = dict(zip(texts, map(_claims, answers), strict=True))
             return [{"id": names[0], "image": names[0], "texts": [x | {"claims": claims[x["text"]]} for x in rows]}]
 
@@ -104,7 +121,7 @@ class Stages:
         statements = Statements(self._data)
 
         def odds(row: Row) -> float | None:
-            aligned = align(loaded.tokenizer, ids := foreign.text_ids(loaded, row["text"])).strip()
+            aligned = align(loaded.tokenizer, ids := loaded.answer_ids(CAPTION, row["text"])).strip()
             own = [x for x in find_mentions(aligned.text, short=False) if x.start == row["at"] and x.kind != "object"]
             place = InPlace(Subject(blind, ids, aligned, own, False, loaded.tokenizer), own, question)
             return next((x["rivals"] for x in place.signals(engine.run(place.segments)).values()), None)
@@ -115,10 +132,28 @@ class Stages:
 
         fill(self._work / "control.jsonl", self._photos, compute)
 
+    def _questions(self) -> dict[str, Item]:
+        sets = (DataSet(str(self._data / f"{name}.jsonl")) for name in ("objects", "aokvqa"))
+        return {item.id: item for own in sets for item in own if item.images[0].name in self._photos}
+
+    def short(self) -> None:
+        items = self._questions()
+
+        def compute(names: Sequence[str]) -> list[Row]:
+            asked, photos = [items[name] for name in names], [items[name].images[0].name for name in names]
+            return [
+                _row(item.id, photo, own)
+                | {"kind": item.columns.get("kind", "choice"), "correct": is_correct(item, own.text, None)}
+                for item, photo, own in zip(
+                    asked, photos, self._generate(photos, [x.prompt() for x in asked], 16), strict=True
+                )
+            ]
+
+        fill(self._work / "short-answers.jsonl", list(items), compute, BATCH)
+
     def sentences(self) -> None:
         """The model answers each short question in a word, and that answer is scored again as a whole sentence."""
-        loaded, sets = self._loaded, (DataSet(str(self._data / f"{name}.jsonl")) for name in ("objects", "aokvqa"))
-        items = {item.id: item for own in sets for item in own if item.images[0].name in self._photos}
+        loaded, items = self._loaded, self._questions()
 
         def compute(names: Sequence[str]) -> list[Row]:
             asked, photos = [items[name] for name in names], [items[name].images[0].name for name in names]
@@ -152,14 +187,10 @@ def _as_sentence(item: Item, short: str) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
+    parser = command_line(__doc__)
     parser.add_argument("stages", nargs="+", choices=[name for name in vars(Stages) if name[0] != "_"])
-    parser.add_argument("--photos", type=int, nargs=2, default=[None, None], help="of each half; all by default")
     args = parser.parse_args()
-    chosen = [name for half, count in zip(split(args.data), args.photos, strict=True) for name in half[:count]]
     for stage in args.stages:
         model = load(f"HuggingFaceTB/{LARGER if stage == 'larger' else SMALL}", device="cpu")
         with torch.no_grad(), FeatureStore(args.work / "features").attach(model.model):
-            getattr(Stages(model, args.data, args.work, chosen), stage)()
+            getattr(Stages(model, args.data, args.work, chosen_photos(args)), stage)()

@@ -1,17 +1,16 @@
 """Has a model write the descriptions whose claims `bench/claims_measure.py` then tests.
 
-    python -m bench.claims_texts DATA WORK [--larger] [--photos N]
+    python -m bench.claims_texts DATA WORK
 
 WORK also keeps each photo's vision features, so the vision tower sees a photo once.
 """
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from bench.claims_data import LARGER, SMALL, Row, fill, split
+from bench.claims_data import SMALL, Row, chosen_photos, command_line, fill
 from uqkernels.hf.engine.linear import few_row_products
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, end_tokens, load
@@ -33,15 +32,7 @@ def write(loaded: LoadedModel, data: Path, photos: Sequence[str], questions: Seq
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--larger", action="store_true")
-    parser.add_argument("--photos", type=int, nargs=2, default=[None, None], help="of each half; all by default")
-    args = parser.parse_args()
-    model = LARGER if args.larger else SMALL
-    loaded = load(f"HuggingFaceTB/{model}", device="cpu")
-    chosen = [name for half, count in zip(split(args.data), args.photos, strict=True) for name in half[:count]]
+    args, loaded = command_line(__doc__).parse_args(), load(f"HuggingFaceTB/{SMALL}", device="cpu")
     with FeatureStore(args.work / "features").attach(loaded.model):
-        out = args.work / f"{model}-texts.jsonl"
-        fill(out, chosen, lambda names: write(loaded, args.data, names, [PROMPT] * len(names), TOKENS), BATCH)
+        out, photos = args.work / f"{SMALL}-texts.jsonl", chosen_photos(args)
+        fill(out, photos, lambda names: write(loaded, args.data, names, [PROMPT] * len(names), TOKENS), BATCH)

@@ -56,6 +56,7 @@ def test_objects(text, objects):
             ["Is there a car in the image?", "Is there a person in the image?"],
         ),
         ("There are no boats, and a man walks by.", ["Is there a boat in the image?"]),
+        ("There are no other people or cars.", []),
         ("The dog is not on the bed, under a no parking sign.", []),
     ],
 )

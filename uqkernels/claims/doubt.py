@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 from uqkernels.claims.claim import Claim
 
+# The weight of the odds that a crop gives a claim, and the odds that leave its doubt as it was.
+_SECOND_LOOK = {"object": (-0.125, -4.0), "field": (-0.25, -2.0)}
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -38,6 +41,9 @@ class DoubtWeights:
         """`claim` with its doubt."""
         rule = self.rule(claim)
         assert rule is not None
+        if "second_look" in claim.signals:
+            weight, neutral = _SECOND_LOOK[claim.kind]
+            rule = replace(rule, bias=rule.bias + weight * (claim.signals["second_look"] - neutral))
         doubt = rule.doubt(claim.signals)
         return replace(claim, doubt=doubt, doubtful=doubt >= rule.threshold)
 

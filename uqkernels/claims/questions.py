@@ -47,6 +47,12 @@ def has(owner: str, verb: str | None, name: str) -> str:
     return f"{asked} {_one(name)}? Answer yes or no."
 
 
+def read_again(path: str) -> str:
+    """The question that a field's value answers, by the last name in its path."""
+    names = re.findall(r"[^\W\d_][\w ]*", path)
+    return f"What is the {names[-1].replace('_', ' ') if names else 'value'}? Copy it exactly as it is written."
+
+
 def shows(sentence: str) -> str:
     return f'Does the image show "{sentence}"? Answer yes or no.'
 

@@ -9,6 +9,7 @@ from uqkernels.claims.phrases import ADJECTIVES, Phrase
 
 _PRONOUNS = {"he": "man", "she": "woman", "it": questions.UNNAMED, "they": questions.UNNAMED}
 _BEFORE_A_PREDICATE = ("appear", "appears", "look", "looks", "seem", "seems", "painted", "colored", "coloured", "made")
+_OTHERS = ("other", "additional", "further", "extra", "another")
 _FIXED = ("wet suit", "wet suits", "orange juice", "orange slice", "orange slices", "orange tree", "little bit")
 _COLOURED_PLACES = ("background", "backdrop", "surface", "top", "base")
 
@@ -119,7 +120,9 @@ def statements(sentence: Sequence[Word], phrases: Sequence[Phrase]) -> Iterator[
         start, stop = sentence[phrase.named.start].start, sentence[phrase.named[-1]].stop
         about = _said(sentence, phrase.named)
         if phrase.denial is not None:
-            if phrase.name:
+            # "No other people" would take knowing which people were meant before.
+            others = any(word.folded in _OTHERS for word in sentence[phrase.denial : phrase.named.start])
+            if phrase.name and not others:
                 question = _refuting(sentence, phrases, phrase)
                 yield Mention(start, stop, "absence", phrase.name, question, question)
             continue

@@ -17,7 +17,7 @@ from uqkernels.cli._common import quiet_libraries
 from uqkernels.cli._terminal import complain, plain_warnings
 from uqkernels.errors import InputError, UQKernelsError
 
-_COMMANDS = ("ask", "run", "eval", "fit", "doctor", "caption", "tlc", "match", "chair", "bench", "serve")
+_COMMANDS = ("ask", "check", "run", "eval", "fit", "doctor", "caption", "tlc", "match", "chair", "bench", "serve")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,4 +1,6 @@
-"""What `uqkernels ask` prints: the answer with its doubtful claims marked, those claims' doubts, and the scores."""
+"""What `ask` and `check` print: the answer with its doubtful claims marked, those claims' doubts, and the scores."""
+
+from typing import Any
 
 from rich.table import Table
 from rich.text import Text
@@ -11,6 +13,11 @@ from uqkernels.vauq.answer import Answer
 
 _DOUBTFUL = "bold red"
 _MOST_UNCHECKED = 12  # --json has them all
+
+
+def add_second_look_option(parser: Any) -> None:
+    meaning = "test each borderline object or field again on an enlarged crop; each crop takes as long as a photo"
+    parser.add_argument("--second-look", action="store_true", help=meaning)
 
 
 def _marked(answer: Answer) -> Text:
@@ -69,7 +76,7 @@ def _score_table(answer: Answer, seconds: dict[str, float]) -> Table:
     return table
 
 
-def show(answer: Answer, seconds: dict[str, float]) -> None:
+def show_claims(answer: Answer) -> None:
     console, claims, text = _common.console(), answer.claims or [], answer.text or ""
     doubtful = [claim for claim in claims if claim.doubtful]
     # In JSON, brackets would read as arrays, so the table alone says which fields are doubtful.
@@ -93,5 +100,9 @@ def show(answer: Answer, seconds: dict[str, float]) -> None:
     if doubtful and not answer.fields:
         console.print("\nWithout the doubtful statements:", style="bold")
         console.print(printable(answer.cleaned or "(nothing is left)", lines=True), soft_wrap=True)
-    console.print()
-    console.print(_score_table(answer, seconds))
+
+
+def show(answer: Answer, seconds: dict[str, float]) -> None:
+    show_claims(answer)
+    _common.console().print()
+    _common.console().print(_score_table(answer, seconds))

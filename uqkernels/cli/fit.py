@@ -49,6 +49,11 @@ def register(subparsers: Any) -> None:
     _outputs.add_overwrite_option(parser)
     add_unit_option(parser)
     parser.add_argument(
+        "--no-labels",
+        action="store_true",
+        help="set the scales and the cut-off of an object's doubt for a new model, from unlabelled descriptions",
+    )
+    parser.add_argument(
         "--max-error",
         type=share,
         default=0.1,
@@ -160,11 +165,34 @@ def _keep_another_calibration(args: argparse.Namespace, unit: str, settings: dic
             raise InputError(f"{args.out} holds a calibration with {other}: name another file with --out")
 
 
+def _without_labels(args: argparse.Namespace) -> None:
+    from uqkernels.evaluation.analysis import unlabelled_fitting
+
+    if args.unit == "field" or args.replay or args.by or args.no_probe:
+        raise InputError("--no-labels fits the objects of descriptions, and takes no options but --out and --json")
+    calibration = unlabelled_fitting.fit(args.results)
+    _keep_another_calibration(args, calibration.unit, calibration.settings)
+    calibration.save(args.out)
+    if args.json:
+        _common.print_json({"out": str(args.out), **calibration.to_json()})
+        return
+    say(
+        "Of {items} objects in the descriptions of {images} photos, {doubtful_before:.0%} were doubtful, and now "
+        "{doubtful_after:.0%} are. With no labels, the doubt is a ranking and not a probability.".format(
+            **calibration.measured
+        )
+    )
+    say(f"Calibration: {args.out}")
+
+
 def run(args: argparse.Namespace) -> None:
     if args.unit != "answer" and (args.replay or args.by):
         raise InputError("--replay and --by go with --unit answer: claims and fields are fitted as `run` scored them")
     check_output(args, args.out, "the calibration", f'"{FORMAT}"'.encode())
     check_inputs(args.results)
+    if args.no_labels:
+        _without_labels(args)
+        return
     require("sklearn")
     from uqkernels.evaluation.analysis import claim_fitting, fitting, labelled
 

@@ -61,11 +61,16 @@ class FittedRule(Rule):
 
 @dataclass(frozen=True)
 class _CalibratedWeights(DoubtWeights):
+    """With `by_author`, a rule that was fitted to the model's own words leaves those with the signal `given` alone."""
+
     fitted: Mapping[str, FittedRule]
+    by_author: bool
 
     def judge(self, claim: Claim) -> Claim:
         rule = self.fitted.get(claim.kind)
         if rule is None or not rule.fits(claim.signals):
+            return super().judge(claim)
+        if self.by_author and "given" in claim.signals and "given" not in rule.weights:
             return super().judge(claim)
         # Older files have a name with a dot in it as `["Order No."]`.
         offset = rule.offsets.get(claim.name, rule.offsets.get(f"[{json.dumps(claim.name)}]", 0.0))
@@ -145,10 +150,12 @@ class Calibration:
         head = {"format": FORMAT, "version": VERSION if new or self.settings.keys() & OPTIONAL_SETTINGS else 1}
         return {**head, **fields, "config": self.config.to_json(), "weights": list(self.weights)}
 
-    def doubt_weights(self, others: DoubtWeights) -> DoubtWeights:
+    def doubt_weights(self, others: DoubtWeights, by_author: bool = False) -> DoubtWeights:
         """The fitted rules, with `others` for the claims that they do not cover. The name tells fits apart."""
         mark = hashlib.sha256(json.dumps(self.to_json()["rules"]).encode()).hexdigest()[:8]
-        return _CalibratedWeights(f"calibration {mark} ({', '.join(self.rules)})", others.rules, self.rules)
+        labelled = self.measured.get("labels") is not False
+        name = f"{'calibration' if labelled else 'fit without labels'} {mark} ({', '.join(self.rules)})"
+        return _CalibratedWeights(name, others.rules, self.rules, by_author or not labelled)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in self.to_json().items())

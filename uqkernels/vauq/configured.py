@@ -12,17 +12,19 @@ from uqkernels.errors import InputError
 from uqkernels.fields.shape import Shape, document_resolution
 from uqkernels.hf.models import loading
 from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.defaults import ANSWER_TOKENS, SHORT_ANSWER_TOKENS
 from uqkernels.hf.models.loading import LoadedModel, Turn
-from uqkernels.hf.models.scaling import encode_for_answer
+from uqkernels.hf.models.scaling import FittedPrompt, encode_for_answer
 from uqkernels.images import as_shown, read_pages
 from uqkernels.vauq import api
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, as_calibration
 from uqkernels.vauq.config import VAUQConfig
+from uqkernels.vauq.foreign import Checker
 from uqkernels.vauq.scoring import calibrated_config
+from uqkernels.vauq.second_look import look_again, require_second_look
 
 _Photo = Image.Image | str | os.PathLike[str] | bytes
-_ANSWER_TOKENS = 128
 
 
 def _pages(images: _Photo | Sequence[_Photo]) -> list[Image.Image]:
@@ -54,7 +56,7 @@ class ConfiguredModel:
 
     def inputs(self, images: _Photo | Sequence[_Photo], question: str) -> Any:
         """The model's inputs for one question about one or more images, on the model's device."""
-        return _encode(self._loaded, self._turns(images, question), _ANSWER_TOKENS)
+        return _encode(self._loaded, self._turns(images, question), SHORT_ANSWER_TOKENS).inputs
 
     def ask(
         self,
@@ -65,37 +67,49 @@ class ConfiguredModel:
         fields: Sequence[str] | None = None,
         schema: Mapping[str, Any] | None = None,
         config: VAUQConfig | None = None,
+        second_look: bool = False,
         **generate_kwargs: Any,
     ) -> Answer:
-        """What `uqkernels ask` gives: a greedy answer of up to 128 tokens, with its text, its claims and any risk.
+        """What `uqkernels ask` gives: a greedy answer of up to 1,024 tokens, with its text, its claims and any risk.
 
         Args:
             answer: score this text in place of generating one.
             fields, schema: the answer is JSON of this shape. The question is then optional.
+            second_look: test each borderline object or field again, on an enlarged crop.
             generate_kwargs: arguments of `generate()`, which override those defaults.
         """
-        loaded, shape, limit = self._loaded, None, _ANSWER_TOKENS
+        loaded, shape, limit = self._loaded, None, ANSWER_TOKENS
+        if second_look:
+            require_second_look(loaded, self.calibration)
         if fields is not None or schema is not None:
             shape = Shape.of(fields, schema)
-            question, limit = shape.question(question), max(limit, shape.max_new_tokens)
+            question, limit = shape.question(question), max(SHORT_ANSWER_TOKENS, shape.max_new_tokens)
             if loaded.resolution is None and self.calibration is None:
                 loaded = replace(loaded, resolution=document_resolution(self.processor))
         turns, options = self._turns(images, question or ""), {"max_new_tokens": limit, **generate_kwargs}
         loaded = loaded if answer is None else loaded.for_answer(answer)
-        inputs = _encode(loaded, turns, options["max_new_tokens"] or limit)
+        prompt = _encode(loaded, turns, options["max_new_tokens"] or limit)
         scoring: dict[str, Any] = {"calibration": self.calibration, "processor": self.processor, "claims": True}
         if answer is None:
-            options = {"do_sample": False, **options}
-            return api.generate(self.model, inputs, config, fields=fields, schema=schema, **scoring, **options)[0]
-        answer_ids = loaded.answer_ids(str(turns[0].parts[-1]), answer)
-        return api.doubting_missing_fields(api.score(self.model, inputs, [answer_ids], config, **scoring)[0], shape)
+            options = {"do_sample": False, "fields": fields, "schema": schema, **options}
+            (found,) = api.generate(self.model, prompt.inputs, config, **scoring, **options)
+        else:
+            answer_ids = loaded.answer_ids(str(turns[0].parts[-1]), answer)
+            (found,) = api.score(self.model, prompt.inputs, [answer_ids], config, **scoring)
+            found = api.doubting_missing_fields(found, shape)
+        photos = [part for part in turns[0].parts if not isinstance(part, str)]
+        return look_again(prompt.loaded, photos, found) if second_look else found
+
+    def check(self, images: _Photo | Sequence[_Photo], text: str, *, second_look: bool = False) -> Answer:
+        """What `uqkernels check` gives: the claims of a text that somebody else wrote about one or more images."""
+        return Checker(self._loaded, self.calibration, second_look).check(_pages(images), [text])[1][0]
 
 
-def _encode(loaded: LoadedModel, turns: Sequence[Turn], answer_tokens: int) -> Any:
+def _encode(loaded: LoadedModel, turns: Sequence[Turn], answer_tokens: int) -> FittedPrompt:
     prompt = encode_for_answer(loaded, turns, answer_tokens)
     if prompt.note is not None:
         warnings.warn(prompt.note, stacklevel=3)
-    return prompt.inputs
+    return prompt
 
 
 def load(

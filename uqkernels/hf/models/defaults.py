@@ -8,3 +8,5 @@ DESCRIPTION_INSTRUCTION = "Describe this image in detail."
 # The helper models of the sampling baselines.
 ENTAILMENT_MODEL = "facebook/bart-large-mnli"
 REPHRASING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The default limits on an answer's tokens: room for a whole description, and for anything shorter.
+ANSWER_TOKENS, SHORT_ANSWER_TOKENS = 1024, 128

@@ -10,8 +10,8 @@ from typing import Any
 
 from PIL import Image
 
-from uqkernels.errors import UQKernelsError
-from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.errors import UnsupportedError, UQKernelsError
+from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.chat import control_tokens
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.text import REASONING
@@ -136,3 +136,12 @@ def question_template(anatomy: Anatomy, processor: Any) -> QuestionTemplate | No
     if _KNOWN.get(processor, (None,))[0] != key:
         _KNOWN[processor] = (key, _probe(anatomy, processor))
     return _KNOWN[processor][1]
+
+
+def require_questions(loaded: LoadedModel, what: str) -> None:
+    """Refuses a model that cannot be asked other questions about a cached image."""
+    anatomy = examine(loaded.model)
+    if anatomy.recurrent or question_template(anatomy, loaded.processor) is None:
+        raise UnsupportedError(
+            f"{what} needs a model without recurrent layers, whose chat template puts the question after the image"
+        )

@@ -1,0 +1,1 @@
+"""`uqkernels check` for a table: reading the texts, storing their verdicts, and a report that needs no labels."""
