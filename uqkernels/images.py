@@ -273,6 +273,11 @@ def file_hash(source: str | os.PathLike[str] | bytes) -> str | None:
         return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:16]
 
 
+def pixel_hashes(images: Iterable[Image.Image]) -> list[str]:
+    """Stored results hold these, so they may never change."""
+    return [hashlib.sha256(f"{image.size!r}{image.tobytes()!r}".encode()).hexdigest()[:16] for image in images]
+
+
 def is_plain(source: Source) -> bool:
     """Whether other programs read the same pages from this file: it is no PDF, does not move and is not stretched."""
     with contextlib.suppress(InputError), _opened(source, "", None) as document:

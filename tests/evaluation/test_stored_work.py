@@ -1,13 +1,17 @@
 """What the commands have stored is never mixed with other data, replaced by mistake or lost."""
 
+import base64
 import contextlib
+import io
 import json
+import re
 import resource
 import shutil
 from pathlib import Path
 
 import filelock
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image, ImageDraw
 
@@ -15,7 +19,7 @@ from tests.evaluation.conftest import photo, questions, read_lines, write_lines
 from tests.evaluation.test_fit import made_up
 from uqkernels import images
 from uqkernels.baselines import Batch
-from uqkernels.evaluation.run.changes import pixel_hashes
+from uqkernels.images import pixel_hashes
 
 
 @contextlib.contextmanager
@@ -51,6 +55,34 @@ def test_a_changed_photo_is_refused_and_one_that_was_only_saved_again_is_not(run
     photo(1).save(tmp_path / "1.png", compress_level=0)
     run(data)
     assert out.read_bytes() == content
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_results_hold_no_photo_and_the_report_reads_the_users_own(run, command, tmp_path, embedded):
+    (photos := tmp_path / "photos").mkdir()
+    Image.new("RGB", (48, 40), "blue").save(photos / "a.png")
+    data, place = [{"image": "photos/a.png", "question": "What?", "answers": ["x"]}], photos
+    if embedded:
+        rows = [data[0] | {"image": {"bytes": x}} for x in (b"none", (photos / "a.png").read_bytes())]
+        pd.DataFrame(rows).to_parquet(data := tmp_path / "data.parquet")
+        place = data
+    row = run(data)[-1]
+    assert row["correct"] is False and "/9j/" not in json.dumps(row) and len(json.dumps(row["attention_map"])) < 2000
+
+    def report(*options):
+        said = command("eval", tmp_path / "out.jsonl", "--report", tmp_path / "page.html", *options)
+        page = (tmp_path / "page.html").read_text()
+        found = re.findall(r"base64,([^\"]+)", page)
+        assert ("holds copies of the photos" in said) == ("holds copies of your photos" in page) == bool(found)
+        return [np.asarray(Image.open(io.BytesIO(base64.b64decode(x)))).astype(int) for x in found]
+
+    (picture,) = report()
+    assert (picture[..., 2] - picture[..., 0]).max() > 200  # the lit core shows the photo's blue
+    moved = place.rename(place.with_stem("moved"))
+    assert report() == [] and len(report("--images", moved)) == 1
+    if not embedded:
+        photo(0).save(moved / "a.png")
+        assert report("--images", moved) == []
 
 
 def test_run_shows_every_page_or_the_chosen_ones(run, tmp_path):
@@ -255,7 +287,10 @@ def test_caption_knows_an_image_however_its_path_is_spelt(caption, tmp_path):
     Path("photos").rename("moved")
     assert "Added 0" in caption("moved")
     photo(9).save("copy/0.jpg")
-    assert "copy/0.jpg has changed" in caption("copy", status=2) and len(read_lines(Path("out.jsonl"))) == 4
+    before = read_lines(Path("out.jsonl"))
+    assert "Added 1" in caption("copy/0.jpg")
+    *kept, new = read_lines(Path("out.jsonl"))
+    assert kept == before[:3] and new["image"] == "copy/0.jpg" and new["hashes"] != before[3]["hashes"]
 
 
 def test_caption_reads_documents_and_phones_photos_in_a_folder(caption, capsys):

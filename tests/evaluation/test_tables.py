@@ -135,6 +135,11 @@ def test_pandas_csv_of_fields(tmp_path):
     assert second.fields == {"shop": None}
 
 
+def test_the_model_is_asked_with_ordinary_spaces(tmp_path):
+    (item,) = read(saved(tmp_path / "a.csv", [ROWS[0], ["a.png", "How\xa0many?", "2"]]))
+    assert item.prompt() == "How many?"
+
+
 def test_a_second_sheet_is_not_skipped_in_silence(tmp_path):
     path = workbook(tmp_path / "a.xlsx", one=ROWS[:2], two=ROWS[::2])
     with pytest.warns(InputWarning, match="'one' was read, and not 'two'"):
@@ -180,10 +185,10 @@ def test_stray_quotes_in_a_ragged_tsv_never_join_rows_in_silence(tmp_path):
         read(path)
 
 
-def test_a_quoted_tab_stays_in_its_cell_and_a_csvs_stray_quotes_get_a_warning(tmp_path):
+def test_a_quoted_tab_stays_in_its_cell_and_a_csvs_stray_quotes_are_refused(tmp_path):
     assert asked(saved(tmp_path / "a.tsv", [ROWS[0], ["a", "x\ty", "z"]], delimiter="\t")) == [("x\ty", ("z",))]
     (path := tmp_path / "a.csv").write_text('image,question,answers\na,Sign?,"Stop\nb,Width?,12"\n')
-    with pytest.warns(InputWarning, match="line 3: a quoted cell runs over lines"):
+    with pytest.raises(InputError, match="line 3: a quoted cell runs over lines"):
         read(path)
 
 

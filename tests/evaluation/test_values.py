@@ -76,6 +76,11 @@ def test_a_debit_is_negative(debit):
     assert matches("(7)", "7", "exact") and not matches("1.2 kg", "1/2 kg", "exact")
 
 
+def test_a_spreadsheets_number_for_a_date_is_that_day():
+    for same in (same_value, functools.partial(matches, match="exact")):
+        assert same("29 March 2018", "43188") and same("43188", "43188") and not same("30 March 2018", "43188")
+
+
 def test_a_date_order_settles_only_what_is_ambiguous():
     assert [same_value("2019-01-09", "09/01/2019", date_order=x) for x in ("dmy", "mdy")] == [True, False]
     assert same_value("2018-04-22", "22/04/2018", date_order="mdy")

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -141,6 +142,36 @@ def test_captions_resume():
     assert command(usage.CAPTION)["added"] == 2
     assert Path("captions.jsonl").read_bytes().startswith(kept)
     assert_close(rows("captions.jsonl"), released)
+
+
+def change_a_photo():
+    """Its file keeps its old date, as when it is copied over with `cp -p`."""
+    before = (path := Path("photos/1.png")).stat()
+    path.write_bytes(Path("photos/7.png").read_bytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_the_caption_of_a_changed_photo_is_made_again(monkeypatch):
+    released = rows("captions.jsonl")
+    change_a_photo()
+    assert command(usage.CAPTION)["added"] == 1
+    *kept, new = rows("captions.jsonl")
+    command(usage.CAPTION.replace("captions.jsonl", "fresh.jsonl"))
+    assert kept == released[::2] and new == rows("fresh.jsonl")[1]
+    monkeypatch.setattr(uq.tlc, "caption", None)  # the others were checked once, and are now known
+    assert command(usage.CAPTION)["added"] == 0
+
+
+@pytest.mark.parametrize("checked_before", [False, True])
+def test_a_work_folder_learns_from_a_changed_photo_afresh(checked_before):
+    released = {name: x.clone() for name, x in load_file("estimator.safetensors").items()}
+    if checked_before:
+        command(usage.TRAIN)
+    change_a_photo()
+    command(usage.TRAIN)
+    command(usage.TRAIN.replace("estimator.safetensors --work work", "fresh.safetensors"))
+    torch.testing.assert_close(*map(load_file, ("estimator.safetensors", "fresh.safetensors")), rtol=1e-3, atol=1e-4)
+    assert not all(torch.allclose(x, released[name], atol=1e-5) for name, x in load_file("fresh.safetensors").items())
 
 
 def test_a_method_of_ones_own_finds_the_same_in_its_batch():

@@ -4,6 +4,8 @@ import threading
 
 import openai
 import pytest
+import torch
+from PIL import Image
 
 import uqkernels as uq
 from tests import tiny
@@ -12,6 +14,7 @@ from tests.serving.servers import data_url, in_process, photo, question, serve, 
 from tests.test_images import document
 from uqkernels.hf.models.loading import load
 from uqkernels.images import read_image, read_pages
+from uqkernels.serving import resizing
 
 SCORES = ("vauq", "entropy", "image_information")
 
@@ -205,22 +208,50 @@ def test_template_arguments_shape_our_prompt_too(tmp_path):
     assert found == score(quiet, "A cat", True)
 
 
+def upstream_that(resizes, loaded, requests):
+    """It runs the model on what `resizes` makes of the request's image, for the log-probabilities of one answer."""
+
+    def respond(request):
+        requests.append(request)
+        image, text = request["messages"][0]["content"]
+        image = resizes(read_image(base64.b64decode(image["image_url"]["url"].partition(",")[2])))
+        inputs, ids = loaded.prompts([[image]], [text["text"]]), loaded.answer_ids(text["text"], "A cat")
+        with torch.no_grad():
+            whole = torch.cat([inputs.input_ids, torch.tensor([ids])], 1)
+            logits = loaded.model(input_ids=whole, pixel_values=inputs.pixel_values).logits[0, -len(ids) - 1 : -1]
+        values = logits.float().log_softmax(-1)[range(len(ids)), ids].tolist()
+        entries = [{"token": "", "logprob": x, "top_logprobs": []} for x in values]
+        return completion(request, inputs.input_ids.shape[1], choice={"logprobs": {"content": entries}})
+
+    return respond
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_log_probabilities_show_another_resizing(scripted, loaded, stream):
-    proxy, script = scripted
-
-    def ask_upstream_that_saw(image, **options):
-        (answer,) = uq.score(loaded.model, loaded.prompts([[image]], ["What?"]), [loaded.answer_ids("What?", "A cat")])
-        entries = [{"token": "", "logprob": x, "top_logprobs": []} for x in answer.token_logprob]
-        requests = heard_by(script, choice={"logprobs": {"content": entries}})
-        found = ask(proxy, "any", stream, **options)[2]
-        assert requests[0]["logprobs"] is True
-        return found.get("warning")
-
-    assert ask_upstream_that_saw(photo()) is None
-    assert "resized the image differently" in ask_upstream_that_saw(photo().resize((16, 16)))
-    assert ask_upstream_that_saw(photo().resize((16, 16)), temperature=0.5) is None  # which may have changed them
+    (proxy, script), requests = scripted, []
+    script["respond"] = upstream_that(lambda image: image, loaded, requests)
+    assert "warning" not in ask(proxy, "any", stream)[2] and [x["logprobs"] for x in requests] == [True]
+    script["respond"] = upstream_that(lambda image: image.resize((16, 16)), loaded, requests)
+    assert "resized the image differently" in ask(proxy, "any", stream)[2]["warning"]
     assert proxy.chat().choices[0].logprobs is None and proxy.chat(logprobs=True).choices[0].logprobs.content
+
+
+@pytest.mark.parametrize("alike", [True, False])
+@pytest.mark.parametrize(("dtype", "temperature"), [("bfloat16", 0), ("float16", 0), ("float32", 0.5)])
+def test_a_test_picture_shows_it_where_the_answer_cannot(folder, dtype, temperature, alike):
+    def resizes(image):  # with no filter, which changes next to nothing in a smooth photo
+        return image if alike else image.resize((32 * image.width // image.height, 32), Image.Resampling.NEAREST)
+
+    requests = []
+    respond = upstream_that(resizes, load(folder, dtype=dtype, attention="eager", fuse=False), requests)
+    with (
+        stand_in(lambda path, body: respond(json.loads(body))) as host,
+        in_process(load(folder, dtype=dtype), upstream=f"http://{host}") as proxy,
+    ):
+        for _ in range(2):
+            found = proxy.chat(question(photo(side=32)), temperature=temperature).choices[0].message.uncertainty
+            assert found.get("warning") == (None if alike else resizing.WARNING)
+    assert len(requests) == 3
 
 
 def test_an_upstream_that_refuses_what_we_add_is_asked_without_it(loaded):

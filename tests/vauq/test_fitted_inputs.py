@@ -7,6 +7,7 @@ import transformers as hf
 
 import uqkernels as uq
 from tests import tiny
+from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.conftest import qwen  # noqa: F401
 from tests.serving.servers import photo
 from uqkernels.hf.models.defaults import DEFAULT_MODEL
@@ -79,3 +80,11 @@ def test_a_prompt_without_the_system_prompt_or_the_instruction(llava):
     for loaded, question, lacking in ((told, "What?", "instruction"), (llava, "What?\nOne word.", "system")):
         with pytest.raises(uq.InputError, match=f"the {lacking} .* which this prompt lacks"):
             risk(loaded, fitted, question)
+
+
+def test_a_prompt_without_the_template_arguments(tmp_path):
+    loaded, quiet = load(tiny.save_llava(tmp_path, THINKING, **TOKENS)), {"enable_thinking": False}
+    fitted = calibration(loaded.model, template_args=quiet)
+    assert risk(loaded.with_template_args(quiet), fitted)
+    with pytest.raises(uq.InputError, match=r"the template_args .* which this prompt lacks"):
+        risk(loaded, fitted)

@@ -136,18 +136,15 @@ def _store(args: argparse.Namespace, config: tlc.TLCConfig, images: list[Path]) 
             file.read()
         done = file.pages_done(images)
         with _describing(args, config) as describe:
-            file.drop_errors(images)
-            with lines.appending(args.out, file.end) as write:
-                for path in progress(images, "Captioning"):
-                    try:
-                        pages = _pages(args, path, done[path])
-                    except InputError as error:
-                        errors.append(str(error))
-                        write([file.stamp(path, {"image": str(path), "error": str(error)})])
-                        continue
-                    for head, image in pages:
-                        write([file.stamp(path, finite(head | describe(image)))])
-                    added += len(pages)
+            file.drop_outdated(images)
+            for path in progress(images, "Captioning"):
+                try:
+                    pages = _pages(args, path, done[path])
+                except InputError as error:
+                    errors.append(str(error))
+                    file.add(path, {"image": str(path), "error": str(error)})
+                    continue
+                added += sum(file.add(path, finite(head | describe(image))) for head, image in pages)
     if len(errors) == len(images):
         raise InputError(f"every image failed; {errors[0]}")
     if args.json:

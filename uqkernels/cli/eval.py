@@ -28,6 +28,11 @@ def register(subparsers: Any) -> None:
         help="suggest a cut-off at which at most this share of what is kept is wrong (default: 0.1)",
     )
     parser.add_argument("--report", "--out", type=Path, metavar="FILE", help="write an HTML page, with the curves")
+    parser.add_argument(
+        "--images",
+        metavar="PLACE",
+        help="for --report: the folder that the photos have moved to, or the data set that embeds them",
+    )
     _outputs.add_overwrite_option(parser)
     _common.add_json_option(parser)
     parser.set_defaults(run=run)
@@ -43,8 +48,9 @@ def run(args: argparse.Namespace) -> None:
     with _common.status("Comparing"):
         data = labelled.read_labelled(args.results, free=["instruction"], unit=args.unit, compare_methods=True)
         figures = compare.compare(data, args.by, args.report is not None, args.score, args.max_error)
+        mistakes = [] if args.report is None else report.mistakes_with_photos(data, args.images)
         if args.report is not None:
-            write_file(args.report, report.render(data, figures))
+            write_file(args.report, report.render(data, figures, mistakes))
     if args.json:
         for method in figures["methods"].values():
             method.pop("curves", None)
@@ -64,4 +70,5 @@ def run(args: argparse.Namespace) -> None:
         say(compare.legend(data.unit, data.baseline), style="dim")
     _results.say_left_out(figures["left_out"])
     if args.report is not None:
-        say(f"Report: {args.report}")
+        count = sum(bool(row.get("heatmap")) for row in mistakes)
+        say(f"Report: {args.report}" + (f". It holds copies of the photos of {count} wrong answers." if count else ""))

@@ -51,5 +51,7 @@ def delimited_rows(lines: Sequence[str], separator: str, first: int, path: Path)
     suspect = lines_are_rows or whole_rows or separator == "\t"
     if suspect and (joined := next((row for row in swallowed if "\n" in "".join(row.cells)), None)):
         message = f"{path}, line {joined.number}: a quoted cell runs over lines that look like rows. Is a quote stray?"
+        if all(line.count(separator) == most for line in lines if line.strip()):  # both readings are whole tables
+            raise InputError(f"{message} Mend it, or if it is not, save the table as an Excel workbook")
         warnings.warn(message, InputWarning, stacklevel=2)
     return _split(lines, separator, first)

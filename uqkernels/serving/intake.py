@@ -96,7 +96,7 @@ def _leaving_no_threads(work: Callable[..., T], *args: Any) -> T:
         end_own_team()
 
 
-def _data_url(image: Image.Image) -> str:
+def data_url(image: Image.Image) -> str:
     image.save(file := io.BytesIO(), "PNG", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
@@ -206,7 +206,7 @@ def _stand_ins(prompt: Prompt, files: list[bytes], attached: Attached, fitted: F
     """An upstream must see what we score. So it gets as PNG images what we scaled, and what it may not read."""
     attachments = (part for message in prompt.messages for part in message.attachments)
     return {
-        index: [_data_url(fitted.loaded.fit(page) if fitted.note else page) for page in own]
+        index: [data_url(fitted.loaded.fit(page) if fitted.note else page) for page in own]
         for index, (part, file, own) in enumerate(zip(attachments, files, attached.pages, strict=True))
         if fitted.note
         or attached.scaled

@@ -3,6 +3,7 @@
 Our prefill runs while the upstream generates, so that only the passes over the answer are left when it ends.
 """
 
+import asyncio
 import collections
 import contextlib
 import itertools
@@ -13,12 +14,13 @@ from typing import Any
 import httpx
 from fastapi.responses import JSONResponse, Response
 
+from uqkernels.serving import resizing
 from uqkernels.serving.gate import Exchange
-from uqkernels.serving.intake import Conversation, Prompt
+from uqkernels.serving.intake import Conversation, Prompt, data_url
 from uqkernels.serving.messages import TextPart
-from uqkernels.serving.protocol import ApiError, RelayedRequest, event_stream
+from uqkernels.serving.protocol import ApiError, RelayedRequest, event_stream, parse
 from uqkernels.serving.service import Service
-from uqkernels.serving.uncertainty import with_score
+from uqkernels.serving.uncertainty import Wanted, with_score
 from uqkernels.serving.upstream_answers import Heard, UpstreamScorer
 
 # Parameters that make a score exact and let us check it, with the fields that each adds to a reply.
@@ -72,6 +74,7 @@ class Proxy:
             limits=httpx.Limits(max_connections=None),  # the gate bounds them
         )
         self._refused: set[tuple[str, bool]] = set()  # of `_EVIDENCE`, each with whether it was in a stream
+        self._resizing = resizing.ResizingCheck(self._resizes_differently)
 
     async def models(self) -> Response:
         with _upstream_errors():
@@ -93,7 +96,7 @@ class Proxy:
         # Even for a request that wants no score: the limits and the listed hosts protect the upstream too.
         conversation = await service.read(Prompt(request.messages, arguments, request.uncertainty, for_upstream=True))
         if request.uncertainty is not None:
-            scorer = UpstreamScorer(service, request, request.uncertainty, conversation)
+            scorer = UpstreamScorer(service, request, request.uncertainty, conversation, self._resizing)
             exchange.cleanup.callback(scorer.cancel)
         warnings = {"warnings": conversation.warnings} if conversation.warnings else {}
         exchange.cleanup.enter_context(timer := contextlib.ExitStack())
@@ -115,6 +118,30 @@ class Proxy:
             _hide(completion, added)
             choices = list(map(with_score, completion["choices"], scores))
             return JSONResponse({**completion, "choices": choices, **warnings})
+
+    async def _resizes_differently(self, model: str | None) -> bool:
+        """False too if the upstream makes other tokens of the test picture, which each request shows for itself."""
+        service, heard, wanted, limits = self._service, Heard(), Wanted(tokens=True), self._service.settings.limits
+        options = {"model": model, "temperature": 0, "max_tokens": min(resizing.ANSWER_TOKENS, limits.max_tokens)}
+        if service.sampling_defaults.get("repetition_penalty", 1) != 1:  # it would change the log-probabilities
+            options["repetition_penalty"] = 1
+        scores: list[dict[str, Any]] = []
+        for picture in await asyncio.to_thread(resizing.pictures):
+            image = {"type": "image_url", "image_url": {"url": await asyncio.to_thread(data_url, picture)}}
+            messages = [{"role": "user", "content": [image, {"type": "text", "text": resizing.QUESTION}]}]
+            request = parse(RelayedRequest, json.dumps({**options, "messages": messages}).encode(), limits)
+            conversation = await service.read(Prompt(request.messages, {}, wanted, for_upstream=True))
+            if not scores:
+                reply, _ = await self._send(self._forwarded(request, conversation), scored=True)
+                completion = json.loads(await reply.aread())
+                heard.add(completion["choices"][0])
+                if (completion.get("usage") or {}).get("prompt_tokens") not in (None, conversation.length):
+                    return False
+            scorer = UpstreamScorer(service, request, wanted, conversation)
+            scores.append(await scorer(heard, None, None))
+        ours, again = (score["token_logprob"] for score in scores)
+        gaps = await service.worker.call(lambda: scorer.gaps(heard, scores[0]["token_ids"], ours))
+        return resizing.differs(gaps, [abs(a - b) for a, b in zip(ours, again, strict=True)])
 
     async def _send(self, body: dict[str, Any], scored: bool) -> tuple[httpx.Response, list[str]]:
         """The upstream's reply, still unread, and the parameters of `_EVIDENCE` that we added to the request.

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from uqkernels.hf.observe.tracing import check_answers
 from uqkernels.serving.calls import Received
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.protocol import RelayedRequest
+from uqkernels.serving.resizing import ResizingCheck
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.uncertainty import Uncertainty, Wanted, asks_for_json, required_shape, token_texts, with_warnings
@@ -72,7 +73,15 @@ class Heard:
 class UpstreamScorer:
     """Scores one request's answers. It starts the prefill when it is made."""
 
-    def __init__(self, service: Service, request: RelayedRequest, wanted: Wanted, conversation: Conversation) -> None:
+    def __init__(
+        self,
+        service: Service,
+        request: RelayedRequest,
+        wanted: Wanted,
+        conversation: Conversation,
+        resizing: ResizingCheck | None = None,
+    ) -> None:
+        self._resizing = resizing if any(message.attachments for message in request.messages) else None
         self._service, self._body, self.wanted, self._conversation = service, request.body, wanted, conversation
         self._prefill = asyncio.create_task(self._run_prefill())
 
@@ -107,7 +116,11 @@ class UpstreamScorer:
         except Exception as error:
             found = service.scoring.failed(error, self.wanted)
         others = [*conversation.warnings, *service.scoring.policy.warnings(self._body)]
-        return with_warnings(found, [*self._prompt_warnings(usage, prompt_ids), *others])
+        amiss = self._prompt_warnings(usage, prompt_ids)
+        is_exact = service.loaded.model.dtype == torch.float32 and self._has_raw_logprobs(heard)
+        if self._resizing and heard.logprobs and not (amiss or is_exact or "error" in found):
+            amiss = await self._resizing.warnings(self._body.get("model"))
+        return with_warnings(found, [*amiss, *others])
 
     async def _answer_ids(self, heard: Heard, ended: bool) -> list[int]:
         intake = self._service.intake
@@ -151,17 +164,21 @@ class UpstreamScorer:
         body = {**self._service.sampling_defaults, **{name: x for name, x in self._body.items() if x is not None}}
         return all(body.get(name) in (None, *neutral) for name, neutral in _RESHAPE.items())
 
-    def _logprob_warnings(self, heard: Heard, answer: Answer) -> list[str]:
+    def gaps(self, heard: Heard, token_ids: Sequence[int], ours: Sequence[float]) -> list[float]:
+        """How far our log-probabilities are from the upstream's, where they can be compared. For the model's thread."""
         if not self._has_raw_logprobs(heard):
             return []
         entries = heard.logprobs
-        if not heard.token_ids and len(answer.token_ids) - len(entries) not in (0, 1):  # ours are tokenised again
-            texts = zip(entries, token_texts(self._service.loaded.tokenizer, answer.token_ids), strict=False)
+        if not heard.token_ids and len(token_ids) - len(entries) not in (0, 1):  # ours are tokenised again
+            texts = zip(entries, token_texts(self._service.loaded.tokenizer, token_ids), strict=False)
             entries = [
                 x for x, _ in itertools.takewhile(lambda x: str(x[0].get("token")).strip() == x[1].strip(), texts)
             ]
-        pairs = zip((entry.get("logprob") for entry in entries), answer.token_logprob, strict=False)
-        gap = max((abs(x - y) for x, y in pairs if isinstance(x, int | float) and x > -9999), default=0.0)
+        pairs = zip((entry.get("logprob") for entry in entries), ours, strict=False)
+        return [abs(x - y) for x, y in pairs if isinstance(x, int | float) and x > -9999]
+
+    def _logprob_warnings(self, heard: Heard, answer: Answer) -> list[str]:
+        gap = max(self.gaps(heard, answer.token_ids, answer.token_logprob), default=0.0)
         if gap <= (_TOLERANCE if self._service.loaded.model.dtype == torch.float32 else _HALF_TOLERANCE):
             return []
         return [

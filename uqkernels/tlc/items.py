@@ -25,9 +25,10 @@ from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.features import write_tensors
 from uqkernels.hf.models.fingerprints import digest, quantised_fingerprint, sign_fingerprint
-from uqkernels.images import file_hash
+from uqkernels.images import picture_hash
 
 _VERSION = 1
+_HASHES = "photos.json"  # from an image's index to its hash, for the files that hold none or have been removed
 
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
 
@@ -139,13 +140,26 @@ class TrainingItems:
             "images": [index for index, own in enumerate(steps) if own],
         }
         _claim(folder, manifest)
-        missing = [index for index in manifest["images"] if not (folder / f"{index}.safetensors").exists()]
-        for index in sorted(set(manifest["images"]) - set(missing)):
-            _check_unchanged(folder / f"{index}.safetensors", examples[index])
-        for index in progress(missing, "Extracting features"):
-            prompts = SharedPrompts(model, captioner.inputs([examples[index].image()]), features=True)
-            tensors, file = _extract(prompts, references[index], steps[index]), examples[index].file
-            write_tensors(folder / f"{index}.safetensors", tensors, {"image": (file and file_hash(file)) or ""})
+        hashes = read_json(folder / _HASHES) if (folder / _HASHES).exists() else {}
+        try:
+            for index in progress(manifest["images"], "Extracting features"):
+                path, example = folder / f"{index}.safetensors", examples[index]
+                then, now = _stored_hash(path) or hashes.get(str(index)), example.file and picture_hash(example.file)
+                if path.exists() and (then == now or not now):
+                    continue
+                prompts = SharedPrompts(model, captioner.inputs([example.image()]), features=True)
+                tensors = _extract(prompts, references[index], steps[index])
+                if not _holds(path, tensors["image"]):
+                    for checkpoint in (
+                        folder.glob("checkpoint-*.pt") if path.exists() or then not in (None, now) else ()
+                    ):
+                        checkpoint.unlink()  # it has learnt from the old image
+                    write_tensors(path, tensors, {"image": now or ""})
+                elif _stored_hash(path):  # the photo was only saved again
+                    write_tensors(path, tensors, {"image": now or ""})
+                hashes[str(index)] = now
+        finally:
+            write_file(folder / _HASHES, json.dumps(hashes))
         return cls(folder)
 
 
@@ -164,12 +178,21 @@ def _claim(folder: Path, manifest: dict[str, Any]) -> None:
     write_file(path, json.dumps(manifest))
 
 
-def _check_unchanged(features: Path, example: Example) -> None:
-    """Features from the first release have no hash of their image, and are trusted."""
+def _stored_hash(features: Path) -> str | None:
+    """The hash of the image that a file of features was made from. Those of the first release have none."""
     try:
         with safe_open(features, "pt") as file:
-            stored = (file.metadata() or {}).get("image")
+            return (file.metadata() or {}).get("image")
+    except FileNotFoundError:
+        return None
     except SafetensorError:
         raise InputError(f"{features} is damaged: remove it, and it will be made again") from None
-    if stored and example.file and stored != file_hash(example.file):
-        raise InputError(f"{example.file} has changed since {features.parent} was made: remove that, or name another")
+
+
+def _holds(features: Path, image: Tensor) -> bool:
+    """Whether a file has these features of an image, up to rounding."""
+    if not features.exists():
+        return False
+    with safe_open(features, "pt") as file:
+        stored = file.get_tensor("image")
+    return stored.shape == image.shape and torch.allclose(stored.float(), image.float().cpu(), rtol=1e-3, atol=1e-3)

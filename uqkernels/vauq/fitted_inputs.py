@@ -12,9 +12,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from rapidfuzz.distance import Postfix, Prefix
 from transformers import AutoProcessor
 
 from uqkernels.errors import InputError
+from uqkernels.hf.models.chat import ChatTemplate, Turn
 from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.wording import CHOICE_INSTRUCTION
@@ -73,6 +75,15 @@ def _tiles_across(ids: Sequence[int], runs: Sequence[range]) -> list[int]:
     return found
 
 
+def _added_by(processor: Any, arguments: dict[str, Any]) -> str:
+    """The text that these arguments of the chat template add to a prompt."""
+    plain, changed = (
+        ChatTemplate(processor, None, own, False).prompt([Turn("user", ["Why?"])]) for own in ({}, arguments)
+    )
+    start = Prefix.similarity(plain, changed)
+    return changed[start : len(changed) - Postfix.similarity(plain[start:], changed[start:])]
+
+
 class FittedInputs:
     """The prompts that a calibration holds for. `processor` is the user's, if we have it."""
 
@@ -84,6 +95,10 @@ class FittedInputs:
         self._tokenizer: Any = getattr(stock, "tokenizer", None)
         self._stock: Any = getattr(stock, "image_processor", None)
         self._own: Any = getattr(processor, "image_processor", None)
+        # For each setting, texts of which the prompt must hold one. A question with choices has its own instruction.
+        self._texts = {"system": [settings["system"]], "instruction": [settings["instruction"], CHOICE_INSTRUCTION]}
+        if settings.get("template_args") and self._tokenizer is not None:
+            self._texts["template_args"] = [_added_by(stock, settings["template_args"])]
         self._by_the_engine = "mm_processor_kwargs" in settings.get("engine_options", ())  # checked with its options
         self._tiled = model.config.model_type in ("idefics3", "smolvlm")
         for name in _SIZES if self._stock and self._own else ():
@@ -137,10 +152,11 @@ class FittedInputs:
 
     def _check_words(self, ids: Sequence[int]) -> None:
         def spelling(tokens: Sequence[int]) -> str:
-            return "".join(self._tokenizer.decode(tokens, skip_special_tokens=True).split())
+            return "".join(self._tokenizer.decode(tokens).split())
 
-        for name, others in (("system", ()), ("instruction", (CHOICE_INSTRUCTION,))):
-            if text := self._settings[name]:
-                wanted = self._tokenizer([text, *others], add_special_tokens=False).input_ids
+        for name, texts in self._texts.items():
+            if texts[0]:
+                wanted = self._tokenizer(texts, add_special_tokens=False).input_ids
                 if not any(spelling(one) in spelling(ids) for one in wanted):
-                    raise InputError(f"the calibration was fitted with the {name} {text!r}, which this prompt lacks")
+                    fitted = self._settings[name]
+                    raise InputError(f"the calibration was fitted with the {name} {fitted!r}, which this prompt lacks")

@@ -18,12 +18,13 @@ from uqkernels.hf.models.token_boxes import token_boxes
 from uqkernels.images import open_source, read_pages
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.parts import Part
+from uqkernels.view import attention_sheet
+from uqkernels.view.attention_sheet import GAP, SIDE, darkened
 from uqkernels.view.spotlight import spotlights
 
 _Photo = Image.Image | str | os.PathLike[str] | bytes
 Photos = _Photo | Sequence[_Photo]
 
-_SIDE, _GAP, _TITLE = 512, 8, 28
 _LARGEST_SIDE = 1280  # for one claim, whose box may be round small print
 _BOX_COLOUR = "#ffc933"
 _LOADED = ("JPEG", "PNG", "WEBP")  # by a processor that is given a path
@@ -79,54 +80,14 @@ def placed_tokens(loaded: LoadedModel, images: Sequence[Image.Image], count: int
     return [own.numpy() for own in boxes]
 
 
-def paint(size: tuple[int, int], boxes: Tensor, values: np.ndarray) -> np.ndarray:
-    """[height, width]: the sum of the `values` of the boxes over each pixel."""
-    canvas = np.zeros(size[::-1])
-    for box, value in zip(boxes.numpy(), values, strict=True):
-        if not np.isnan(box).any():
-            x0, y0, x1, y1 = (box.clip(0, 1) * (size * 2)).round().astype(int)
-            canvas[y0:y1, x0:x1] += value
-    return canvas
-
-
-def _grey(shares: np.ndarray) -> Image.Image:
-    return Image.fromarray((shares.clip(0, 1) * 255).astype(np.uint8))
-
-
-def _darkened(photo: Image.Image, shade: Image.Image) -> Image.Image:
-    return Image.composite(Image.new("RGB", photo.size), photo, shade.resize(photo.size, Image.Resampling.BILINEAR))
-
-
 def draw(
     images: Sequence[Image.Image], boxes: Sequence[Tensor], attention: Sequence[float], in_core: Sequence[bool]
 ) -> Image.Image:
-    """A row for each image: its attention on the left, and on the right its core lit up and the rest dark.
-
-    A token's attention is spread over its area, so that a thumbnail's large cells and a tile's small ones add
-    up. Where the model sees a place twice and only one of its tokens is in the core, the place is half lit.
-    """
+    """A row for each image: its attention on the left, and on the right its core lit up and the rest dark."""
     _check_count(boxes, len(attention))
-    photos = [ImageOps.contain(image, (_SIDE, _SIDE)) for image in images]
-    splits = np.cumsum([len(own) for own in boxes])[:-1]
-    heats, lit = [], []
-    parts = (np.split(np.asarray(x, dtype=float), splits) for x in (attention, in_core))
-    for photo, own, mass, core in zip(photos, boxes, *parts, strict=True):
-        heats.append(paint(photo.size, own, mass / (own[:, 2:] - own[:, :2]).prod(1).numpy()))
-        lit.append(paint(photo.size, own, core) / paint(photo.size, own, np.ones(len(own))).clip(min=1))
-    # A few tokens often take most of the attention, and would leave the rest of the scale unused.
-    top = np.quantile(np.concatenate([heat.ravel() for heat in heats]), 0.98) or 1.0
-
-    column = max(240, *(photo.width for photo in photos)) + _GAP
-    sheet = Image.new("RGB", (2 * column - _GAP, _TITLE + sum(p.height + _GAP for p in photos) - _GAP), "white")
-    for x, title in ((0, "Attention (yellow is most)"), (column, "Core (lit): what VAUQ hides")):
-        ImageDraw.Draw(sheet).text((x + 4, 5), title, fill="black", font_size=16)
-    y = _TITLE
-    for photo, heat, light in zip(photos, heats, lit, strict=True):
-        colours = ImageOps.colorize(_grey(heat / top), black="#140b4d", mid="#d8345f", white="#fcf75e")
-        sheet.paste(Image.blend(photo.convert("L").convert("RGB"), colours, 0.6), (0, y))
-        sheet.paste(_darkened(photo, _grey(0.85 * (1 - light))), (column, y))
-        y += photo.height + _GAP
-    return sheet
+    photos, arrays = attention_sheet.fitted(images), [own.numpy() for own in boxes]
+    maps = attention_sheet.attention_maps([photo.size for photo in photos], arrays, attention, in_core)
+    return attention_sheet.sheet(photos, maps)
 
 
 def draw_answer(loaded: LoadedModel, images: Sequence[Image.Image], answer: Answer) -> Image.Image:
@@ -148,16 +109,16 @@ def draw_claim(loaded: LoadedModel, images: Sequence[Image.Image], claim: Claim 
         raise InputError(f"the claim {claim.text[:60]!r} has no heat map, because its prompt has no image")
     boxes, photos = placed_tokens(loaded, images, len(claim.image_attention)), []
     for image, (shade, box) in zip(images, spotlights(boxes, claim.image_attention), strict=True):
-        side = min(max(*image.size, _SIDE), _LARGEST_SIDE)
-        photos.append(photo := _darkened(ImageOps.contain(image, (side, side)), shade))
+        side = min(max(*image.size, SIDE), _LARGEST_SIDE)
+        photos.append(photo := darkened(ImageOps.contain(image, (side, side)), shade))
         if box is not None:
             corners = [share * (length - 1) for share, length in zip(box, photo.size * 2, strict=True)]
             ImageDraw.Draw(photo).rectangle(corners, outline=_BOX_COLOUR, width=side // 170)
-    sheet = Image.new("RGB", (max(p.width for p in photos), sum(p.height + _GAP for p in photos) - _GAP), "white")
+    sheet = Image.new("RGB", (max(p.width for p in photos), sum(p.height + GAP for p in photos) - GAP), "white")
     y = 0
     for photo in photos:
         sheet.paste(photo, (0, y))
-        y += photo.height + _GAP
+        y += photo.height + GAP
     return sheet
 
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import copy
-import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
 from uqkernels.fields.shape import Shape
-from uqkernels.images import read_image
+from uqkernels.images import read_pages
 from uqkernels.serving.calls import Received
 from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
 from uqkernels.vauq.answer import Answer
@@ -61,7 +60,8 @@ class Describer:
 
     def _describe(self, result: Result, asked: Asked, received: Received) -> Uncertainty:
         def view(shown: Answer) -> str:
-            images = [read_image(io.BytesIO(file), f"image {number}") for number, file in enumerate(asked.photos, 1)]
+            # vLLM shows the model only the first page or frame.
+            images = [read_pages(file, f"image {n}", pages=[range(1, 2)])[0] for n, file in enumerate(asked.photos, 1)]
             return view_of(self._loaded, images, shown).html()
 
         answer = unpack(result["answer"])

@@ -26,7 +26,7 @@ class Labelled:
 
     Attributes:
         left_out: how many rows failed or have no label.
-        mistakes: the most confident wrong answers. Only these rows keep their heat maps.
+        mistakes: the most confident wrong answers. Only these keep their heat maps, and have their file's `folder`.
         unit: what a row stands for: an "answer", a "claim" or a "field".
     """
 
@@ -133,8 +133,9 @@ def read_labelled(
             if not features:
                 row.pop("features", None)
             if not row["correct"]:
-                data.mistakes = heapq.nsmallest(MISTAKES_SHOWN, [*data.mistakes, dict(row)], _doubt)
-            row.pop("heatmap", None)
+                data.mistakes = heapq.nsmallest(MISTAKES_SHOWN, [*data.mistakes, row | {"folder": path.parent}], _doubt)
+            for name in ("attention_map", "heatmap"):  # the second is an older release's finished picture
+                row.pop(name, None)
             data.rows.append(row)
         seen |= own
     return data

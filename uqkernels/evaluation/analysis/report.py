@@ -10,6 +10,8 @@ import jinja2
 from uqkernels.evaluation.analysis import compare, cut_offs
 from uqkernels.evaluation.analysis.labelled import Labelled
 from uqkernels.evaluation.analysis.report_page import PAGE
+from uqkernels.evaluation.run import heat_maps
+from uqkernels.evaluation.run.results import Row
 
 Points = Sequence[Sequence[float]]
 _HEIGHT = 150
@@ -61,7 +63,15 @@ def _layers(found: dict[str, Any]) -> dict[str, Any]:
     return _chart("Decoder layer", "Attention per token (%)", {"other": outside, "own": inside}, width=480)
 
 
-def render(data: Labelled, figures: dict[str, Any]) -> str:
+def mistakes_with_photos(data: Labelled, moved_to: str | None) -> list[Row]:
+    """The rows to show. Each that has an `attention_map` gains a `heatmap`, which is None if its photo is gone."""
+    return [
+        row | {"heatmap": heat_maps.drawn(row, row["folder"], moved_to)} if "attention_map" in row else row
+        for row in data.mistakes
+    ]
+
+
+def render(data: Labelled, figures: dict[str, Any], mistakes: Sequence[Row]) -> str:
     """The page's HTML. `figures` comes from `compare.compare(..., curves=True)`."""
     ranked = sorted(figures["methods"].items(), key=lambda entry: -entry[1].get("auroc", 0))
     curves = {name: method["curves"] for name, method in ranked if "curves" in method}
@@ -70,7 +80,7 @@ def render(data: Labelled, figures: dict[str, Any]) -> str:
         settings=data.settings,
         curves={name: _curves(own, curves.get(data.baseline, {})) for name, own in curves.items()},
         layers=figures["box_attention"] and _layers(figures["box_attention"]),
-        mistakes=data.mistakes,
+        mistakes=mistakes,
         baseline=data.baseline,
         cut_offs=cut_offs,
         headings=compare.headings(data.baseline),

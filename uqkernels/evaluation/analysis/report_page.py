@@ -48,6 +48,8 @@ b.own { color: #1d5fd1 } b.other { color: #c2610c }
 summary { cursor: pointer; font-weight: 600; padding: 4px 0 }
 </style></head><body>
 <h1>Which {{ figures.unit }}s are wrong?</h1>
+{% if mistakes|selectattr("heatmap")|list %}<p><b>This page holds copies of your photos</b>, under the wrong answers
+at its end.</p>{% endif %}
 <p>{% if settings.model %}{{ settings.model }} in {{ settings.dtype }}: {% endif %}{{ headline(figures) }}.
 {% for reason, count in figures.left_out.items() %}Left out as {{ reason }}: {{ count }}. {% endfor %}
 {% if settings.grid %}{% set replay, start, stop, ratio = settings.grid[0] %}VAUQ has layers {{ start }}:{{ stop }},
@@ -84,6 +86,7 @@ over {{ figures.box_attention["items"] }} items. Choose layers where the first s
 {% if mistakes %}<h2>The most confident wrong {{ figures.unit }}s</h2><div class="mistakes">
 {% for row in mistakes %}<figure>
 {% if row.heatmap %}<img alt="Attention and core over the photo" src="data:image/jpeg;base64,{{ row.heatmap }}">
+{% elif row.attention_map %}<p class="note">Its photo has moved or changed. <code>--images</code> says where it is.</p>
 {% endif %}<figcaption><div class="said">{{ row.question }}</div>
 <div>Answered <b>{{ row.answer }}</b>
 {% if row.answers %}&mdash; expected {{ row.answers|join(" or ") }}{% endif %}</div>

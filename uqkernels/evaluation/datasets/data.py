@@ -74,8 +74,12 @@ class DataSet:
         return tables.records(self.source, [*asking, "question", "question_id"], self.subset, self.split)
 
     def __iter__(self) -> Iterator[Item]:
-        items = (item for position, record in enumerate(self._records()) for item in self._items(position, *record))
-        return (replace(item, pages=self.pages) for item in itertools.islice(items, self.limit))
+        items = (
+            replace(item, pages=self.pages, record=(self.source, self.subset, self.split, position))
+            for position, record in enumerate(self._records())
+            for item in self._items(position, *record)
+        )
+        return itertools.islice(items, self.limit)
 
     def _check_renamed_columns(self) -> None:
         wanted = {column_name(theirs): ours for ours, theirs in self.columns.items()}

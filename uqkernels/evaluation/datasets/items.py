@@ -32,6 +32,7 @@ class Item:
         fields: the fields to ask for, each with its true value or None. `question` may then be empty.
         pages: the pages to show of each document. None means all.
         needs_judge: its data set's references are meant for a judge, and not for matching.
+        record: its data set, subset and split, and its position there, by which to find embedded images again.
     """
 
     id: str | int
@@ -50,6 +51,7 @@ class Item:
     fields: dict[str, str | None] = field(default_factory=dict)
     pages: Pages | None = None
     needs_judge: bool = False
+    record: tuple[str, str | None, str | None, int] | None = field(default=None, compare=False)
 
     def fingerprint(self) -> str:
         """A hash that results store, to notice a changed item on resuming. Moving the images' folder keeps it."""
@@ -74,7 +76,8 @@ class Item:
         options = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, self.choices, strict=False)]
         last = CHOICE_INSTRUCTION if options else instruction
         question = Shape.of(list(self.fields)).question(self.question) if self.fields else self.question
-        return "\n".join([question, *([] if self.lists_choices else options), *([last] if last else [])])
+        lines = [question, *([] if self.lists_choices else options), *([last] if last else [])]
+        return "\n".join(lines).replace("\N{NO-BREAK SPACE}", " ")  # pasted text has them, and a model reads them badly
 
     def load(self, instruction: str | None = None, seed: int = 0) -> "Question":
         """Read the images, and return what the model is asked."""

@@ -36,7 +36,7 @@ def _figures(text: str) -> list[wording.Token]:
 
 def _same_date(answer: str, truth: str, date_order: str | None) -> bool | None:
     """A spreadsheet respells every date that it saves, so even an exact match goes by the day."""
-    return quantities.is_date(truth) and quantities.same_quantity(answer, truth, date_order)
+    return any(map(quantities.is_date, (truth, answer))) and quantities.same_quantity(answer, truth, date_order)
 
 
 def _close(answer: str, truth: str, date_order: str | None) -> bool | None:

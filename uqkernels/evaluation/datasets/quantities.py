@@ -24,6 +24,7 @@ _AMOUNT = re.compile(
     rf"(?(open)\)\s*(?P<last>{_CURRENCY})?|(?P<end>-?))\.?"
 )
 _LOCALES = ("en_US", "en_IN", "de_DE")  # the first in which the digits are a number counts, so "1,234" is over 1,000
+_SPREADSHEET_DAY_0 = datetime.date(1899, 12, 30)
 _LONGEST_VALUE = 64  # characters of a number or a date
 
 _Date = tuple[int, int, int]  # the year as it was written, the month and the day
@@ -111,6 +112,8 @@ def same_quantity(said: str, truth: str, date_order: str | None = None) -> bool 
     said, truth = _plain(said), _plain(truth)
     if len(said) > _LONGEST_VALUE:
         return False
+    if re.fullmatch(r"[2-6]\d{4}", truth) and _readings(said):  # a spreadsheet's date that has lost its format
+        truth = str(_SPREADSHEET_DAY_0 + datetime.timedelta(days=int(truth)))
     if dates := _readings(truth):
         return bool(own := _readings(said)) and _same_date(own, dates, date_order)
     given, amount = _amount(said), _amount(truth)

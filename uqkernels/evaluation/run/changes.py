@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from PIL import Image, ImageOps
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.run.results import Row
-from uqkernels.images import as_shown, open_source
+from uqkernels.images import as_shown, open_source, pixel_hashes
 
 
 class Change(enum.Enum):
@@ -21,12 +20,6 @@ class Change(enum.Enum):
     READING = enum.auto()  # the files are the same, but an older release misread them. The item is scored again
     QUESTION = enum.auto()
     IMAGES = enum.auto()
-
-
-def pixel_hashes(images: Sequence[Image.Image]) -> list[str]:
-    from uqkernels.hf.models.fingerprints import digest
-
-    return [digest(image.size, image.tobytes())[:16] for image in images]
 
 
 def _asks_the_same(item: Item, row: Row) -> bool:

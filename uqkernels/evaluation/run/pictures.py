@@ -1,20 +1,16 @@
-"""What the report draws for an item. It is stored in the item's row, since `eval` has no model and no images."""
-
-import base64
-import io
+"""The columns from which the report draws an item. They hold nothing of its photos, which `eval` reads itself."""
 
 import torch
 from torch import Tensor
 
 from uqkernels.baselines import Question
 from uqkernels.errors import UnsupportedError
+from uqkernels.evaluation.datasets.items import Item
+from uqkernels.evaluation.run import heat_maps
 from uqkernels.evaluation.run.grid import Recorded
 from uqkernels.evaluation.run.results import Row, unpack
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
-from uqkernels.vauq import heatmap
-
-_HEATMAP_SIDE = 320
 
 
 def box_attention(mass: Tensor, tokens: Tensor, boxes: Tensor) -> dict[str, list[float]] | None:
@@ -33,8 +29,8 @@ def box_attention(mass: Tensor, tokens: Tensor, boxes: Tensor) -> dict[str, list
     return {side: [float(f"{x:.4g}") for x in mass @ w / w.sum()] for side, w in weights.items()}
 
 
-def pictures(loaded: LoadedModel, question: Question, recorded: Recorded, with_heatmap: bool) -> Row:
-    """The columns of one answer: `box_attention` if its question has boxes, and `heatmap`, a JPEG in base64."""
+def pictures(loaded: LoadedModel, item: Item, question: Question, recorded: Recorded, with_heatmap: bool) -> Row:
+    """The columns of one answer: `box_attention` if its question has boxes, and `attention_map`."""
     if not question.images or not (question.boxes or with_heatmap):
         return {}
     try:
@@ -44,12 +40,9 @@ def pictures(loaded: LoadedModel, question: Question, recorded: Recorded, with_h
             mass = torch.tensor(unpack(recorded.layer_attention)).view(len(recorded.layers), -1)
             found = box_attention(mass[:, : len(tokens[0])], tokens[0].float(), torch.tensor(question.boxes))
             row["box_attention"] = found and {"layers": recorded.layers, **found}
-        if with_heatmap:
-            attention = recorded.answer.image_attention
-            picture = heatmap.draw(question.images, tokens, attention, recorded.in_core).convert("RGB")
-            picture.thumbnail((_HEATMAP_SIDE * 2, _HEATMAP_SIDE))
-            picture.save(file := io.BytesIO(), "JPEG", quality=70)
-            row["heatmap"] = base64.b64encode(file.getvalue()).decode()
+        attention = recorded.answer.image_attention
+        if with_heatmap and sum(map(len, tokens)) == len(attention):
+            row["attention_map"] = heat_maps.stored(item, [own.numpy() for own in tokens], attention, recorded.in_core)
     except UnsupportedError:  # a model whose tokens we cannot place in the image
         return {}
     return row

@@ -22,6 +22,7 @@ from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.fingerprints import describe_model, digest
 from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.images import pixel_hashes
 from uqkernels.text import final_text
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
@@ -138,8 +139,10 @@ class Scorer:
         if self.options.truth is not None:
             self.options.truth.present(item)  # an image that it does not cover fails before it is answered
         question = item.load(self.options.instruction, self.options.seed)
-        if row is not None and changes.pixel_hashes(question.images) != row["images"]:
+        if row is not None and pixel_hashes(question.images) != row["images"]:
             raise InputError("its image has changed since it was answered")
+        if row is not None:  # as it was asked, even by a release that kept no-break spaces
+            question = question._replace(text=row["question"])
         if row is not None or item.answer is None:
             return item, question, row and row["token_ids"], row  # type: ignore[return-value]
         return item, question, self._loaded_for(item).answer_ids(question.text, item.answer), None
@@ -232,7 +235,7 @@ class Scorer:
             "answers": list(item.answers),
             "columns": item.columns,
             "truncated": answer.truncated,
-            "images": changes.pixel_hashes(question.images),
+            "images": pixel_hashes(question.images),
             "files": item.files_hash(),
             "seconds": {name: round(x, 6) for name, x in ({"answer": seconds} | recorded.seconds).items()},
             "masked_entropy": recorded.masked_entropy,
@@ -242,7 +245,7 @@ class Scorer:
         }
         self.labeller.label(item, row, judged=False)
         may_be_wrong = row["correct"] is False or bool(row["correct"] and self.options.judge is not None)
-        return row | pictures(self._loaded_for(item), question, recorded, with_heatmap=may_be_wrong)
+        return row | pictures(self._loaded_for(item), item, question, recorded, with_heatmap=may_be_wrong)
 
     def _claims_and_fields(self, item: Item, answer: Answer) -> Row:
         if answer.claims is None:
@@ -259,4 +262,4 @@ class Scorer:
         if self.options.judge:
             self.labeller.label(item, row)
         if row["correct"] is not False:
-            row.pop("heatmap", None)
+            row.pop("attention_map", None)
