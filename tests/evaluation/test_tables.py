@@ -1,5 +1,6 @@
 """Tables as spreadsheets, pandas and published data sets write them."""
 
+import contextlib
 import csv
 import datetime
 import io
@@ -16,6 +17,7 @@ import xlsxwriter
 from tests.evaluation.conftest import photo, questions, write_lines
 from tests.evaluation.test_data import read
 from uqkernels import Calibration, InputError
+from uqkernels.cli import main
 from uqkernels.errors import InputWarning
 from uqkernels.evaluation.datasets.labels import is_correct
 from uqkernels.evaluation.datasets.matching_data import read_cases
@@ -304,6 +306,27 @@ def test_control_characters_in_a_path_are_escaped(command, model_folder, tmp_pat
         command("caption", tmp_path / "0.png", *options, "--overwrite", "--beams", 2),
     ):
         assert r"\x1b[2J" in printed and not set(printed) & set("\x1b\u202e")
+
+
+def test_output_that_the_locale_cannot_spell_is_escaped(model_folder, tmp_path):
+    data = write_lines(tmp_path / "a.jsonl", questions(tmp_path, 1))
+    with contextlib.redirect_stdout(pipe := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)):
+        assert (
+            main(
+                [
+                    "run",
+                    str(data),
+                    "--out",
+                    f"{tmp_path}/é.jsonl",
+                    "--model",
+                    str(model_folder),
+                    "--max-new-tokens",
+                    "1",
+                ]
+            )
+            == 0
+        )
+    assert rb"\xe9.jsonl" in pipe.buffer.getvalue()
 
 
 def test_small_numbers_reach_the_model_as_stored_results_have_them(tmp_path):

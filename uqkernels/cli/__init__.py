@@ -9,6 +9,8 @@ checked. That keeps `--help`, and the message for a mistyped path, under a secon
 
 import argparse
 import importlib
+import io
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -28,6 +30,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer is not lost to a pipe whose encoding lacks a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(
         prog="uqkernels", description="Score how far to trust a vision-language model's answers and captions."
     )

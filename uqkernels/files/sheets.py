@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import IO, Any
 from xml.etree import ElementTree
 
-import xlfmt
-
 from uqkernels.errors import InputError
 from uqkernels.files.decoding import open_bytes
 from uqkernels.files.delimited import Cells
@@ -33,6 +31,8 @@ _AS_TYPED = {"mmm-yy": "mmmm yyyy", "d-mmm": "d mmmm"}
 
 def _number(value: float, code: str) -> str:
     """The General and scientific formats shorten a long number, such as a bar code, so it is then written out."""
+    import xlfmt
+
     with contextlib.suppress(ArithmeticError):  # more digits than a format can show
         if code.lower() not in ("", "general", "@") and not re.search("[0#]E[-+]", code, re.I):
             shown = xlfmt.format_value(value, code)
@@ -43,6 +43,7 @@ def _number(value: float, code: str) -> str:
 
 def _moment(value: datetime.date | datetime.time | datetime.timedelta, code: str) -> str:
     """A whole date is written year first, since the order that Excel shows depends on the reader's country."""
+    import xlfmt
     from openpyxl.styles.numbers import STRIP_RE
 
     if isinstance(value, datetime.timedelta):

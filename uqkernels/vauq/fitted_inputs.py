@@ -5,6 +5,7 @@ from the prompt's tokens, and compare the processor with the one that came with 
 """
 
 import contextlib
+import difflib
 import functools
 import itertools
 import math
@@ -12,7 +13,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rapidfuzz.distance import Postfix, Prefix
 from transformers import AutoProcessor
 
 from uqkernels.errors import InputError
@@ -26,6 +26,7 @@ _SIZES = (
     "size", "do_resize", "crop_size", "do_center_crop", "image_grid_pinpoints", "crop_to_patches", "min_patches",
     "max_patches", "do_pan_and_scan", "max_image_size",
 )  # fmt: skip
+_LARGEST_TILED_SIDE = 4096  # SmolVLM's processor goes no further, whatever it is told
 
 
 def check_weights(calibration: Calibration, model: Any) -> None:
@@ -76,12 +77,12 @@ def _tiles_across(ids: Sequence[int], runs: Sequence[range]) -> list[int]:
 
 
 def _added_by(processor: Any, arguments: dict[str, Any]) -> str:
-    """The text that these arguments of the chat template add to a prompt."""
+    """The longest text that these arguments of the chat template add to a prompt."""
     plain, changed = (
         ChatTemplate(processor, None, own, False).prompt([Turn("user", ["Why?"])]) for own in ({}, arguments)
     )
-    start = Prefix.similarity(plain, changed)
-    return changed[start : len(changed) - Postfix.similarity(plain[start:], changed[start:])]
+    edits = difflib.SequenceMatcher(None, plain, changed, autojunk=False).get_opcodes()
+    return max((changed[start:stop] for kind, _, _, start, stop in edits if kind != "equal"), key=len, default="")
 
 
 class FittedInputs:
@@ -133,7 +134,7 @@ class FittedInputs:
                 return
             side = longest_side(self._stock)
         tile = self._config.vision_config.image_size
-        expected = math.ceil((side or tile) / tile)
+        expected = math.ceil(min(side or tile, _LARGEST_TILED_SIDE) / tile)
         if other := set(across) - {expected}:
             raise self._refusal(f"an image of this prompt is {min(other)} tiles across, and not {expected}")
         # A processor that would give other tiles was overruled in the call, so only one that gives these counts.

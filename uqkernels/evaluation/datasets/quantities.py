@@ -7,8 +7,6 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-from babel.numbers import get_group_symbol, parse_decimal
-
 from uqkernels.wording import MINUS, fold
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -37,6 +35,8 @@ class _Amount(NamedTuple):
 
 
 def _number(digits: str) -> Decimal | None:
+    from babel.numbers import get_group_symbol, parse_decimal
+
     for locale in _LOCALES:
         with contextlib.suppress(ValueError, ArithmeticError):
             return parse_decimal(re.sub("[' ]", get_group_symbol(locale), digits), locale, strict=True)
