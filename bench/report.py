@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from bench import claims_tables, speed_tables
-from bench.gpu.tables import gpu_host
 from bench.markdown import table
 from bench.timing import load as _read
 from bench.vllm_tables import vllm_cost
@@ -145,7 +144,7 @@ def against_release() -> str:
     return _table("Work | Release 0.1.0, seconds | Packed, seconds | Speed-up (lowest to highest)", rows)
 
 
-_OWN = (beams, against_release, memory, allocator, growth, sweep, serving, gpu_host)
+_OWN = (beams, against_release, memory, allocator, growth, sweep, serving)
 _TABLES: dict[str, Callable[[], str]] = {
     f.__name__: f for f in (*_OWN, vllm_cost, *speed_tables.TABLES, *claims_tables.TABLES)
 }

@@ -62,11 +62,34 @@ struct SplitHeads {
   int64_t threads;
 };
 
+// One decoder layer, in float32. The products have their weights, and the pass gives them their rows.
+struct Layer {
+  Linear project, mix, expand, contract;
+  View q_norm, k_norm;
+  double head_eps, scale;
+};
+
+// What differs between the layers' attention in one pass. `k` and `v` are [slots, 1, Hkv, D].
+struct Pages {
+  View k, v, mass;
+  int64_t window;
+};
+
+// T rows through `count` layers. `x` [T, hidden] is changed in place. The next two are room for the products, and
+// `attention` reads its queries and own keys from `projected`. Its `out` is [T, H * D]. `cos` and `sin` are [T, D].
+struct Pass {
+  View x, projected, expanded, cos, sin, slots;
+  Attention attention;
+  const Layer* layers;
+  const Pages* pages;
+  int64_t count;
+};
+
 // `weight` is float32 [N, K], and `panels` is [at least N / 16, K, 16], contiguous and of a 16-bit `dtype`. `inexact` is
-// one bool. If it gets set, the panels are left unfinished.
+// one bool. If it gets set, the panels are left unfinished. With `compare` they are only read.
 struct Narrow {
   View weight, panels, inexact;
-  int64_t dtype, threads;
+  int64_t compare, dtype, threads;
 };
 
 struct TopkMask {
@@ -90,6 +113,7 @@ struct Kernels {
   void (*linear)(const Linear&);
   void (*split_heads)(const SplitHeads&);
   void (*narrow)(const Narrow&);
+  void (*decoder_layers)(const Pass&);
 };
 
 // Each is kernels.cpp, compiled with that set's flags.

@@ -3,6 +3,7 @@
 #include "attention_few.h"
 #include "attention_many.h"
 #include "beam_rerank.h"
+#include "decoder_layers.h"
 #include "linear.h"
 #include "linear_token_stats.h"
 #include "narrow.h"
@@ -28,6 +29,8 @@ void linear_token_stats(const LinearTokenStats& a) { LogitStats(a).run(); }
 
 void linear(const Linear& a) { FusedLinear(a).run(); }
 
+void layers(const Pass& p) { decoder_layers(p, attention); }
+
 void any_narrow(const Narrow& a) { a.dtype == kBFloat16 ? narrow<BFloat16>(a) : narrow<Float16>(a); }
 
 void any_topk_mask(const TopkMask& a) {
@@ -40,7 +43,7 @@ void any_beam_rerank(const BeamRerank& a) {
 
 }  // namespace
 
-const Kernels UQ_SET = {attention,       any_token_stats, linear_token_stats, any_topk_mask,
-                        any_beam_rerank, linear,          split_heads,        any_narrow};
+const Kernels UQ_SET = {attention, any_token_stats, linear_token_stats, any_topk_mask, any_beam_rerank,
+                        linear,    split_heads,     any_narrow,         layers};
 
 }  // namespace uq

@@ -1,6 +1,7 @@
 // uqkernels.ops._C. It reads tensors through their Python methods and does not link libtorch, so one build
 // serves every version of PyTorch. Compiled for the baseline CPU: it decides what else may run.
 #include "direct_calls.h"
+#include "layer_stack.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -59,11 +60,13 @@ PYBIND11_MODULE(_C, module) {
   define<V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
   define<V, V, V, V, V, V, V, V, V, V, V, double, I, I, I, I, I, I, I, I, I>(module, "linear", kernels.linear);
   define<V, V, V, V, V, V, V, V, double, I>(module, "split_heads", kernels.split_heads);
-  define<V, V, V, I, I>(module, "narrow", kernels.narrow);
+  define<V, V, V, I, I, I>(module, "narrow", kernels.narrow);
   define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);
   define<V, V, V, V, V, V, double, I, I, I>(module, "beam_rerank", kernels.beam_rerank);
   uq::Torch::get();
-  module.def("stamp", uq::stamp);
+  py::class_<uq::LayerStack>(module, "LayerStack", py::module_local())
+      .def(py::init([&kernels](const std::vector<uq::LayerStack::Given>& all) { return uq::LayerStack(kernels, all); }))
+      .def("run", &uq::LayerStack::run);
   define_direct(module, "try_attention", kernels, uq::direct::attention);
   define_direct(module, "try_packed_attention", kernels, uq::direct::packed_attention);
   define_direct(module, "try_token_stats", kernels, uq::direct::token_stats);

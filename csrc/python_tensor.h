@@ -66,30 +66,6 @@ struct Torch {
   }
 };
 
-// A hash of where these float32 tensors lie, of their shapes and versions, and of a few values from all over each. It
-// changes when they are replaced, moved or written to. The values catch most writes through `.data`, which PyTorch
-// does not count.
-inline uint64_t stamp(const py::tuple& tensors) {
-  constexpr int64_t kSamples = 16;
-  const Torch& torch = Torch::get();
-  uint64_t hash = 0;
-  auto add = [&](uint64_t x) { hash = (hash ^ x) * 0x9e3779b97f4a7c15 + (hash >> 32); };
-  for (const py::handle tensor : tensors) {
-    View x;
-    if (!torch.is_plain(tensor) || !torch.floats[kFloat32].is(tensor.attr(UQ_NAME(dtype)))) return 0;
-    const size_t dims = read_view(tensor, x);
-    if (dims < 1 || dims > 2 || !x.data) return 0;
-    if (call_method(tensor, UQ_NAME(is_inference)).ptr() != Py_True) add(tensor.attr(UQ_NAME(_version)).cast<int64_t>());
-    add(reinterpret_cast<uintptr_t>(x.data));
-    for (size_t i = 0; i < dims; ++i) add(x.shape[i]), add(x.stride[i]);
-    for (int64_t i = 0; dims == 2 && x.shape[0] && x.shape[1] && i < kSamples; ++i) {
-      const int64_t row = x.shape[0] * i / kSamples, column = x.shape[1] * i / kSamples;
-      add(static_cast<const uint32_t*>(x.data)[row * x.stride[0] + column * x.stride[1]]);
-    }
-  }
-  return hash | 1;
-}
-
 }  // namespace uq
 
 template <>

@@ -63,7 +63,7 @@ struct Lookahead {
 
 // The most rows in a tile, and how many steps of depth lie between two ticks.
 constexpr int kTallestTile = kLanes == 16 ? 8 : 6, kTickEvery = 8;
-constexpr int64_t kStreamAhead = 2048;  // bytes
+constexpr int64_t kStreamAhead = 1024;  // bytes
 
 // How many vectors wide a tile of M rows is: as many as leave a quarter of the registers for the operands.
 constexpr int tile_vectors(int M) {
@@ -88,9 +88,12 @@ UQ_NOINLINE void strip_product(const float* x, int64_t x_pitch, const T* panels,
         x, x_pitch, 1, depth, [&](int64_t k, int i) UQ_ALWAYS { return load(at(k, i)); },
         [&](int64_t k) UQ_ALWAYS {
           if constexpr (!Streaming) return ahead.tick();
+          // Near the end of these panels, each stream goes on in the same panel of the next unit.
+          constexpr int64_t kStepsAhead = kStreamAhead / (kPanel * sizeof(T));
+          const int64_t jump = k + kStepsAhead < depth ? 0 : (kUnit / kPanel - 1) * panel_pitch;
           UQ_UNROLL for (int i = 0; i < V; i += kPanel / kLanes) {
             UQ_UNROLL for (int line = 0; line < int(kTickEvery * kPanel * sizeof(T)); line += kCacheLine) {
-              __builtin_prefetch(reinterpret_cast<const char*>(at(k, i)) + kStreamAhead + line);
+              __builtin_prefetch(reinterpret_cast<const char*>(at(k, i) + jump) + kStreamAhead + line);
             }
           }
         },

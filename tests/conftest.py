@@ -26,9 +26,9 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     sys.meta_path.insert(0, _ShimOnFirstUse)
 
 
-@pytest.fixture(params=["plain", "fused"])
+@pytest.fixture(params=["plain", "fused", "observed"])
 def fused_or_not(request, monkeypatch):
-    """Runs a test twice. The second time, `tiny.build` fuses all its models but the stock ones."""
+    """Runs a test on the loop with plain layers, on the loop with fused ones, and through `generate()`."""
     import uqkernels as uq
     from tests import tiny
 
@@ -38,3 +38,12 @@ def fused_or_not(request, monkeypatch):
 
     if request.param == "fused":
         monkeypatch.setattr(tiny, "build", build_fused)
+    if request.param == "observed":
+        request.getfixturevalue("through_generate")
+
+
+@pytest.fixture
+def through_generate(monkeypatch):
+    """`uq.generate` stays on transformers' `generate()`, as `uq.observe` always does."""
+    monkeypatch.setattr("uqkernels.hf.loop.handover.loop_knows", lambda anatomy: False)
+    monkeypatch.setattr("uqkernels.hf.observe.tracing.loop_knows", lambda anatomy: False)

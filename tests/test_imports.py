@@ -16,6 +16,7 @@ LEVELS = [
     {"text", "wording", "json_leaves", "tagged_leaves", "files", "images", "transfers", "_ray"},
     {"ops"},
     {"passes"},
+    {"engine"},
     {"hf"},
     {"vauq", "tlc", "claims", "fields", "view"},
     {"baselines"},

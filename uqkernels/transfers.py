@@ -37,3 +37,22 @@ def _bytes(x: Tensor) -> Tensor:
     flat = x.reshape(-1)
     # `contiguous` would leave a single element with whatever stride it has, which `view` refuses.
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+class Fetch:
+    """Copies tensors to the host while the device goes on. `wait` waits for the copies, and for no later work."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._copies, self._event = list(tensors), None
+        if tensors[0].device.type == "cuda":
+            self._copies = [torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True) for x in tensors]
+            for copy, x in zip(self._copies, tensors, strict=True):
+                copy.copy_(x, non_blocking=True)
+            with torch.cuda.device(tensors[0].device):
+                self._event = torch.cuda.Event()
+                self._event.record()
+
+    def wait(self) -> list[Tensor]:
+        if self._event is not None:
+            self._event.synchronize()
+        return to_host(*self._copies)

@@ -21,23 +21,25 @@ ROOT = Path(__file__).parents[2]
 
 # Seconds. What a step does not use passes to the next, so all of them end within the sum.
 LIMITS = {
-    "machine": 15, "entropy": 25, "attention": 45, "selection": 10, "scoring": 55, "qwen": 40, "beams": 25,
-    "server": 45, "prepared": 120, "tests": 75,
+    "machine": 10, "answers": 65, "qwen": 45, "against_compile": 110, "server": 45, "entropy": 20, "attention": 35,
+    "selection": 5, "beams": 15, "families": 50, "tests": 55,
 }  # fmt: skip
 GRACE = 2  # for an interrupted step to say how far it got
 _REHEARSAL_SLOWDOWN = 10
 # Rehearsed with kernels that do nothing: the interpreter has no variants to count, and is too slow for a warm-up.
-_NOT_INTERPRETED = {"server"}
+_NOT_INTERPRETED = {"server", "answers", "qwen", "against_compile"}
+_TESTS = {"families": ["tests/vauq/test_on_a_gpu.py"], "tests": ["tests/ops", "-k", "triton"]}
 
 
 def command(step: str, records: Path, rehearse: bool) -> list[str]:
-    if step != "tests":
+    if step not in _TESTS:
         return [sys.executable, "-m", "bench.gpu.step", step, str(records), *["--rehearse"] * rehearse]
-    workers = ["-n", "1", "-m", "smoke"] if rehearse else ["-n", str(min(16, os.cpu_count() or 1))]
+    few = ["-m", "smoke"] if step == "tests" else []
+    workers = ["-n", "1", *few] if rehearse else ["-n", str(min(16, os.cpu_count() or 1))]
     needs_no_gpu = [f"--ignore=tests/ops/triton/test_{name}.py" for name in ("compiled", "gpu_check")]
     reporting = ["-q", "--tb=short", "-p", "bench.gpu.early_tracebacks", "-o", "faulthandler_timeout=60"]
     options = [*reporting, "-p", "no:cacheprovider", *workers, *needs_no_gpu]
-    return [sys.executable, "-m", "pytest", "tests/ops", "-k", "triton", *options]
+    return [sys.executable, "-m", "pytest", *_TESTS[step], *options]
 
 
 def _finish(process: subprocess.Popen[bytes], limit: float) -> bool:
@@ -61,7 +63,7 @@ def run_step(step: str, limit: float, rehearse: bool) -> dict[str, Any]:
     environment["TRITON_INTERPRET"] = str(int(rehearse and step not in _NOT_INTERPRETED))
     if rehearse:
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    if step == "tests":
+    if step in _TESTS:
         environment["OMP_NUM_THREADS"] = "1"  # many workers, each with a float64 oracle
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:

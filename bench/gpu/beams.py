@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import uqkernels as uq
 from bench.gpu.models import Llava
 from bench.gpu.rig import Measurements, Rig
 from bench.timing import seconds
@@ -13,6 +14,7 @@ from uqkernels.hf.branches.shared_prompts import SharedPrompts
 def _search(rig: Rig, beams: int, tokens: int) -> dict[str, Any]:
     llava = Llava(rig)
     inputs = llava.prompt()
+    uq.fuse(llava.model)
 
     def ours() -> Continuations:
         return search(SharedPrompts(llava.model, inputs, tokens), beams)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -91,6 +92,32 @@ def _linear(backend: ModuleType, rows: int, dtype: torch.dtype = torch.bfloat16,
     backend.linear_token_stats(hidden, weight, _empty(rows, dtype=torch.int64), bias, softcap)
 
 
+def _layer(
+    backend: ModuleType,
+    rows: int,
+    widths: tuple[int, int] = (4096, 11008),
+    heads: tuple[int, int] = (32, 32),
+    size: int = 128,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    biased: bool = False,
+    normed: bool = False,
+) -> None:
+    """All of a fused layer but its attention."""
+    from uqkernels.ops._options import HeadsOptions, LinearOptions
+
+    (width, inner), empty = widths, partial(_empty, dtype=dtype)
+    x, sizes = empty(rows, width), [count * size for count in (heads[0], heads[1], heads[1])]
+    weights, biases = [empty(n, width) for n in sizes], [empty(n) if biased else None for n in sizes]
+    head_norm, cache = empty(size) if normed else None, empty(heads[1], 2049, 1, size).permute(1, 2, 0, 3)
+    given = (empty(width), 1e-6, *weights, *biases, head_norm, head_norm, 1e-6, *empty(2, rows, size), cache, cache)
+    gated = LinearOptions(None, "silu", empty(inner, width), norm="rms", norm_weight=empty(width))
+    with mock.patch("torch.nn.functional.linear", lambda x, weight, bias: empty(len(x), len(weight))):  # cuBLAS's part
+        backend.project_heads(x, HeadsOptions(*given, _empty(rows, dtype=torch.int32)))
+        backend.linear(x, empty(inner, width), gated)
+        backend.linear(empty(rows, inner), empty(width, inner), LinearOptions(residual=x))
+
+
 def _topk(backend: ModuleType, keys: int = 605) -> None:
     backend.topk_mask(_empty(1, keys), _empty(1, keys, dtype=torch.bool), 0.6)
 
@@ -136,6 +163,7 @@ CASES: dict[str, Callable[[ModuleType], None]] = {
     "decode-qwen": partial(_attention, heads=QWEN, keys=1400, mass=True, masked=True),
     "decode-d64": partial(_attention, heads=SMOL, keys=1100, size=64, dtype=F16, mass=True, masked=True),
     "decode-paged": partial(_attention, heads=QWEN, keys=1408, page=16, mass=True, everything=True),
+    "decode-loop": partial(_attention, keys=1024, page=1, mass=True, masked=True),
     "beams-shared": partial(_attention, rows=25, keys=605, causal=False),
     "beams-own": partial(_attention, batch=25, keys=20, page=1),
     "replay": partial(_attention, rows=56, masked=True),
@@ -155,6 +183,7 @@ CASES: dict[str, Callable[[ModuleType], None]] = {
     "packed-claims-d64": partial(_packed, lengths=CLAIMS, heads=SMOL, keys=200, size=64, dtype=F16, spans=20),
     "packed-eight": partial(_packed, lengths=EIGHT),
     "packed-paged": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16),
+    "packed-loop": partial(_packed, lengths=[56, 8], keys=1024, page=1),
     "packed-options": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, everything=True),
     "packed-everything": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16, spans=8, everything=True),
     "packed-e4m3": partial(_packed, lengths=EIGHT, heads=QWEN, keys=1408, page=16, spans=8, cache=torch.float8_e4m3fn),
@@ -168,6 +197,11 @@ CASES: dict[str, Callable[[ModuleType], None]] = {
     "linear-32": partial(_linear, rows=32),
     "linear-1024": partial(_linear, rows=1024, capped=True),
     "linear-float32": partial(_linear, rows=32, dtype=F32),
+    "layer": partial(_layer, rows=1),
+    "layer-qwen2.5": partial(_layer, rows=1, widths=(3584, 18944), heads=QWEN, biased=True),
+    "layer-qwen3": partial(_layer, rows=1, widths=(4096, 12288), heads=(32, 8), normed=True),
+    "layer-d64": partial(_layer, rows=1, widths=(576, 1536), heads=SMOL, size=64, dtype=F16),
+    "layer-rows": partial(_layer, rows=64, widths=(4096, 12288), heads=(32, 8), normed=True),
     "topk": _topk,
     "rerank-min": partial(_rerank, reduce="min"),
     "rerank-mean": partial(_rerank, reduce="mean"),

@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 from bench.gpu import pretend_graphs
 
 CPU = torch.device("cpu")
+_MEMORY = 1 << 30  # bytes on each device
 _PYTORCH = str(Path(torch.__file__).parent)
 
 # These return a value to Python, or a tensor whose size depends on values.
@@ -112,6 +113,7 @@ class PretendGPUs(TorchFunctionMode):
             "current_device": lambda: self.current,
             "device_count": lambda: self.count,
             "device": self._make_current,
+            "mem_get_info": lambda device=None: (_MEMORY, _MEMORY),
             "synchronize": lambda device=None: self.wait("synchronize"),
             **pretend_graphs.replacements(self.wait, self.graphs),
         }

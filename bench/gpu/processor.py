@@ -5,13 +5,13 @@ import transformers
 
 from uqkernels.hf.models.random_llava import IMAGE_TOKEN
 
-DESCRIPTION = " A cat sleeps on a sofa beside two dogs, and a lamp stands on a table near the window."
+DESCRIPTION = " A cat, a dog, a sofa, a lamp, a table, a window, a book, a vase, a clock and a chair."
 _TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %} {% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-_OTHER_WORDS = "Is there a in the image Answer yes or no Yes No user assistant"  # those of a claim's check
+_OTHER_WORDS = "sleeps on Is there a in the image Answer yes or no Yes No user assistant"  # those of a claim's check
 
 
 def llava_processor() -> transformers.LlavaProcessor:

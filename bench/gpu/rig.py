@@ -89,7 +89,8 @@ class Rig:
 
     def timing(self) -> contextlib.AbstractContextManager[object]:
         """A rehearsal's checks have been through the interpreter, so what is only timed need not go again."""
-        return mock.patch.dict(_dispatch._PREFERENCE, self.pick({}, {"cpu": ("reference",)}))
+        skips = self.rehearse and triton.knobs.runtime.interpret
+        return mock.patch.dict(_dispatch._PREFERENCE, {"cpu": ("reference",)} if skips else {})
 
     def race(self, timers: Mapping[str, Timer], rounds: int = 7) -> dict[str, float]:
         contest = Race(timers)

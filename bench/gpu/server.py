@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import uqkernels as uq
 from bench.gpu.models import Llava
 from bench.gpu.processor import DESCRIPTION, llava_processor
 from bench.gpu.rig import Measurements, Rig
@@ -51,7 +52,7 @@ def _serve(rig: Rig) -> dict[str, Any]:
     from uqkernels.serving.settings import Settings
 
     app, tokens = (
-        create_app(LoadedModel(Llava(rig).model, llava_processor()), Settings({"name": "7b"})),
+        create_app(LoadedModel(uq.fuse(Llava(rig).model), llava_processor()), Settings({"name": "7b"})),
         rig.pick(32, 2),
     )
     start = time.monotonic()

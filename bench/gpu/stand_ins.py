@@ -1,4 +1,4 @@
-"""Sends CPU tensors down the route that CUDA tensors take, for Triton's interpreter or the mock driver."""
+"""Sends CPU tensors down the route that CUDA tensors take, for Triton's interpreter or its JIT."""
 
 import contextlib
 from collections.abc import Iterator

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from bench.gpu.stand_ins import cpu_as_gpu
 from bench.gpu.stub_driver import StubDriver
-from uqkernels.ops import _dispatch, reference
+from uqkernels.ops import _dispatch, heads, reference
 
-_OPS = ("attention", "attention_mass", "packed_attention", "token_stats", "linear_token_stats")
+_OPS = ("attention", "attention_mass", "packed_attention", "token_stats", "linear_token_stats", "linear", "topk_mask")
 
 
 @contextlib.contextmanager
@@ -28,14 +28,14 @@ def compilations() -> Iterator[list[str]]:
         runtime.jit_post_compile_hook = before
 
 
-def _launch_and_compute(launcher: Callable[..., Any], op: str) -> Callable[..., Any]:
+def _launch_and_compute(launcher: Callable[..., Any], compute: Callable[..., Any]) -> Callable[..., Any]:
     def both(first: Tensor, *args: Any) -> Any:
         # A launcher may add its temporaries to the mass, and here they hold nothing.
         spare = [x._replace(mass=x.mass.clone()) if getattr(x, "mass", None) is not None else x for x in args]
         launched = launcher(first, *spare)
-        if not first.any():  # A warm-up's zeros are many, and nobody reads what comes of them.
+        if first.dim() > 2 and not first.any():  # A warm-up's zeros are many, and nobody reads what comes of them.
             return launched
-        return getattr(reference, op)(first, *args)
+        return compute(first, *args)
 
     return both
 
@@ -50,7 +50,8 @@ def launches_that_do_nothing(arch: int = 90) -> Iterator[None]:
     StubDriver(arch)
     backend = _dispatch.load("triton")
     empty = SimpleNamespace(run=lambda *_: None, launch_metadata=lambda *_: None, function=None, packed_metadata=None)
-    ops = {op: _launch_and_compute(getattr(backend, op), op) for op in _OPS}
+    ops = {op: _launch_and_compute(getattr(backend, op), getattr(reference, op)) for op in _OPS}
+    ops["project_heads"] = _launch_and_compute(backend.project_heads, heads.reference)
 
     def repeatable_attention(q: Tensor, k: Tensor, v: Tensor, o: Any) -> tuple[Tensor, Callable[..., Tensor]]:
         def repeat(q: Tensor, k: Tensor, v: Tensor, mass: Tensor | None = None) -> Tensor:
@@ -61,7 +62,6 @@ def launches_that_do_nothing(arch: int = 90) -> Iterator[None]:
     with (
         mock.patch("triton.compiler.compile", lambda *_, **__: empty),
         mock.patch.multiple(backend, **ops, repeatable_attention=repeatable_attention),
-        mock.patch.object(backend, "topk_mask", reference.topk_mask),  # With a real GPU, the host picks the core.
         cpu_as_gpu(),
     ):
         yield

@@ -17,7 +17,7 @@ from uqkernels.baselines import GROUPS, METHODS, Batch, Needs, Question, catalog
 from uqkernels.baselines.eigenscore import eigenscore
 from uqkernels.baselines.masking.blank_boxes import blank_boxes
 from uqkernels.baselines.method import capture_spec, needs_of, settings_of
-from uqkernels.hf.branches.sampling import sample
+from uqkernels.hf.loop.sampling import sample
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import Turn, load
 from uqkernels.hf.observe.capture_spec import CaptureSpec

@@ -8,8 +8,8 @@ from bench.gpu.pretend import PretendGPUs
 from tests import tiny
 from tests.gpu.conftest import on_gpu
 from tests.vauq.checks import CACHED, CONFIG, assert_same, stop_after
-from uqkernels.hf.branches.sampling import draw_tokens, seeded_uniforms
 from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.hf.loop.sampling import draw_tokens, seeded_uniforms
 from uqkernels.hf.observe import steps
 from uqkernels.transfers import to_device, to_host
 

@@ -18,7 +18,7 @@ from tests import tiny
 from tests.vauq.checks import CONFIG, assert_defined
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.hf.alterations import Alterations
-from uqkernels.hf.fuse import api
+from uqkernels.hf.fuse import api, memory
 from uqkernels.hf.fuse.weights import Weights
 from uqkernels.hf.models import fingerprints
 from uqkernels.hf.models.anatomy import CACHE, examine
@@ -70,6 +70,7 @@ def assert_same_logits(model, stock, **inputs):
         ("llava_onevision", 6),
         ("smolvlm", 6),
         ("internvl", 4),
+        ("qwen2_5_vl", 4),
         ("qwen3_vl", 4),
         ("gemma3", 2),
     ],
@@ -120,6 +121,7 @@ def test_unfuse_leaves_no_trace():
     before, random_state = [set(vars(module)) for module in model.modules()], torch.get_rng_state()
     assert uq.fuse(uq.fuse(model)) is model and torch.get_rng_state().equal(random_state)
     assert uq.unfuse(model) is model and [set(vars(module)) for module in model.modules()] == before
+    assert not (model._forward_pre_hooks or model._forward_hooks)
     assert model(IDS).logits.equal(checkpoint("llava")(IDS).logits)
     with pytest.raises(uq.InputError, match="str"):
         uq.fuse("a name")
@@ -235,32 +237,73 @@ def test_a_patched_class_and_a_global_hook_take_effect(monkeypatch):
     assert_same_logits(model, stock)
 
 
+def _generated(model):
+    return torch.stack(model.generate(IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True).logits)
+
+
+CALLS = {
+    "generate": _generated,
+    "the loop": lambda model: torch.tensor(uq.generate(model, {"input_ids": IDS}, max_new_tokens=3)[0].token_entropy),
+    "a prompt of one token": lambda model: model(IDS[:1, :1]).logits,
+    "two blocks by themselves": lambda model: model.lm_head(model.model.layers[1].mlp(torch.ones(1, 1, 64))),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize(
     ("name", "part"),
-    [("lm_head", (7,)), ("model.layers.1.mlp.down_proj", (slice(None), 7)), ("model.layers.2.mlp.up_proj", (7,))],
-    ids=["a token's row", "a neuron's column", "a neuron's row"],
+    [("lm_head", (slice(7, 90), 5)), ("model.layers.1.mlp.down_proj", (slice(9, 30), slice(41, 43)))],
+    ids=["the head", "a block of a layer"],
 )
-def test_a_row_or_a_column_written_through_data_takes_effect(name, part):
+def test_any_write_through_data_takes_effect(name, part, call):
     model, stock = uq.fuse(checkpoint()), checkpoint()
-
-    def logits(one):
-        return one.generate(IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True).logits
-
     for _ in range(2):
-        unchanged = logits(model)
+        unchanged = CALLS[call](model)
         for one in (model, stock):
             one.get_submodule(name).weight.data[part] *= -2
-        torch.testing.assert_close(logits(model), logits(stock), atol=1e-4, rtol=0)
-        assert not torch.allclose(logits(stock)[0], unchanged[0], atol=1e-3)
+        torch.testing.assert_close(CALLS[call](model), CALLS[call](stock), atol=1e-4, rtol=0)
+        assert not torch.allclose(CALLS[call](stock), unchanged, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(37, 21), (16, 8)])
+def test_every_single_value_is_compared(shape):
+    weight = torch.ones(shape)
+    copy_of_it = cpu.packed(weight, torch.bfloat16)
+    for value in weight.view(-1, 1):
+        assert cpu.is_packed(weight, copy_of_it)
+        value.add_(2**-20)
+        assert not cpu.is_packed(weight, copy_of_it)
+        value.fill_(1)
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
-def test_the_copies_are_compared_once_for_each_prompt(family, monkeypatch):
-    model, compared, compare = uq.fuse(checkpoint(family)), collections.Counter(), Weights.edges_match
-    monkeypatch.setattr(Weights, "edges_match", lambda self: compared.update([self]) or compare(self))
+@pytest.mark.parametrize("call", [uq.generate, lambda model, inputs, **more: model.generate(**inputs, **more)])
+def test_the_copies_are_compared_once_for_each_request(family, call, monkeypatch):
+    model, compared, compare = uq.fuse(checkpoint(family)), collections.Counter(), Weights.are_current
+    call(model, tiny.batch(family), max_new_tokens=4)
+    monkeypatch.setattr(Weights, "are_current", lambda self: compared.update([self]) or compare(self))
     for _ in range(3):
-        uq.generate(model, tiny.batch(family), CONFIG, max_new_tokens=4)
+        call(model, tiny.batch(family), max_new_tokens=4)
     assert set(compared.values()) == {3}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/\n", {"memory.max": "1000"}),
+        ("0::/a/b\n", {"a/memory.max": "1000", "a/b/memory.max": "max"}),
+        ("3:cpu:/\n2:memory:/docker/id\n", {"memory/memory.limit_in_bytes": "1000"}),
+    ],
+    ids=["version 2", "a parent's limit", "version 1"],
+)
+def test_a_container_s_own_limit_counts(membership, files, tmp_path, monkeypatch, products):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text.strip()}\n")
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    uq.fuse(checkpoint())(IDS)
+    assert set(products) == {torch.float32}
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -9,11 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops.harness import DTYPES, assert_accurate, assert_same_bits, every_dtype, rand, randn, scattered, seeded
-from uqkernels import ops
-from uqkernels.errors import UnsupportedError
 from uqkernels.ops import cpu
 
-both = pytest.mark.parametrize("backend", ["reference", "cpu"], indirect=True)
 only_cpu = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 
 ACTIVATIONS = {
@@ -38,7 +35,8 @@ def formula(dtype, x, weight, activation=None, norm=None, eps=1e-6, **tensors):
 
 def check(backend, x, weight, **options):
     out = backend("linear", x, weight, **options)
-    plain = formula(torch.float32, x, weight, **options).to(x.dtype)
+    # Between its kernels, Triton's form for several rows rounds as plain PyTorch does.
+    plain = formula(x.dtype if backend.name == "triton" else torch.float32, x, weight, **options).to(x.dtype)
     assert_accurate(out, formula(torch.float64, x, weight, **options), plain)
     return out
 
@@ -54,10 +52,9 @@ def everything(rows, width, outputs, dtype, weight_dtype):
     return {**tensors, "gate": matrix(outputs, width, weight_dtype, seed=2)}
 
 
-@both
 @seeded(60)
 @given(
-    rows=st.sampled_from([1, 2, 3, 5, 8, 9, 13, 16, 31, 130]),
+    rows=st.sampled_from([1, 1, 1, 2, 3, 5, 8, 9, 13, 16, 31, 130]),
     width=st.sampled_from([2, 13, 64, 100, 576, 1100]),
     outputs=st.integers(1, 200),
     dtypes=st.sampled_from([*((dtype, dtype) for dtype in DTYPES), *((torch.float32, dtype) for dtype in DTYPES)]),
@@ -73,25 +70,23 @@ def test_any_shape_and_options(backend, rows, width, outputs, dtypes, activation
     check(backend, x, weight, activation=activation, norm=norm, eps=0.1, **options)
 
 
-@both
 @every_dtype
-@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("rows", [1, 3, 20])
 def test_any_strides(backend, dtype, rows):
     options = {name: scattered(x) for name, x in everything(rows, 70, 45, dtype, dtype).items()}
     check(backend, scattered(randn(rows, 70, dtype=dtype)), scattered(matrix(45, 70, dtype)), norm="layer", **options)
     check(backend, randn(1, 70, dtype=dtype).expand(rows, 70), matrix(70, 45, dtype).T)
 
 
-@both
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_over_their_whole_range(backend, activation):
     x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e10, -200, -88, 88, 200, 1e10, math.nan])])[:, None]
-    out = backend("linear", x, torch.ones(1, 1), activation=activation)
-    exact = ACTIVATIONS[activation](x.double())
-    torch.testing.assert_close(out.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
+    exact = ACTIVATIONS[activation](x.double()).T
+    for rows in (1, 2):
+        out = backend("linear", x.new_ones(rows, 1), x, activation=activation)
+        torch.testing.assert_close(out.double(), exact.expand(rows, -1), rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
-@both
 def test_leading_dimensions_and_no_rows(backend):
     weight = matrix(5, 8)
     assert check(backend, randn(2, 3, 8), weight, residual=randn(2, 3, 5)).shape == (2, 3, 5)
@@ -99,17 +94,11 @@ def test_leading_dimensions_and_no_rows(backend):
     assert backend("linear", randn(2, 0, 8), weight).shape == (2, 0, 5)
 
 
-@both
 @pytest.mark.parametrize("rows", [4, 20])
 def test_a_row_of_nan_spoils_no_other(backend, rows):
     x = randn(rows, 50)
     x[1, -1] = math.nan
     assert check(backend, x, matrix(40, 50)).isnan().any(1).nonzero().tolist() == [[1]]
-
-
-def test_triton_has_no_kernel():
-    with pytest.raises(UnsupportedError, match="linear"):
-        ops.linear(randn(2, 8), randn(3, 8), backend="triton")
 
 
 @only_cpu

@@ -10,19 +10,23 @@ from tests import tiny
 from tests.serving.servers import photo
 from tests.vauq.checks import CONFIG, assert_defined
 from uqkernels.baselines import METHODS, Batch, Needs, Question
+from uqkernels.hf.alterations import is_stock
 from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import Turn, load
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import Trace
 from uqkernels.hf.observe.tracing import trace_steps
-from uqkernels.serving import batch
+from uqkernels.serving.answering import Delta, Finish, Served
+from uqkernels.serving.batch import answer_in_batches
+from uqkernels.serving.continuous import Continuous
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.scoring import Scoring
-from uqkernels.serving.settings import Settings
+from uqkernels.serving.settings import Limits, Settings
 from uqkernels.serving.uncertainty import Wanted
 from uqkernels.serving.worker import Generation
 from uqkernels.vauq.scoring import score_trace
@@ -30,25 +34,47 @@ from uqkernels.vauq.scoring import score_trace
 pytestmark = pytest.mark.smoke
 
 
-def run(loaded, lengths, texts=("A?", "Bb?", "Ccc?", "D?"), wanted=None, stop=(), **settings):
-    """Every event that a batch sends, with the number of its request."""
-    events, jobs, metrics = [], [], Metrics()
+def jobs_for(loaded, lengths, texts=("A?", "Bb?", "Ccc?", "D?"), wanted=None, stop=()):
+    """The jobs, after a list that gets every event that they are sent, with the number of its request."""
+    events, jobs = [], []
     for number, (length, text) in enumerate(zip(lengths, texts, strict=False)):
         turns = [Turn("user", [photo(number), text])]
         mailbox = type("Mailbox", (), {"send": staticmethod(lambda event, n=number: events.append((n, event)))})
         choice = Choice(0, Sampling(length, temperature=1.0, stop=stop), seed=number)
         own = wanted[number] if wanted else Wanted()
         jobs.append(Generation(Conversation(turns, loaded.encode([turns])), [choice], own, mailbox=mailbox))
-    batch.Batcher(loaded, Scoring(loaded, Settings({}, **settings), metrics), metrics)(jobs)
+    return events, jobs
+
+
+def served_by(loaded, **settings):
+    metrics = Metrics()
+    return Served(loaded, Scoring(loaded, Settings({}, **settings), metrics), metrics)
+
+
+def answerer(loaded, **settings):
+    return Continuous(served_by(loaded, **settings), settings.get("limits", Limits()))
+
+
+def run(loaded, lengths, texts=("A?", "Bb?", "Ccc?", "D?"), wanted=None, stop=(), on_the_loop=False, **settings):
+    """Every event of requests that start together."""
+    events, jobs = jobs_for(loaded, lengths, texts, wanted, stop)
+    if not on_the_loop:
+        answer_in_batches(served_by(loaded, **settings), jobs)
+        return events
+    running = answerer(loaded, **settings)
+    for job in jobs:
+        running.start([job])
+    while running.busy:
+        running.step()
     return events
 
 
 def text_of(events, number):
-    return "".join(event.text for own, event in events if own == number and isinstance(event, batch.Delta))
+    return "".join(event.text for own, event in events if own == number and isinstance(event, Delta))
 
 
 def scores_of(events):
-    return {number: event.uncertainty for number, event in events if isinstance(event, batch.Finish)}
+    return {number: event.uncertainty for number, event in events if isinstance(event, Finish)}
 
 
 @pytest.fixture
@@ -91,11 +117,9 @@ def test_a_row_that_cannot_be_scored_does_not_cost_the_others_their_scores(loade
 
 def test_the_model_is_not_hooked_while_it_is_scored(loaded, monkeypatch):
     hooks, replay = [], Trace.replay
-    monkeypatch.setattr(
-        Trace, "replay", lambda *a, **k: hooks.append(len(loaded.model._forward_hooks)) or replay(*a, **k)
-    )
+    monkeypatch.setattr(Trace, "replay", lambda *a, **k: hooks.append(is_stock(loaded.model)) or replay(*a, **k))
     run(loaded, (2, 3))
-    assert hooks == [0, 0]
+    assert hooks == [True, True]
 
 
 class Fussy:
@@ -116,12 +140,14 @@ class Sly:
         return [batch.loaded.model.generate(**batch.inputs(), max_new_tokens=1).numel()]
 
 
-def test_methods_score_as_they_do_in_a_run(loaded):
+@pytest.mark.parametrize("on_the_loop", [False, True])
+def test_methods_score_as_they_do_in_a_run(loaded, on_the_loop):
     names = (["svar", "perplexity", "vauq_knockout"], ["eigenscore", "contextual_lens", "vauq_blank"], [], ["svar"])
     wanted, lengths = [Wanted(tokens=True, methods=own) for own in names], (3, 2, 5, 3)
-    events = run(loaded, lengths, wanted=wanted, config=CONFIG, methods=("single_pass", "masking", "eigenscore"))
-    found = scores_of(events)
-    assert list(found) == [0, 3, 2, 1]  # the methods that run the model wait for the batch's end, and no one for them
+    methods = ("single_pass", "masking", "eigenscore")
+    found = scores_of(run(loaded, lengths, wanted=wanted, on_the_loop=on_the_loop, config=CONFIG, methods=methods))
+    # In a fixed batch, the methods that run the model wait for its end, and no one waits for them.
+    assert list(found) == ([1, 0, 3, 2] if on_the_loop else [0, 3, 2, 1])
     assert "methods" not in found[2]
     for number, text in ((0, "A?"), (1, "Bb?"), (3, "D?")):
         question = Question([photo(number)], text, seed=number)
@@ -172,25 +198,42 @@ def test_a_request_that_breaks_the_model_does_not_fail_its_batch(folder):
     loaded.model.register_forward_pre_hook(fail, with_kwargs=True)
     events = run(loaded, (6, 6), ("A?", "Bbbbbbbbb?"))
     assert text_of(events, 0) == text_of(healthy, 0)
-    (ours,), (alone,) = ([e for n, e in x if n == 0 and isinstance(e, batch.Finish)] for x in (events, healthy))
+    (ours,), (alone,) = ([e for n, e in x if n == 0 and isinstance(e, Finish)] for x in (events, healthy))
     assert ours.uncertainty == pytest.approx(alone.uncertainty, abs=1e-4)
-    assert [type(event) for number, event in events if number == 1] == [batch.Delta] * 3 + [RuntimeError]
+    assert [type(event) for number, event in events if number == 1] == [Delta] * 3 + [RuntimeError]
+
+
+def test_a_request_that_breaks_a_step_goes_on_alone(loaded, monkeypatch):
+    healthy, step, sizes = run(loaded, (6, 6), ("A?", "Bbbbbbbbb?")), Runner.step, []
+
+    def fail(self, sequences, columns, *rest):
+        sizes.append(len(columns))
+        if max(columns) == len("user: Bbbbbbbbb? assistant:") + 16 + 2:
+            raise RuntimeError("out of memory")
+        return step(self, sequences, columns, *rest)
+
+    monkeypatch.setattr(Runner, "step", fail)
+    events = run(loaded, (6, 6), ("A?", "Bbbbbbbbb?"), on_the_loop=True)
+    assert sizes == [2, 2, 2, 1, 1, 1, 1, 1]
+    assert [text_of(events, n) for n in (0, 1)] == [text_of(healthy, n) for n in (0, 1)]
+    assert scores_of(events) == {n: pytest.approx(own, abs=1e-4) for n, own in scores_of(healthy).items()}
 
 
 @pytest.mark.parametrize(
     "broken", ["uqkernels.hf.observe.trace.Trace.replay", "uqkernels.hf.observe.prefill.PrefillReader.prompt"]
 )
-def test_the_answer_arrives_when_scoring_fails(loaded, monkeypatch, broken):
+@pytest.mark.parametrize("on_the_loop", [False, True])
+def test_the_answer_arrives_when_scoring_fails(loaded, monkeypatch, broken, on_the_loop):
     healthy = run(loaded, (4, 4))
 
     def fail(*args, **kwargs):
         raise uq.UnsupportedError("no way")
 
     monkeypatch.setattr(broken, fail)
-    events = run(loaded, (4, 4))
+    events = run(loaded, (4, 4), on_the_loop=on_the_loop)
     assert [text_of(events, n) for n in (0, 1)] == [text_of(healthy, n) for n in (0, 1)]
     null = {"vauq": None, "entropy": None, "image_information": None, "error": "no way"}
-    assert [event.uncertainty for _, event in events if isinstance(event, batch.Finish)] == [null] * 2
+    assert [event.uncertainty for _, event in events if isinstance(event, Finish)] == [null] * 2
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "qwen3_5"])

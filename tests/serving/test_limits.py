@@ -14,14 +14,15 @@ from PIL import Image
 from tests import tiny
 from tests.serving.servers import data_url, in_process, photo, png, question, wait_until
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.serving import batch, protocol
+from uqkernels.serving import protocol
+from uqkernels.serving.continuous import Continuous
 
 
 @pytest.fixture
 def busy(monkeypatch):
-    """Keeps the model on its first batch until the event is set."""
-    free, generate = threading.Event(), batch._Run.generate
-    monkeypatch.setattr(batch._Run, "generate", lambda run: free.wait(120) and generate(run))
+    """Keeps the model on its first request until the event is set."""
+    free, start = threading.Event(), Continuous.start
+    monkeypatch.setattr(Continuous, "start", lambda *args: free.wait(120) and start(*args))
     yield free
     free.set()
 

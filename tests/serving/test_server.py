@@ -141,13 +141,13 @@ def test_concurrent_requests_score_as_they_do_alone(chat, server):
         messages = question(*[photo(seed)] * (seed % 3), text="What?" * (1 + seed % 4))
         return chat(messages, max_tokens=3 + 5 * seed, temperature=seed % 2, seed=seed).choices[0].message
 
-    def batches():
-        return server.metric("uqkernels_batch_size_count")
+    def shared_rows():
+        return server.metric("uqkernels_batch_size_sum") - server.metric("uqkernels_batch_size_count")
 
-    alone, before = list(map(ask, range(10))), batches()
+    alone, before = list(map(ask, range(10))), shared_rows()
     with ThreadPoolExecutor(10) as pool:
         together = list(pool.map(ask, reversed(range(10))))[::-1]
-    assert batches() - before < 10
+    assert shared_rows() > before
     for one, other in zip(alone, together, strict=True):
         assert one.content == other.content
         assert one.uncertainty == pytest.approx(other.uncertainty, abs=1e-4)
@@ -287,7 +287,7 @@ def endless(tmp_path_factory):
 
 
 def test_overload_leaving_and_draining(endless):
-    with serve(endless, "--max-requests", 2, "--max-tokens", 2000) as server:
+    with serve(endless, "--max-requests", 2, "--max-batch", 1, "--max-tokens", 2000) as server:
 
         def stream(count):
             chunks = server.client().chat.completions.create(

@@ -116,7 +116,9 @@ def test_a_function_that_takes_nothing_gets_nothing(served, parameters):
 
 def test_tools_that_the_model_may_ignore_get_an_answer(served):
     plain, reply = served.chat(), served.chat(tools=TOOLS, tool_choice="auto", parallel_tool_calls=True)
-    assert reply.choices[0].message == plain.choices[0].message
+    ours, theirs = reply.choices[0].message, plain.choices[0].message
+    assert (ours.content, ours.tool_calls) == (theirs.content, None)
+    assert ours.uncertainty["vauq"] == pytest.approx(theirs.uncertainty["vauq"], abs=1e-4)
     assert "not shown the tools" in reply.warnings[0] and not hasattr(plain, "warnings")
 
 

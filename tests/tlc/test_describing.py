@@ -10,9 +10,9 @@ import uqkernels as uq
 from tests import tiny
 from tests.tlc import captioners
 from uqkernels.claims import doubt
-from uqkernels.hf.branches.drafts import DraftCache, Prefix
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.definition import with_answer
+from uqkernels.hf.loop.drafts import Drafts, Prefix
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.tlc import doubts
 from uqkernels.tlc.checking import check_captions
@@ -39,7 +39,7 @@ def encode(processor, text):
 def leaning(processor, texts):
     """Makes the model's logits those of a writer who says each of `texts` with its probability, and nothing else."""
     ids = {(*encode(processor, text), tiny.END): chance for text, chance in texts.items()}
-    original = DraftCache.logits
+    original = Drafts.logits
 
     def logits(self, prefixes):
         out = torch.full_like(original(self, prefixes), -math.inf)
@@ -59,7 +59,7 @@ def write(processor, monkeypatch):
     def write(texts, **settings):
         model = tiny.build()
         with monkeypatch.context() as patch:
-            patch.setattr(DraftCache, "logits", leaning(processor, texts))
+            patch.setattr(Drafts, "logits", leaning(processor, texts))
             config = uq.TLCConfig(**{"threshold": 0.7, **settings})
             return uq.describe(model, prompts(processor, 0), config, tokenizer=processor)[0]
 
@@ -85,7 +85,7 @@ def test_with_nothing_rejected_it_is_greedy_search(family):
 
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3"])
 def test_answers_go_back_and_on_at_their_own_pace(family):
-    cache = DraftCache(SharedPrompts(tiny.build(family), tiny.batch(family, [1, 1])).engine, 12)
+    cache = SharedPrompts(tiny.build(family), tiny.batch(family, [1, 1]), 12).drafts()
     long = list(range(10, 22))
     for asked in (
         [Prefix(0, long, 13), Prefix(1, [])],

@@ -131,7 +131,7 @@ def test_stop_strings(model):
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
 @pytest.mark.parametrize("config", [CONFIG, CACHED], ids=["exact", "cached"])
 @pytest.mark.parametrize("cache_returned", [False, True])
-def test_a_step_that_is_undone_does_not_count(monkeypatch, family, config, cache_returned):
+def test_a_step_that_is_undone_does_not_count(monkeypatch, through_generate, family, config, cache_returned):
     """What transformers does on MPS and on compiled CUDA."""
 
     class Event:

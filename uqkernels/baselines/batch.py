@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels import ops
 from uqkernels.baselines.method import EVERYTHING, Needs, capture_spec
@@ -18,12 +19,12 @@ from uqkernels.baselines.question import Question
 from uqkernels.errors import InputError
 from uqkernels.fields.constraint import JsonConstraint
 from uqkernels.fields.shape import Shape
-from uqkernels.hf.branches.sampling import answer_lengths
+from uqkernels.hf.loop.generating import generate_trace, generate_unscored
+from uqkernels.hf.loop.sampling import answer_lengths
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import AnswerTotals
-from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq.config import VAUQConfig
 
@@ -70,6 +71,7 @@ class Batch:
     model_is_free: bool = True
     helper_seconds: float | None = field(default=None, init=False)
     _trace: Trace | None = field(default=None, init=False)
+    _stats: AnswerStats | None = field(default=None, init=False)
     _logits: Sequence[Tensor] | None = field(default=None, init=False)
     _shared: dict[Hashable, tuple[Any, float]] = field(default_factory=dict, init=False)
     _credit: float = field(default=0.0, init=False)
@@ -101,18 +103,19 @@ class Batch:
         if any(question.fields for question in self.questions):
             shapes = [Shape.of(question.fields) if question.fields else None for question in self.questions]
             options["logits_processor"] = [JsonConstraint(model, self.loaded.processor, shapes)]
-        if not self.recording:
-            keep_logits = any(own.token_stats for own in self.needs)
-            output = model.generate(**options, output_logits=keep_logits, return_dict_in_generate=True)
-            tokens, self._logits = output.sequences[:, inputs["input_ids"].shape[1] :], output.logits
-            lengths = answer_lengths(model, tokens)
+        keep_stats = any(own.token_stats for own in self.needs)
+        if self.recording:
+            self._trace = generate_trace(model, anatomy := examine(model), capture_spec(anatomy, self.needs), **options)
+            self.token_ids = self._trace.token_ids
+        elif (generation := generate_unscored(model, **options)) is not None:
+            self.token_ids = generation.token_ids
+            padded = (pad_sequence(list(map(torch.tensor, x)), True) for x in (generation.entropy, generation.logprob))
+            self._stats = AnswerStats(*(x.to(self.device) for x in padded)) if keep_stats else None
         else:
-            recorder = Recorder(model, anatomy := examine(model), capture_spec(anatomy, self.needs))
-            with recorder.attached():
-                output = model.generate(**options)
-            self._trace = tracing.trace_generation(recorder, output)
-            tokens, lengths = self._trace.tokens, self._trace.lengths
-        self.token_ids = [ids[:length] for ids, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
+            output = model.generate(**options, output_logits=keep_stats, return_dict_in_generate=True)
+            tokens, self._logits = output.sequences[:, inputs["input_ids"].shape[1] :], output.logits
+            lengths = answer_lengths(model, tokens).tolist()
+            self.token_ids = [ids[:length] for ids, length in zip(tokens.tolist(), lengths, strict=True)]
 
     def text(self, token_ids: Sequence[int]) -> str:
         return self.loaded.tokenizer.decode(token_ids, skip_special_tokens=True).strip()
@@ -148,6 +151,8 @@ class Batch:
 
     @property
     def token_stats(self) -> AnswerStats:
+        if self._stats is not None:
+            return self._stats
         if self._logits is None:
             if self.make_trace is None and not self.recording:
                 raise _undeclared("the tokens' statistics", "token_stats=True")

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from uqkernels.errors import InputError
-from uqkernels.hf.branches.sampling import sample
 from uqkernels.hf.fuse.api import fuse
+from uqkernels.hf.loop.sampling import sample
 from uqkernels.hf.models.anatomy import CACHE
 from uqkernels.hf.models.defaults import ENTAILMENT_MODEL as ENTAILMENT_MODEL
 from uqkernels.hf.models.defaults import REPHRASING_MODEL as REPHRASING_MODEL

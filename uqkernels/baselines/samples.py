@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.baselines.batch import Batch
-from uqkernels.hf.branches.sampling import Samples, sample
+from uqkernels.hf.loop.sampling import Samples, sample
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.method import Needs
+from uqkernels.hf.loop.generating import generate_unscored
 
 PROMPT = (
     "{question}\nProposed answer: {answer}\n"
@@ -34,6 +35,11 @@ class Verbalised:
     def __call__(self, batch: Batch) -> list[float | None]:
         pairs = zip(batch.questions, batch.answers, strict=True)
         inputs = batch.inputs([q._replace(text=PROMPT.format(question=q.text, answer=answer)) for q, answer in pairs])
-        output = batch.loaded.model.generate(**inputs, max_new_tokens=_REPLY_TOKENS, do_sample=False, num_beams=1)
-        stated = (stated_confidence(batch.text(ids)) for ids in output[:, inputs["input_ids"].shape[1] :].tolist())
+        model, options = (
+            batch.loaded.model,
+            {**inputs, "max_new_tokens": _REPLY_TOKENS, "do_sample": False, "num_beams": 1},
+        )
+        generation, start = generate_unscored(model, **options), inputs["input_ids"].shape[1]
+        replies = model.generate(**options)[:, start:].tolist() if generation is None else generation.token_ids
+        stated = (stated_confidence(batch.text(ids)) for ids in replies)
         return [None if value is None else 1 - value for value in stated]

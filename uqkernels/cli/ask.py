@@ -157,10 +157,9 @@ def _answer(
     options: dict[str, Any] = {**sampling, "max_new_tokens": int(args.max_new_tokens)}
     if shape is not None:
         options = generate_options(loaded.model, loaded.processor, shape, options)
-    with api.observe(loaded.model, config, **scoring) as observation:
-        output = loaded.model.generate(**inputs, **options).cpu()
+    score = api.start_scoring(loaded.model, inputs, config, **scoring, generate_kwargs=options)
     generated = time.perf_counter()
-    (answer,) = observation.answers(output)
+    (answer,) = score()
     answer = api.doubting_missing_fields(answer, shape)
     return answer, {"generation": generated - start, "scoring": time.perf_counter() - generated}
 

@@ -307,7 +307,9 @@ def linear(
     eps: float = 1e-6,
     backend: str | None = None,
 ) -> Tensor:
-    """Compute `activation(norm(x) @ weight.T + bias) + residual`, rounding only the result.
+    """Compute `activation(norm(x) @ weight.T + bias) + residual`.
+
+    Only the result is rounded, except for several rows on a GPU, where cuBLAS takes and gives `x`'s dtype.
 
     Args:
         x: [..., K]. The result is [..., N], and it and every other tensor but the weights have `x`'s dtype.

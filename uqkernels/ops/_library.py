@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.errors import UnsupportedError
 from uqkernels.ops import _checks, _dispatch, cpu
 from uqkernels.ops._options import AttentionOptions, LinearOptions, PackedOptions, key_shape
 
@@ -36,7 +35,7 @@ _LINEAR_OPTIONS = (
     "Tensor? norm_weight, Tensor? norm_bias, float eps"
 )
 
-_PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
 
 
 def intercepted() -> bool:
@@ -194,10 +193,7 @@ def linear(backend: str | None, x: Tensor, weight: Tensor, *rest: Any) -> Tensor
     _checks.linear(x, weight, options)
     if len(x) == 0:
         return _linear_output(backend, x, weight)
-    # There is no kernel for a GPU, where the vendor's product is hard to beat.
-    if backend == "triton":
-        raise UnsupportedError("the triton backend cannot run linear: it has no kernel for it")
-    return _dispatch.run("linear", backend or (None if x.is_cpu else "reference"), x, weight, options)
+    return _dispatch.run("linear", backend, x, weight, options)
 
 
 @_operator(

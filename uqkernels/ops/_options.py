@@ -63,6 +63,27 @@ class LinearOptions(NamedTuple):
     eps: float = 1e-6
 
 
+class HeadsOptions(NamedTuple):
+    """The arguments of `project_heads`, for rows [T, K]. All but the caches are contiguous."""
+
+    norm_weight: Tensor  # [K], of the RMS norm that comes first
+    eps: float
+    q_weight: Tensor  # [H * D, K]
+    k_weight: Tensor  # [Hkv * D, K]
+    v_weight: Tensor
+    q_bias: Tensor | None
+    k_bias: Tensor | None
+    v_bias: Tensor | None
+    q_norm: Tensor | None  # [D], of an RMS norm over each head; both or neither
+    k_norm: Tensor | None
+    head_eps: float
+    cos: Tensor  # [T, D]
+    sin: Tensor
+    k_cache: Tensor  # [slots, 1, Hkv, D], dense in its last axis, and with the same strides as the next
+    v_cache: Tensor
+    slots: Tensor  # int32 [T], where each row's key and value go; -1 for nowhere
+
+
 def key_shape(k: Tensor, block_table: Tensor | None) -> tuple[int, int]:
     """The number of key heads and of slots in a sequence, for a dense or a paged cache."""
     if block_table is None:

@@ -57,9 +57,9 @@ def _cases(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     yield "token_stats", lambda backend: ops.token_stats(logits, targets, backend=backend)
     yield "linear_token_stats", lambda backend: ops.linear_token_stats(hidden, weight, targets % 1001, backend=backend)
     yield "beam_rerank", lambda backend: ops.beam_rerank(confidence, spans, -0.5, "mean", backend=backend)
-    if backend != "triton":
-        gated: dict[str, Any] = dict(gate=weight.flip(0), activation="silu", norm="rms", norm_weight=random(64) / 4)
-        yield "linear", lambda backend: (ops.linear(k[0, 0], weight, **gated, backend=backend),)
+    gated: dict[str, Any] = dict(gate=weight.flip(0), activation="silu", norm="rms", norm_weight=random(64) / 8)
+    yield "linear (one row)", lambda backend: (ops.linear(k[0, 0, 0], weight, **gated, backend=backend),)
+    yield "linear (many rows)", lambda backend: (ops.linear(k[0, 0], weight, **gated, backend=backend),)
 
 
 def _difference(actual: Any, expected: Any) -> float:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from uqkernels.ops._options import ACTIVATIONS, AttentionOptions, LinearOptions, PackedOptions
 
@@ -140,9 +141,18 @@ def packed(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
     """
     count = 2 * math.ceil(len(weight) / (2 * _PANEL))
     panels = weight.new_empty((count, weight.shape[1], _PANEL), dtype=dtype)
+    return panels if _narrow(weight, panels, compare=False) else None
+
+
+def is_packed(weight: Tensor, panels: Tensor) -> bool:
+    """Whether `panels`, which `packed` made from a weight of this shape, hold every value that `weight` has now."""
+    return _narrow(weight, panels, compare=True)
+
+
+def _narrow(weight: Tensor, panels: Tensor, compare: bool) -> bool:
     inexact = weight.new_zeros(1, dtype=torch.bool)
-    _C.narrow(weight, panels, inexact, _DTYPES[dtype], torch.get_num_threads())
-    return None if inexact else panels
+    _C.narrow(weight, panels, inexact, compare, _DTYPES[panels.dtype], torch.get_num_threads())
+    return not inexact
 
 
 class Norm(NamedTuple):
@@ -203,9 +213,62 @@ def split_heads(
     _C.split_heads(projected, cos, sin, q_norm.weight, k_norm.weight, q, k, v, eps, threads)
 
 
-def stamp(tensors: tuple[Tensor, ...]) -> int:
-    """A number that changes when one of these does. It is 0 unless all are float32 vectors or matrices on the CPU."""
-    return _C.stamp(tensors)
+class BoundLayer(NamedTuple):
+    """A decoder layer in float32: four products, with the rotation and the attention after the first."""
+
+    project: BoundLinear
+    mix: BoundLinear
+    expand: BoundLinear
+    contract: BoundLinear
+    q_norm: Norm
+    k_norm: Norm
+    scale: float
+
+
+class LayerStack:
+    """Decoder layers of one shape, any run of which takes one call. Nothing is checked."""
+
+    def __init__(self, layers: Sequence[BoundLayer]) -> None:
+        given = [
+            (
+                *(own._arguments for own in layer[:4]),
+                layer.q_norm.weight,
+                layer.k_norm.weight,
+                layer.q_norm.eps,
+                layer.scale,
+            )
+            for layer in layers
+        ]
+        # The C++ keeps addresses. These aliases keep that memory, even if a parameter is given other data.
+        self._weights = tree_map_only(Tensor, Tensor.detach, given)
+        self._stack, self._widths = _C.LayerStack(given), (layers[0].project.width, layers[0].expand.width)
+
+    def run(
+        self,
+        first: int,
+        pages: Sequence[tuple[Tensor, Tensor, Tensor | None, int]],
+        x: Tensor,
+        rotation: tuple[Tensor, Tensor],
+        slots: Tensor,
+        o: AttentionOptions | PackedOptions,
+    ) -> None:
+        """Change `x` [T, hidden] in place, by one layer from `first` on for each of `pages`.
+
+        Those are a layer's keys, values, mass and window. `Pass` in csrc/interface.h has the shapes. With
+        `AttentionOptions`, each row is a sequence of its own, which reads its own key from the cache.
+        """
+        rows, (_, _, kv_heads, size) = len(x), pages[0][0].shape
+        projected, expanded = (x.new_empty(rows, width) for width in self._widths)
+        heads = self._widths[0] // size - 2 * kv_heads
+        q, k, v = projected.view(rows, -1, size).split_with_sizes([heads, kv_heads, kv_heads], 1)
+        attended, lse = x.new_empty(rows, heads * size), x.new_empty(rows, heads)
+        attention: tuple[Tensor | None, ...]
+        if isinstance(o, PackedOptions):
+            own = (k, v, o.row_starts, o.sequence, o.row_mask, o.mass_rows)
+            attention = (q, attended, lse, o.key_mask, o.prefix_len, o.positions, o.block_table, *own)
+        else:
+            attention = (q[:, :, None], attended, lse[..., None], None, o.kv_len, None, o.block_table, *[None] * 6)
+        self._stack.run(first, pages, x, projected, expanded, *rotation, slots, *attention, torch.get_num_threads())
 
 
 def beam_rerank(

@@ -1,15 +1,16 @@
 """Hands attention with no hidden key to a library's kernel. Only `backend=None` comes here.
 
-flash-attn is used if it is installed, and otherwise PyTorch's own flash attention. cuDNN's comes last, although SDPA
+FlashAttention 3, 4 or 2 is used if it is installed, and otherwise PyTorch's own. cuDNN's comes last, although SDPA
 may prefer it, because it builds a plan for each new length and prompts seldom have the same length twice. We call
 PyTorch's two through their operators, because SDPA does not return the log-sum-exp, which `attention_mass` needs.
 """
 
 import functools
 import importlib.util
+import inspect
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,16 +27,56 @@ _LARGEST_GRID_AXIS = 65535
 _Kernel = Callable[[Tensor, Tensor, Tensor, AttentionOptions], tuple[Tensor, Tensor]]
 
 
-@functools.cache
-def _flash_attn_func() -> Callable[..., Any] | None:
-    if importlib.util.find_spec("flash_attn") is None:
-        return None
+class _Package(NamedTuple):
+    name: str
+    module: str  # the one that only this package has
+    home: str  # of `flash_attn_func`
+    majors: Container[int]  # of the compute capabilities on which it is the fastest that is installed
+
+
+# FlashAttention 4 installs under `flash_attn`, but has none of the names that version 2 puts there.
+_PACKAGES = (
+    _Package("flash-attn-3", "flash_attn_interface", "flash_attn_interface", (9,)),
+    _Package("flash-attn-4", "flash_attn.cute", "flash_attn.cute", (9, 10, 11)),
+    _Package("flash-attn", "flash_attn.flash_attn_interface", "flash_attn", range(8, 100)),
+)
+
+
+def _is_installed(module: str) -> bool:
     try:
-        from flash_attn import flash_attn_func
-    except ImportError as error:  # Usually a build for another version of PyTorch.
-        warnings.warn(f"flash-attn does not load, so PyTorch's attention is used: {error}", stacklevel=2)
-        return None
-    return flash_attn_func
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:  # The package is there, and lacks something of its own.
+            raise
+        return False
+
+
+def _major(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+
+
+@functools.cache
+def _installed(device: torch.device, prefill: bool = True) -> tuple[str, _Kernel] | None:
+    """The best package for this GPU. Versions 3 and 4 are tuned for many rows, and so take only prefills."""
+    for package in _PACKAGES if prefill else _PACKAGES[-1:]:
+        try:
+            if _is_installed(package.module) and _major(device) in package.majors:
+                return package.name, _as_kernel(importlib.import_module(package.home).flash_attn_func)
+        except (ImportError, AttributeError) as error:  # Usually a build for another version of PyTorch.
+            warnings.warn(f"{package.name} does not load, so it is not used: {error}", stacklevel=2)
+    return None
+
+
+def _as_kernel(function: Callable[..., Any]) -> _Kernel:
+    # With no dropout, either keyword gives the log-sum-exp. The first builds of version 3 always return it.
+    asking = dict.fromkeys({"return_lse", "return_attn_probs"} & inspect.signature(function).parameters.keys(), True)
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
+        tokens_first = (x.transpose(1, 2) for x in (q, k, v))
+        out, lse, *_ = function(*tokens_first, softmax_scale=o.scale, causal=o.causal, **asking)
+        return out.transpose(1, 2), lse
+
+    return kernel
 
 
 @functools.cache
@@ -44,21 +85,10 @@ def _capable(device: torch.device) -> bool:
 
 
 def provider() -> str | None:
-    """Whose kernels serve on the current GPU: "flash-attn", "pytorch", or None with no GPU for them."""
-    if not torch.cuda.is_available() or not _capable(torch.device("cuda", torch.cuda.current_device())):
+    """Whose kernels take a prefill on the current GPU: a package's name, "pytorch", or None with no GPU for them."""
+    if not torch.cuda.is_available() or not _capable(device := torch.device("cuda", torch.cuda.current_device())):
         return None
-    return "flash-attn" if _flash_attn_func() else "pytorch"
-
-
-def _flash_attn(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
-    function = _flash_attn_func()
-    assert function is not None
-    # With no dropout, `return_attn_probs` gives the log-sum-exp and builds no matrix of probabilities.
-    out, lse, _ = function(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2),
-        softmax_scale=o.scale, causal=o.causal, return_attn_probs=True,
-    )  # fmt: skip
-    return out.transpose(1, 2), lse
+    return found[0] if (found := _installed(device)) else "pytorch"
 
 
 def _pytorch_flash(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
@@ -73,8 +103,9 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor
 
 
 def _choose(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> _Kernel | None:
-    if _flash_attn_func():
-        return _flash_attn
+    # Version 4 has kernels for larger heads on some GPUs only.
+    if found := _installed(q.device, q.shape[2] >= FEWEST_ROWS and q.shape[3] <= 128):
+        return found[1]
     grouped = q.shape[1] != k.shape[1]
     # Asked as if not causal, since SDPA refuses the alignment that we want.
     if cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, grouped)):

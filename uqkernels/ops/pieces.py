@@ -12,12 +12,13 @@ from torch import Tensor
 
 from uqkernels.ops import reference
 from uqkernels.ops._options import AttentionOptions, PackedOptions, key_shape
-from uqkernels.ops.reference import beam_rerank, topk_mask, unsupported
+from uqkernels.ops.reference import beam_rerank, linear, topk_mask, unsupported
 
 __all__ = [
     "attention",
     "attention_mass",
     "beam_rerank",
+    "linear",
     "linear_token_stats",
     "packed_attention",
     "token_stats",

@@ -2,33 +2,34 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels import ops
 from uqkernels.ops import _dispatch
 from uqkernels.passes.segments import Reading, Segment
 from uqkernels.transfers import to_device
 
 
-def padded(segments: Sequence[Segment]) -> list[Segment]:
-    """`segments`, followed by others that bring the numbers of rows, segments and lines of mass up to a bucket.
+class Cores(NamedTuple):
+    """Hides from each of a pass's first R segments the core that the device picks, so that the host need not wait."""
 
-    Rows go up to 16, 32, 64, 96, 128 and then in four steps to each doubling. The other two go up to a power of two.
-    None is 1, for which `torch.compile` would compile again. The added segments see no cached key.
-    """
-    rows, lines = sum(map(len, segments)), sum(len(own.mass_rows) for own in segments)
-    step = 16 if rows <= 32 else max(32, _power_of_two(rows) // 8)
-    spare_lines = [range(0)] * (_power_of_two(lines) - lines if lines else 0)
-    filling = Segment(sequence=0, prefix=0, start=0, tokens=[0] * (-rows % step), mass_rows=spare_lines)
-    empty = [Segment(sequence=0, prefix=0, start=0)] * (_power_of_two(len(segments) + 1) - len(segments) - 1)
-    return [*segments, filling, *empty]
+    mass: Tensor  # [R, P]
+    is_image: Tensor  # bool [R, P]
+    ratio: float
 
+    def padded(self, segments: int, keys: int) -> "Cores":
+        """For a key mask of that size. All the image tokens lie within its `keys`."""
+        sizes = (0, keys - self.mass.shape[1], 0, segments - len(self.mass))
+        return Cores(F.pad(self.mass, sizes), F.pad(self.is_image, sizes), self.ratio)
 
-def _power_of_two(count: int) -> int:
-    return max(2, 1 << (count - 1).bit_length())
+    def hidden_from(self, key_mask: Tensor | None) -> Tensor:
+        visible = ~ops.topk_mask(self.mass, self.is_image, self.ratio)
+        return visible if key_mask is None else key_mask & visible
 
 
 class PackedSegments:

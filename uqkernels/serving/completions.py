@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse, Response
 
-from uqkernels.serving.batch import Delta, Finish
+from uqkernels.serving.answering import Delta, Finish
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.gate import Exchange
 from uqkernels.serving.intake import Prompt
@@ -75,9 +75,10 @@ class _Reply:
         warnings = [*self._about_the_score, *([_TOOLS_UNUSED] if tools_unused else [])]
         self._warnings = {"warnings": warnings} if warnings else {}
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         prompt, completion = self._job.conversation.length, sum(len(choice.ids) for choice in self._job.choices)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._job.cached_tokens}}
 
     def _entry(self, key: str, index: int, deltas: list[Delta], finish: Finish | None) -> dict[str, Any]:
         """An entry of `choices`, with what `deltas` say under `key`."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.hf.branches.sampling import draw_tokens, seeded_uniforms
+from uqkernels.hf.loop.sampling import draw_tokens, seeded_uniforms
 from uqkernels.serving.sampling import Penalties, token_filters
 from uqkernels.serving.uncertainty import GREEDY_BELOW
 from uqkernels.text import TextStream, align

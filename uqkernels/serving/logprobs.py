@@ -11,6 +11,13 @@ from uqkernels.fields.constraint import vocabulary_of
 _BROKEN = "\ufffd"  # what a tokenizer writes for bytes that are not a whole character
 
 
+def likeliest(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From raw `logits` [B, V]: the log-probability of `tokens` [B], and the `top` likeliest tokens with theirs."""
+    logprobs = logits.float().log_softmax(-1).clamp(min=-9999.0)
+    best = logprobs.topk(min(top, logprobs.shape[1]))
+    return logprobs.gather(1, tokens[:, None])[:, 0], best.indices, best.values
+
+
 class Speller:
     """Describes the tokens of one tokenizer. `ends` are the model's end tokens."""
 
@@ -35,8 +42,10 @@ class Speller:
             return text.encode()
         return vocabulary_of(self._tokenizer, self._ends or [self._tokenizer.eos_token_id]).decode_bytes([token])
 
-    def entry(self, ids: Sequence[int], logits: Tensor, top: int, keep: Collection[str] = ()) -> dict[str, Any]:
-        """The entry for the last of `ids`, from the raw `logits` [V] that it was drawn from.
+    def entry(
+        self, ids: Sequence[int], logprob: float, top: Sequence[tuple[int, float]], keep: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """The entry for the last of `ids`, given its `logprob`, and the `top` tokens with theirs.
 
         A special token has no bytes, as it is left out of the answer, unless it is one of `keep`.
         """
@@ -49,7 +58,5 @@ class Speller:
             text = self.special.get(token) or spelled.decode(errors="backslashreplace")
             return {"token": text, "logprob": logprob, "bytes": list(spelled)}
 
-        is_first, logp = all(map(is_silent, ids[:-1])), logits.float().log_softmax(-1).clamp(min=-9999.0)
-        best = logp.topk(min(top, len(logp)))
-        others = list(map(describe, best.indices.tolist(), best.values.tolist()))
-        return {**describe(ids[-1], logp[ids[-1]].item()), "top_logprobs": others}
+        is_first = all(map(is_silent, ids[:-1]))
+        return {**describe(ids[-1], logprob), "top_logprobs": [describe(*other) for other in top]}

@@ -1,5 +1,6 @@
 """Prometheus metrics, in a registry for each app."""
 
+import logging
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -16,9 +17,15 @@ class Metrics:
         self.requests = Counter("requests", "Requests by status; 499 is a client that left", ["status"], **own)
         self.seconds = Histogram("phase_seconds", "Latency by phase", ["phase"], buckets=_SECONDS, **own)
         self.scores = Histogram("score", "The scores of the answers", ["score"], buckets=_SCORES, **own)
-        self.batch_size = Histogram("batch_size", "Sequences in a batch", buckets=(1, 2, 4, 8, 16, 32, 64), **own)
+        self.batch_size = Histogram("batch_size", "Sequences in a step", buckets=(1, 2, 4, 8, 16, 32, 64), **own)
         self.tokens = Counter("generated_tokens", "Tokens generated", **own)
+        self.cached_tokens = Counter("cached_tokens", "Prompt tokens whose keys were reused", **own)
+        self._fallbacks = Counter("loop_failures", "Requests that went on alone after the decode loop failed", **own)
         self.unscored = Counter("scoring_failures", "Answers that went out with a null score", **own)
         self.held = Gauge("requests_held", "Requests that are being received, queued or answered", **own)
         self.queue_depth = Gauge("queue_depth", "Jobs that wait for the model", **own)
         self.feature_hits = Gauge("feature_cache_hits", "Images whose vision features were reused", **own)
+
+    def left_the_loop(self, error: Exception) -> None:
+        self._fallbacks.inc()
+        logging.getLogger("uqkernels").warning("a request goes on outside the decode loop, after %r", error)

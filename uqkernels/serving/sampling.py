@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from uqkernels.transfers import to_device
+
 # Each setting that rules out unlikely tokens, with its class and the test of whether a value turns it on.
 _FILTERS = {
     "top_h": (transformers.TopHLogitsWarper, lambda x: x > 0),
@@ -50,13 +52,17 @@ class Penalties:
         """`scores` [V] for the token that follows `prompt` [P] and `answer`."""
         if self == Penalties():
             return scores
-        said = prompt.new_tensor(answer).to(scores.device)
+        said = to_device(answer, scores.device, torch.int64)
         if self.repetition != 1:
-            seen = torch.cat([prompt.to(scores.device), said])
+            seen = torch.cat([to_device(prompt, scores.device), said])
             scores = transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition))(seen[None], scores[None])[0]
         if self.frequency or self.presence:
             counts = torch.zeros_like(scores).index_add_(0, said, scores.new_ones(len(said)))
             scores = scores - self.frequency * counts - self.presence * counts.sign()
         if self.bias:
-            scores = scores.index_add(0, said.new_tensor([*self.bias]), scores.new_tensor([*self.bias.values()]))
+            tokens, added = (
+                to_device([*self.bias], scores.device),
+                to_device([*self.bias.values()], scores.device, scores.dtype),
+            )
+            scores = scores.index_add(0, tokens, added)
         return scores

@@ -14,6 +14,7 @@ from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.trace import Trace
 from uqkernels.hf.precompile import compile_kernels
+from uqkernels.passes.segments import PassOptions
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
@@ -67,6 +68,21 @@ class Scoring:
         needs = [own for one in wanted for own in self.methods.needs(one)]
         spec = capture_spec(self._anatomy, needs, self._plan.spec) if needs else self._plan.spec
         return with_claims(spec, self._anatomy) if any(one.needs_claims for one in wanted) else spec
+
+    def spec(self, wanted: Wanted | None) -> CaptureSpec:
+        return CaptureSpec(()) if wanted is None else self._spec([wanted])
+
+    @property
+    def is_exact(self) -> bool:
+        return self._plan.config.replay == "exact"
+
+    def pass_kinds(self) -> tuple[list[PassOptions], list[tuple[PassOptions, float | None]]]:
+        """The kinds of step and of side pass that answers, scores and claims take, as `capture_ahead` wants them."""
+        assert self._claiming.claims is not None
+        plain, claims = PassOptions(), self._claiming.claims.gaze.options
+        ratio = None if self.is_exact else self._plan.config.mask_ratio
+        passes = dict.fromkeys([(plain, None), (plain, ratio), (claims, ratio)])
+        return [plain, self._plan.spec.pass_options(self._anatomy)], list(passes)
 
     def recorder(self, wanted: Sequence[Wanted]) -> Recorder:
         return Recorder(self._loaded.model, self._anatomy, self._spec(wanted))

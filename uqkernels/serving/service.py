@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, Turn
 from uqkernels.images import drawn_shapes
-from uqkernels.serving.batch import Batcher
+from uqkernels.serving.answering import Served
+from uqkernels.serving.continuous import Continuous
 from uqkernels.serving.gate import Drain
 from uqkernels.serving.intake import Conversation, Intake, Prompt
 from uqkernels.serving.messages import TextPart
@@ -23,6 +25,7 @@ from uqkernels.serving.worker import Worker
 
 class Service:
     intake: Intake
+    answerer: Continuous
     worker: Worker
 
     def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
@@ -46,7 +49,10 @@ class Service:
                 self.metrics.feature_hits.set_function(lambda: store.hits)
             self.intake = Intake(self.loaded, self.settings, self.scoring.policy)
             stack.push_async_callback(self.intake.close)
-            self.worker = Worker(Batcher(self.loaded, self.scoring, self.metrics), limits.max_batch, self.metrics)
+            # In front of an upstream, the model only scores, one answer at a time.
+            running = replace(limits, max_batch=1, prompt_cache=0) if self.settings.upstream else limits
+            self.answerer = Continuous(Served(self.loaded, self.scoring, self.metrics), running)
+            self.worker = Worker(self.answerer, self.metrics)
             stack.callback(self.worker.close)
             self.metrics.queue_depth.set_function(lambda: self.worker.queued + self._unprepared)
             self.warming = asyncio.create_task(self._warm_up())
@@ -57,9 +63,7 @@ class Service:
         """A model that cannot be scored fails here, before it has a client."""
         turns = [Turn("user", [drawn_shapes(), "What is this?"])]
         try:
-            await self.worker.call(
-                lambda: self.scoring.warm_up(self.loaded.encode([turns]), self.settings.limits.max_batch)
-            )
+            await self.worker.call(lambda: self.answerer.warm_up(self.loaded.encode([turns]), self.intake.context))
             self.ready = True
         except Exception:
             logging.getLogger("uqkernels").exception("the warm-up failed")

@@ -27,6 +27,7 @@ class Limits:
     write_timeout: int = _limit(30, "seconds to wait for a client that has stopped reading")
     upstream_timeout: int = _limit(600, "seconds of silence from the upstream")
     queue_memory: int = _limit(256, "MiB of prepared images in the queue; later requests wait unprepared")
+    prompt_cache: int = _limit(4096, "tokens of recent prompts and answers whose keys are kept for reuse")
     feature_cache: int = _limit(256, "MiB of vision features kept for repeated images")
 
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import collections
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from uqkernels.fields.shape import Shape
+from uqkernels.hf.fuse.requests import same_request
 from uqkernels.serving.decoding import Choice
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
@@ -55,13 +57,27 @@ class Generation(Job):
     choices: list[Choice]
     wanted: Wanted | None  # None for no score
     shape: Shape | None = None  # the JSON that each answer must be
+    cached_tokens: int = 0  # of its prompt, whose keys were kept from an earlier request
+
+
+class Answerer(Protocol):
+    @property
+    def busy(self) -> bool:
+        """Whether any generation that it has started needs another `step`."""
+
+    def takes(self, queued: Sequence[Generation]) -> int:
+        """How many of the first of these can start now. It is at least 1 unless it is busy."""
+
+    def start(self, jobs: Sequence[Generation]) -> None: ...
+
+    def step(self) -> None: ...
 
 
 class Worker:
-    """Runs jobs in order. Generations that are already queued run as one batch, but none waits for a batch to fill."""
+    """Starts jobs in order, each as soon as there is room for it, between two steps of those that are running."""
 
-    def __init__(self, generate: Callable[[Sequence[Generation]], None], max_batch: int, metrics: Metrics) -> None:
-        self._generate, self._max_batch, self._metrics = generate, max_batch, metrics
+    def __init__(self, answerer: Answerer, metrics: Metrics) -> None:
+        self._answerer, self._metrics = answerer, metrics
         self._queue: collections.deque[Job] = collections.deque()
         self._changed = threading.Condition()
         self._closed = False
@@ -109,30 +125,29 @@ class Worker:
 
     def _take(self) -> list[Any]:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closed)
-            if self._closed:
+            self._changed.wait_for(lambda: self._queue or self._closed or self._answerer.busy)
+            if self._closed or not self._queue:
                 return []
-            jobs = [self._queue.popleft()]
-            room = self._max_batch - len(jobs[0].choices) if isinstance(jobs[0], Generation) else 0
-            while self._queue and isinstance(job := self._queue[0], Generation) and len(job.choices) <= room:
-                jobs.append(self._queue.popleft())
-                room -= len(job.choices)
-            self._event_loop.call_soon_threadsafe(self._shrunk.set)
+            queued: list[Any] = list(itertools.takewhile(lambda job: isinstance(job, Generation), self._queue))
+            jobs = [self._queue.popleft() for _ in range(self._answerer.takes(queued) if queued else 1)]
+            if jobs:
+                self._event_loop.call_soon_threadsafe(self._shrunk.set)
             return jobs
 
     def _loop(self) -> None:
-        while self._run(self._take()):  # no local here, so that an idle worker holds no request's tensors
-            pass
+        with same_request():  # Nothing else writes to this model's weights.
+            while not self._closed:  # no local here, so that an idle worker holds no request's tensors
+                self._start(self._take())
+                self._answerer.step()
 
-    def _run(self, jobs: list[Any]) -> bool:
+    def _start(self, jobs: list[Any]) -> None:
         for job in jobs:
             self._metrics.seconds.labels("queue").observe(time.perf_counter() - job.queued_at)
         try:
             if jobs and isinstance(jobs[0], Errand):
                 jobs[0].mailbox.send(jobs[0].work())
             elif jobs:
-                self._generate(jobs)
+                self._answerer.start(jobs)
         except Exception as error:
             for job in jobs:
                 job.mailbox.send(error)
-        return bool(jobs)

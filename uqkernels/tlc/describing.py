@@ -8,8 +8,8 @@ from torch import inf
 
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError
-from uqkernels.hf.branches.drafts import DraftCache, Prefix
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
+from uqkernels.hf.loop.drafts import Drafts, Prefix
 from uqkernels.tlc.captioning import read_prompts, with_threshold
 from uqkernels.tlc.config import DESCRIPTION_TOKENS, TLCConfig
 from uqkernels.tlc.doubts import Sentence, SentenceJudge
@@ -19,7 +19,7 @@ from uqkernels.tlc.results import Description
 _TOKENS_A_STEP = 8  # the greedy one, and those from which another draft may go on
 
 
-def _next_tokens(prompts: SharedPrompts, cache: DraftCache, asked: Mapping[int, NextToken]) -> list[Step]:
+def _next_tokens(prompts: SharedPrompts, cache: Drafts, asked: Mapping[int, NextToken]) -> list[Step]:
     """One greedy step for each of the prompts that asked."""
     logits = cache.logits([Prefix(row, request.token_ids) for row, request in asked.items()])
     scores = logits.to(torch.float32, copy=True)
@@ -71,7 +71,7 @@ def describe(
     if tokenizer is None:
         raise InputError("describe needs the tokenizer, to find the sentences and their objects")
     prompts = read_prompts(model, inputs, config, tokenizer, max_new_tokens=max_new_tokens, **generate_options)
-    cache = DraftCache(prompts.require_engine(), max_new_tokens)
+    cache = prompts.drafts()
     judge = SentenceJudge(prompts, cache, tokenizer) if config.confidence == "doubt" else None
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     searches = [Search(config, tokenizer, prompts.ends, max_new_tokens).run() for _ in range(len(prompts))]

@@ -18,8 +18,8 @@ from uqkernels.claims.mentions import Mention, find_mentions
 from uqkernels.claims.probes import Probes
 from uqkernels.claims.signals import TokenValues
 from uqkernels.claims.subject import Subject
-from uqkernels.hf.branches.drafts import DraftCache, Prefix
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
+from uqkernels.hf.loop.drafts import Drafts, Prefix
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
@@ -79,7 +79,7 @@ class SentenceJudge:
     """
 
     prompts: SharedPrompts
-    cache: DraftCache
+    cache: Drafts
     processor: Any
     _known: dict[tuple[int, str], float] = field(default_factory=dict)
     _with_core: set[int] = field(default_factory=set)
@@ -88,7 +88,7 @@ class SentenceJudge:
         engine = self.prompts.require_engine()
         self._plan = scoring_plan(engine.anatomy, self.processor)
         self._template = question_template(engine.anatomy, self.processor)
-        self._masked = DraftCache(engine, self.prompts.max_new_tokens)
+        self._masked = self.prompts.drafts()
 
     def objects(self, sentences: Sequence[Sentence]) -> list[list[Span]]:
         """The objects of sentences from different prompts. The spans count tokens from the description's start."""

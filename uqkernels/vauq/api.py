@@ -1,6 +1,7 @@
 """`uq.observe`, `uq.generate`, `uq.score` and `uq.prepare`."""
 
 import contextlib
+import functools
 import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from uqkernels.errors import InputError
 from uqkernels.hf import patching
+from uqkernels.hf.loop.generating import generate_trace
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.inputs import batch_size, for_generation
 from uqkernels.hf.observe import compiled, tracing
@@ -145,6 +147,9 @@ def generate(
 ) -> list[Answer]:
     """Generate and score. `inputs` is the processor's output, padded on either side. The rest is as for `observe`.
 
+    The answers are those of `model.generate(**inputs, **generate_kwargs)`. They are written on our own decode loop
+    wherever that knows the model and the options.
+
     Args:
         fields: names. The answer is then a JSON object with a string for each, and `Answer.fields` has their doubts.
             This needs `processor`, and implies `claims`. `uq.fields_question` words the question for the prompt.
@@ -160,9 +165,25 @@ def generate(
             raise InputError("fields= and schema= need processor=, the model's processor")
         shape = Shape.of(fields, schema)
         claims, generate_kwargs = True, generate_options(model, processor, shape, generate_kwargs)
-    with observe(model, config, calibration=calibration, processor=processor, claims=claims) as run:
-        output = model.generate(**{**for_generation(run._anatomy, inputs), **generate_kwargs})
-    return [doubting_missing_fields(answer, shape) for answer in run.answers(output)]
+    finish = start_scoring(model, inputs, config, calibration, processor, claims, generate_kwargs)
+    return [doubting_missing_fields(answer, shape) for answer in finish()]
+
+
+def start_scoring(
+    model: Any,
+    inputs: Mapping[str, Any],
+    config: VAUQConfig | None,
+    calibration: _Calibration,
+    processor: Any,
+    claims: bool,
+    generate_kwargs: Mapping[str, Any],
+) -> Callable[[], list[Answer]]:
+    """Generates, and returns the function that scores, so that the two can be timed apart."""
+    anatomy = examine(model)
+    plan = _plan(anatomy, config, calibration, processor, claims)
+    exact, masks = plan.config.replay == "exact", bool(plan.config.mask_ratio)
+    arguments = {**for_generation(anatomy, inputs), **generate_kwargs}
+    return functools.partial(plan.score, generate_trace(model, anatomy, plan.spec, exact, masks, **arguments))
 
 
 def doubting_missing_fields(answer: Answer, shape: "Shape | None") -> Answer:
@@ -189,7 +210,7 @@ def score(
 
 
 def prepare(model: Any, config: VAUQConfig | None = None) -> None:
-    """Make a model observable once it is compiled. Call it before `torch.compile`.
+    """Make a model observable once it is compiled. Call it before `torch.compile`. `generate` needs neither.
 
     It installs one hook, and a pool of fixed buffers that fills at the first observation of each batch
     size. Both are inert outside `observe`. A `config` is checked against the model now, and not remembered.

@@ -70,13 +70,16 @@ def score_trace(trace: Trace, config: VAUQConfig, texts: Texts | None = None) ->
     """VAUQ for each answer of `trace`, and in the same pass any claims of `texts`. No setting may be None."""
     assert config.layers is not None and config.mask_ratio is not None and config.alpha is not None
     (_, present, is_image), exact = trace.host_prompt, config.replay == "exact"
-    # The replay is planned on the host, and the answers hold the mass, so the core is picked there too.
-    mass = trace.mass_on_host(exact)
-    mass = layer_mass(trace, config.layers, exact).cpu() if mass is None else mass
-    core = ops.topk_mask(mass, is_image, config.mask_ratio)
-    replayed = trace.replay(core, exact) if texts is None else trace.replay(core, exact, texts.segments, texts.options)
-    per_token = (trace.entropy, trace.logprob, replayed.entropy, replayed.logprob)
-    columns = [x.tolist() for x in to_host(*per_token)]
+    extra: tuple[Any, ...] = () if texts is None else (texts.segments, texts.options)
+    if not exact and trace.picks_cores:  # The cached replay's rows do not depend on the core.
+        mass = layer_mass(trace, config.layers, exact)
+        replayed = trace.replay_picking(mass, config.mask_ratio, *extra)
+    else:
+        fetched = trace.mass_on_host(exact)
+        mass = layer_mass(trace, config.layers, exact).cpu() if fetched is None else fetched
+        replayed = trace.replay(ops.topk_mask(mass, is_image, config.mask_ratio), exact, *extra)
+    mass, *per_token = to_host(mass, trace.entropy, trace.logprob, replayed.entropy, replayed.logprob)
+    core, columns = ops.topk_mask(mass, is_image, config.mask_ratio), [x.tolist() for x in per_token]
 
     answers = []
     for row, ids in enumerate(trace.token_ids):

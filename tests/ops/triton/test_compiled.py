@@ -14,6 +14,7 @@ from bench.gpu.compiled import CASES, compile_case
 pytest.importorskip("triton")
 
 SMOKE = {(90, "decode-qwen"), (90, "replay"), (90, "stats-odd"), (80, "replay-d64"), (90, "packed-everything")}
+SMOKE |= {(80, "layer"), (89, "layer-qwen2.5"), (90, "layer-qwen3"), (90, "layer-rows")}
 # Every case on the H100; on the A100, every kernel and every 16-bit tile; on the L4, the most shared memory.
 BUILDS = [
     *((90, name) for name in CASES),
@@ -23,6 +24,7 @@ BUILDS = [
     *((arch, name) for arch in (80, 89) for name in ("prefill-d256", "prefill-float32-d256")),
     *((80, f"packed-{name}") for name in ("one-row", "replay", "eight", "paged", "options", "everything", "e4m3")),
     (89, "prefill"),
+    *((arch, name) for arch in (80, 89) for name in CASES if name.startswith("layer") or name.endswith("-loop")),
 ]
 PRODUCTS = ("attention", "attention_mass", "packed_attention", "packed_mass", "linear_token_stats")
 
@@ -56,6 +58,10 @@ def test_machine_code(compiled, arch, name):
         if kernel["kernel"] in (*PRODUCTS, "token_stats"):
             assert 128 in kernel["loop_load_bits"], kernel
             assert 16 not in kernel["loop_load_bits"] or name == "linear-1024", kernel  # That one has a bias.
+        if name.startswith("layer"):
+            assert kernel["load_bits"] == 128, kernel
+        if kernel["kernel"] in ("linear_row", "project_row"):  # A short loop may be unrolled.
+            assert kernel["loop_load_bits"] <= {128} and kernel["loop_exchanges"] == 0, kernel
         if kernel["kernel"] in PRODUCTS:
             assert kernel["matrix"] == _matrix_instruction(arch, name, kernel["kernel"]), kernel
             # The L4's 99 KiB of shared memory hold only one stage of keys of size 256.
@@ -70,7 +76,7 @@ def _matrix_instruction(arch, name, kernel):
     return "HGMMA" if arch == 90 and not few_rows else "HMMA"
 
 
-@builds(lambda arch, name: arch == 90 and not name.startswith(("topk", "rerank")))
+@builds(lambda arch, name: arch == 90 and not name.startswith(("topk", "rerank", "layer-qwen3", "layer-rows")))
 def test_an_h100_is_filled_at_batch_one(compiled, arch, name):
     for kernel in compiled(arch, name):
         if kernel["kernel"] not in ("merge", "join_parts"):

@@ -64,18 +64,26 @@ def called(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", can_use_flash)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", can_use_cudnn)
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    flash._flash_attn_func.cache_clear()
+    flash._installed.cache_clear()
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_scaled_dot_product_flash_attention", pytorch_flash, "CPU")
         library.impl("_scaled_dot_product_cudnn_attention", cudnn, "CPU")
         yield calls
-    flash._flash_attn_func.cache_clear()
+    flash._installed.cache_clear()
+
+
+def install(monkeypatch, path, **names):
+    for name in (path.partition(".")[0], path):
+        if sys.modules.get(name) is None:
+            module = types.ModuleType(name)
+            vars(module).update(__spec__=importlib.machinery.ModuleSpec(name, None), __path__=[])
+            monkeypatch.setitem(sys.modules, name, module)
+    vars(sys.modules[path]).update(names)
 
 
 def install_flash_attn(monkeypatch, **names):
-    module = types.ModuleType("flash_attn")
-    vars(module).update(names, __spec__=importlib.machinery.ModuleSpec("flash_attn", None))
-    monkeypatch.setitem(sys.modules, "flash_attn", module)
+    install(monkeypatch, "flash_attn.flash_attn_interface")
+    install(monkeypatch, "flash_attn", **names)
 
 
 def check(rows, keys, causal, device="cpu"):
@@ -97,6 +105,31 @@ def test_flash_attn_serves_when_installed(called, monkeypatch, rows, keys, causa
     install_flash_attn(monkeypatch, flash_attn_func=flash_attn_func)
     check(rows, keys, causal)
     assert called == ["flash-attn"]
+
+
+@every_shape
+@pytest.mark.filterwarnings("error:flash-attn")
+@pytest.mark.parametrize("version", ["3", "3 as first built", "4"])
+def test_versions_3_and_4_serve_prefills_by_themselves(called, monkeypatch, rows, keys, causal, version):
+    def results(q, k, v, scale, causal, with_lse):
+        called.append(version)
+        out, lse = exact(*(x.transpose(1, 2) for x in (q, k, v)), scale, causal)
+        return out.transpose(1, 2).contiguous(), lse if with_lse else None
+
+    def third(q, k, v, softmax_scale=None, causal=False, qv=None, return_attn_probs=False):
+        return results(q, k, v, softmax_scale, causal, True)[slice(2) if return_attn_probs else 0]
+
+    def early_third(q, k, v, softmax_scale=None, causal=False, qv=None):
+        return results(q, k, v, softmax_scale, causal, True)
+
+    def fourth(q, k, v, qv=None, gather_kv_indices=None, softmax_scale=None, causal=False, return_lse=False):
+        return results(q, k, v, softmax_scale, causal, return_lse)
+
+    function = {"3": third, "3 as first built": early_third, "4": fourth}[version]
+    install(monkeypatch, "flash_attn.cute" if version == "4" else "flash_attn_interface", flash_attn_func=function)
+    check(rows, keys, causal)
+    assert called == [version]
+    assert flash._installed(torch.device("cpu"), False) is None
 
 
 @pytest.mark.smoke

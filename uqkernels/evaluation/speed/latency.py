@@ -63,16 +63,18 @@ class _Trial:
         self.seconds[name] = timing.now() - start
 
     def answer(self) -> None:
-        # On a CPU our attention decodes as fast as `sdpa`, and prefills faster.
-        with self._phase("answer", NAME if self.batch.recording or self.model.device.type == "cpu" else "sdpa"):
+        with self._phase("answer", NAME):  # Every method gets the decode loop.
             self.batch.generate()
 
     def vauq(self, replay: Literal["exact", "cached"]) -> float:
         batch = self.batch
-        with self._phase("answer", NAME), api.observe(self.model, replace(batch.config, replay=replay)) as run:
-            output = self.model.generate(**batch.inputs(), **batch.length_options, do_sample=False, num_beams=1)
+        config, options = replace(batch.config, replay=replay), {"do_sample": False, "num_beams": 1}
+        with self._phase("answer", NAME):
+            score = api.start_scoring(
+                self.model, batch.inputs(), config, None, None, False, options | batch.length_options
+            )
         with self._phase("scoring"):
-            return run.answers(output)[0].vauq
+            return score()[0].vauq
 
     def three_passes(self) -> float:
         self.answer()

@@ -7,7 +7,8 @@ from torch import Tensor, inf
 
 from uqkernels import ops
 from uqkernels.errors import InputError
-from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts, repeat
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
+from uqkernels.hf.observe.prompt import repeat
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Hypotheses:
 def search(prompts: SharedPrompts, beams: int, length_penalty: float = 0.0, states: bool = False) -> Continuations:
     """The beams and scores of transformers' beam search, best first."""
     batch, steps, device = len(prompts), prompts.max_new_tokens, prompts.ids.device
-    branches = Branches(prompts, beams, steps if states else steps - 1)
+    branches = prompts.branches(beams, steps if states else steps - 1)
     ends = torch.tensor(prompts.ends, dtype=torch.long, device=device)
     prompt, slot = torch.arange(batch, device=device)[:, None], torch.arange(beams, device=device)
     finished = _Hypotheses(

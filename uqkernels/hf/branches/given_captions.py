@@ -17,8 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 from uqkernels import ops
 from uqkernels.errors import InputError
 from uqkernels.hf.branches.beams import Continuations
-from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts, repeat
+from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts
 from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.hf.observe.prompt import repeat
 from uqkernels.passes import planning
 from uqkernels.passes.segments import PassOptions, Reading
 

@@ -8,6 +8,7 @@ has not copied the prompt by then.
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,16 +16,23 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from uqkernels.engine.cache import CachedBatch
 from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf import patching
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import NAME, TAP
 from uqkernels.hf.branches.shared_cache import Probe, SharedCache, halves, holds_only_keys
 from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.hf.loop.adopting import adopt
+from uqkernels.hf.loop.drafts import Drafts
+from uqkernels.hf.loop.examining import loop_knows
+from uqkernels.hf.loop.forks import Forks
+from uqkernels.hf.loop.handover import for_copies
 from uqkernels.hf.models.anatomy import CACHE, Anatomy, examine
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.observe import hooks
 from uqkernels.hf.observe.prefill import read_prompt
+from uqkernels.hf.observe.prompt import repeat
 
 GIT_RESUMES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
@@ -34,13 +42,6 @@ _UNSUPPORTED = {
     "assistant_model", "guidance_scale", "max_time", "prefix_allowed_tokens_fn", "stop_strings",
     "stopping_criteria", "streamer", CACHE,
 }  # fmt: skip
-
-
-def repeat(x: Tensor, count: int, dim: int = 0) -> Tensor:
-    """`repeat_interleave`, as a view where there is one prompt."""
-    if x.shape[dim] == 1:
-        return x.expand(*(count if axis == dim else -1 for axis in range(x.dim())))
-    return x.repeat_interleave(count, dim)
 
 
 @contextlib.contextmanager
@@ -167,6 +168,7 @@ class SharedPrompts:
         self._cache = self._output[CACHE]
         self.engine = None if anatomy is None else self._engine(anatomy, kwargs.get("attention_mask"))
         self._probe.forget_prefill()
+        self._is_stock = alterations is not None and not alterations.possible
         self._kwargs = {name: value for name, value in self._kwargs.items() if not name.startswith(_PREFILL_ONLY)}
         if states is not None:
             mask = kwargs.get("attention_mask")
@@ -185,6 +187,23 @@ class SharedPrompts:
             return TransformersEngine(anatomy, read_prompt(anatomy, self._probe, self.ids, present, self._cache))
         except UnsupportedError:
             return None
+
+    def _on_the_loop(self, room: int) -> TransformersEngine:
+        """Moves the prompts' keys to the loop's cache, with `room` for more. `Branches` needs its own for hooks."""
+        engine = self.require_engine()
+        if not isinstance(engine.prompt.cache, CachedBatch):
+            prompt = adopt(engine.anatomy, engine.prompt, room, keep=not self._is_stock)
+            engine = self.engine = replace(engine, prompt=prompt)
+        return engine
+
+    def branches(self, count: int, steps: int) -> "Forks | Branches":
+        """`count` continuations of each prompt, of up to `steps` tokens, on the loop if it knows the model."""
+        if self.engine is None or not self._is_stock or not loop_knows(self.engine.anatomy):
+            return Branches(self, count, steps)
+        return Forks(self._on_the_loop(len(self) * count * steps).prompt, count, steps)
+
+    def drafts(self) -> Drafts:
+        return Drafts(self._on_the_loop(2 * len(self) * self.max_new_tokens))  # Doubts take a second draft of each.
 
     def require_engine(self) -> TransformersEngine:
         if self.engine is None:
@@ -209,12 +228,7 @@ class SharedPrompts:
 
     def processors(self, count: int, rows: slice = slice(None)) -> Any:
         """The logits processors, for `count` branches of each of the prompts `rows`."""
-        processors = type(self._processors)(map(copy.copy, self._processors))
-        for processor in processors:
-            # The repetition penalty skips each row's padding.
-            if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):
-                processor.prompt_ignore_length = repeat(padding[rows], count)
-        return processors
+        return type(self._processors)(for_copies(self._processors, count, rows))
 
     def processed(self, row: int, tokens: Sequence[int], logits: Tensor) -> Tensor:
         """The `logits` [V] that follow one prompt and `tokens`, after the logits processors."""
@@ -266,7 +280,7 @@ class _CopiedCache:
 
 
 class Branches:
-    """`count` continuations of each prompt, of up to `steps` tokens. The prompts stay as they were."""
+    """`count` continuations of each prompt, through the model's own forward pass and a cache of transformers'."""
 
     def __init__(self, prompts: SharedPrompts, count: int, steps: int) -> None:
         self._prompts, batch = prompts, len(prompts)

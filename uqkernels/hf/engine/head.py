@@ -53,12 +53,12 @@ def plain_head(anatomy: Anatomy) -> nn.Linear | None:
     return head if type(head.weight) is nn.Parameter and is_stock(*around_decoder) else None
 
 
-def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -> tuple[Tensor, Any]:
+def through_the_model(anatomy: Anatomy, token_ids: Tensor, predicting: Tensor, tap: Any) -> tuple[Tensor, Any]:
     """The logits of the predicting rows from a call of the whole model, hooks included, and the decoder's output."""
     model, outputs = anatomy.model, []
 
     def last_rows(x: Tensor) -> Tensor:
-        return x[..., 0, packed.predicting.to(x.device), None, :]
+        return x[..., 0, predicting.to(x.device), None, :]
 
     def keep_output(decoder: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs.append(output := decoder(*args, **kwargs))
@@ -77,15 +77,15 @@ def _through_the_model(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -
         stack.enter_context(patching.override(model, "forward", run_eagerly))
         # These arguments only have to bring the model to its decoder, where the tap swaps in the real ones.
         logits = model._call_impl(
-            input_ids=packed.token_ids[None],
+            input_ids=token_ids[None],
             position_ids=tap.inputs["position_ids"],
-            attention_mask=tap.inputs["attention_mask"] if builds_masks else torch.ones_like(packed.row_column)[None],
+            attention_mask=tap.inputs["attention_mask"] if builds_masks else torch.ones_like(token_ids)[None],
             use_cache=False,
             **{TAP: tap},
         ).logits
-    if len(outputs) != 1 or logits.shape[:2] != (len(packed.predicting), 1):
+    if len(outputs) != 1 or logits.shape[:2] != (len(predicting), 1):
         raise anatomy.refuse("a forward pass that does not get its logits from one call of its decoder")
-    return logits[:, 0].to(packed.device), outputs[0]
+    return logits[:, 0].to(token_ids.device), outputs[0]
 
 
 def from_logits(logits: Tensor, packed: PackedSegments, likeliest: bool) -> Predictions:
@@ -106,23 +106,26 @@ def _from_states(hidden: Tensor, head: nn.Linear, packed: PackedSegments) -> Pre
     return Predictions(entropy, logprob, logsumexp, packed.targets[:0], logits - logsumexp[rows])
 
 
-def all_logits(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -> Tensor:
-    """Run the pass. Returns the logits [predicting, V] themselves, for a caller that chooses tokens."""
+def from_hidden(hidden: Tensor, head: nn.Linear, packed: PackedSegments, likeliest: bool) -> Predictions:
+    """`hidden` has the last states of the predicting rows."""
+    hidden = hidden.to(head.weight.dtype)
+    return from_logits(multiply(head, hidden), packed, True) if likeliest else _from_states(hidden, head, packed)
+
+
+def all_logits(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -> tuple[Tensor, Any]:
+    """Run the pass. Returns the logits [predicting, V] themselves, and the decoder's output."""
     head = plain_head(anatomy)
     if head is None:
-        return _through_the_model(anatomy, packed, tap)[0]
-    hidden = anatomy.decoder(**tap.inputs, **{TAP: tap}).last_hidden_state[0, packed.predicting]
-    return multiply(head, hidden.to(head.weight.dtype))
+        return through_the_model(anatomy, packed.token_ids, packed.predicting, tap)
+    output = anatomy.decoder(**tap.inputs, **{TAP: tap})
+    return multiply(head, output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)), output
 
 
 def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: bool) -> tuple[Predictions, Any]:
     """Run the pass. Returns the statistics of its predicting rows, and the decoder's output."""
     head = plain_head(anatomy)
     if head is None:
-        logits, output = _through_the_model(anatomy, packed, tap)
+        logits, output = all_logits(anatomy, packed, tap)
         return from_logits(logits, packed, likeliest), output
     output = anatomy.decoder(**tap.inputs, **{TAP: tap})
-    hidden = output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)
-    if likeliest:
-        return from_logits(multiply(head, hidden), packed, True), output
-    return _from_states(hidden, head, packed), output
+    return from_hidden(output.last_hidden_state[0, packed.predicting], head, packed, likeliest), output

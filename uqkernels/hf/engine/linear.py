@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from uqkernels.hf import alterations, patching
 from uqkernels.hf.fuse.blocks import READ_ROWS
-from uqkernels.hf.fuse.forward import fused_forward, same_prompt
+from uqkernels.hf.fuse.forward import fused_forward
+from uqkernels.hf.fuse.requests import same_request
 from uqkernels.ops import cpu
 
 
@@ -67,7 +68,7 @@ def few_row_products(module: nn.Module) -> Iterator[Products]:
     token = READ_ROWS.set(None)
     try:
         methods = ((layer, "forward", functools.partial(_forward, layer)) for layer in layers)
-        with same_prompt(), patching.override_all(methods):
+        with same_request(), patching.override_all(methods):
             yield Products(on_cpu)
     finally:
         READ_ROWS.reset(token)

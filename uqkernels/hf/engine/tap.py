@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels import ops
+from uqkernels.engine.cache import CachedBatch, block_table
 from uqkernels.hf.backend import TAP, Call, has_kernels
 from uqkernels.hf.engine.linear import Products
 from uqkernels.hf.mask import Mask
@@ -18,6 +19,7 @@ from uqkernels.ops import _dispatch, pieces
 from uqkernels.ops._options import PackedOptions
 from uqkernels.passes.packing import PackedSegments
 from uqkernels.passes.segments import PassOptions, Segment
+from uqkernels.transfers import to_device
 
 
 class NothingLeftToCompute(Exception):
@@ -43,8 +45,12 @@ class PassTap:
         options: PassOptions,
         inputs: dict[str, Any],
         products: Products,
+        slots: Tensor | None = None,
     ) -> None:
-        self.inputs = inputs
+        """With `slots`, each row's keys are kept there, in the loop's cache."""
+        self.inputs, self._slots, self._table = inputs, slots, None
+        if isinstance(prompt.cache, CachedBatch):
+            self._table = to_device(block_table(prompt.cache.sequences, packed.keys), packed.device)
         self._prompt, self._packed, self._options, self._products = prompt, packed, options, products
         self._anatomy, self._last_layer = anatomy, anatomy.depth - 1
         self._elsewhere: dict[torch.device, PassTap] = {}  # for the layers that are on other devices
@@ -54,7 +60,8 @@ class PassTap:
         self._recomputes_prompt = prompt.layouts[0].recurrent and not packed.keys
         columns = max(packed.segments[0].columns) + 1 if self._recomputes_prompt else packed.keys
         self.mass = torch.zeros((len(packed.mass_rows), *heads, columns), dtype=torch.float32, device=packed.device)
-        self._runs = _runs(packed) if _dispatch.is_gpu(packed.device) and not has_kernels(packed.device) else None
+        without_kernels = _dispatch.is_gpu(packed.device) and not has_kernels(packed.device)
+        self._runs = _runs(packed) if without_kernels and self._table is None else None
         layouts = prompt.layouts
         self._in_blocks = [
             index
@@ -79,8 +86,14 @@ class PassTap:
                 shared = (self._options, self.inputs, Products())
                 self._elsewhere[device] = type(self)(self._anatomy, self._prompt, packed, *shared)
             tap = self._elsewhere[device]
+        if self._slots is not None and call.layer not in self._prompt.shared_keys:
+            self._prompt.cache.keys.store(call.layer, self._slots, call.k[0], call.v[0])
         out = tap._attend(call, call.layer)
-        if not len(self._read_rows) and call.layer == max(self._options.mass_layers, default=call.layer):
+        if (
+            self._slots is None
+            and not len(self._read_rows)
+            and call.layer == max(self._options.mass_layers, default=call.layer)
+        ):
             raise NothingLeftToCompute
         return out
 
@@ -111,7 +124,7 @@ class PassTap:
             key_mask=packed.key_mask[:, first:] if first and packed.key_mask is not None else packed.key_mask,
             row_mask=packed.row_mask, positions=self._positions - first if first else self._positions,
             scale=call.scale, window=pattern.window, softcap=call.softcap, sinks=call.sinks,
-            mass=mass, mass_rows=None if mass is None else packed.mass_rows,
+            mass=mass, mass_rows=None if mass is None else packed.mass_rows, block_table=self._table,
         )  # fmt: skip
         if self._runs is not None and mass is None and call.softcap is None and call.sinks is None:
             out = pieces.packed_sdpa(q, k, v, keys, values, PackedOptions(**options), self._runs)
@@ -141,10 +154,14 @@ class PassTap:
     def _attend_both_ways(self, call: Call, index: int, pattern: Mask, keys: Tensor, values: Tensor) -> Tensor:
         """One segment whose rows lie in a block that sees ahead. The kernel is causal, so this copies its keys."""
         segment, rows = self._packed.segments[index], slice(*self._packed.starts[index : index + 2])
-        k, v = (
-            torch.cat([cached[segment.sequence, None, :, : segment.prefix], own[:, :, rows]], dim=2)
-            for cached, own in ((keys, call.k), (values, call.v))
-        )
+
+        def prefix(cached: Tensor) -> Tensor:
+            if self._table is None:
+                return cached[segment.sequence, None, :, : segment.prefix]
+            slots = self._table[segment.sequence, : segment.prefix, None, None, None]
+            return cached.index_select(0, slots.flatten().clamp(min=0)).where(slots >= 0, 0).permute(1, 2, 0, 3)
+
+        k, v = (torch.cat([prefix(x), own[:, :, rows]], dim=2) for x, own in ((keys, call.k), (values, call.v)))
         return replace(call, q=call.q[:, :, rows], k=k, v=v, mask=self._mask_with_blocks(segment, pattern)).run()
 
     def _mask_with_blocks(self, segment: Segment, pattern: Mask) -> Mask:

@@ -6,7 +6,6 @@ hook, an adapter or another dtype has come in. A block that has changed is exami
 """
 
 import contextlib
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels.hf import alterations, patching
+from uqkernels.hf.fuse import requests
+from uqkernels.hf.fuse.snapshot import Snapshot, is_plain
 from uqkernels.hf.fuse.weights import Weights
 from uqkernels.ops import _library, cpu
 
 _SUSPENDED = ContextVar("suspended", default=False)
-_SAME_PROMPT = ContextVar("same_prompt", default=False)
 _EXAMINING = threading.RLock()
-_prompts = 0  # how many the fused blocks have met
 
 
 class Plan(Protocol):
@@ -35,57 +34,23 @@ Planner = Callable[[nn.Module, Weights], Plan | None]
 
 
 @contextlib.contextmanager
-def _raised(flag: ContextVar[bool]) -> Iterator[None]:
-    token = flag.set(True)
+def suspended() -> Iterator[None]:
+    """Within the block, this thread runs every model as if it had not been fused."""
+    token = _SUSPENDED.set(True)
     try:
         yield
     finally:
-        flag.reset(token)
+        _SUSPENDED.reset(token)
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """Within the block, this thread runs every model as if it had not been fused."""
-    with _raised(_SUSPENDED):
-        yield
+def is_suspended() -> bool:
+    return _SUSPENDED.get()
 
 
-def same_prompt() -> contextlib.AbstractContextManager[None]:
-    """Within the block, a call with many rows is not taken for a new prompt."""
-    return _raised(_SAME_PROMPT)
-
-
-class _Snapshot:
-    """A block's modules, attributes, hooks and weights at one moment. Comparing them takes a few microseconds."""
-
-    def __init__(self, block: nn.Module) -> None:
-        # The block's own hooks and wrappers are left out: they surround its `forward`, and we replace only that.
-        self._settings = {name: x for name, x in vars(block).items() if isinstance(x, int | float | str)}.items()
-        self._inner = inner = [module for module in block.modules() if module is not block]
-        self._live: list[Any] = [block._modules, block._parameters]
-        for module in inner:
-            self._live += [vars(module), module._modules, module._parameters]
-            self._live += [module._forward_hooks, module._forward_pre_hooks]
-        if (home := type(block).__module__).startswith("transformers."):  # it has functions such as the rotation
-            self._live.append(vars(sys.modules[home]))
-        self._then = list(map(dict, self._live))
-        self._types: list[Any] = [type(block), *map(type, inner)]
-        self._classes = list(set(self._types))
-        self._forwards = [kind.forward for kind in self._classes]
-        self._parameters = tuple(block.parameters())
-        self.stamp = cpu.stamp(self._parameters)
-
-    def holds(self, block: nn.Module) -> bool:
-        try:  # Python compares by identity first
-            same = self._live == self._then and self._settings <= vars(block).items()
-        except Exception:  # a tensor or an array was replaced, and was then compared by value
-            return False
-        return (
-            same
-            and self._types == [type(block), *map(type, self._inner)]
-            and self._forwards == [kind.forward for kind in self._classes]
-            and self.stamp == cpu.stamp(self._parameters)
-        )
+def _in_float32(block: nn.Module) -> bool:
+    """Whether its parameters are all float32 vectors or matrices on the CPU."""
+    suits = (x.is_cpu and x.dtype is torch.float32 and x.dim() in (1, 2) and x.numel() for x in block.parameters())
+    return is_plain(block) and all(suits)
 
 
 class FusedForward(alterations.Equivalent):
@@ -94,8 +59,8 @@ class FusedForward(alterations.Equivalent):
     def __init__(self, block: nn.Module, planner: Planner | None, weights: Weights) -> None:
         self._block = weakref.ref(block)  # a cycle would keep a dropped model in memory until the next collection
         self._planner, self._weights = planner, weights
-        self._state: tuple[_Snapshot, Plan | None] | None = None
-        self._prompt = -1  # the count of prompts at its last call
+        self._state: tuple[Snapshot, Plan | None] | None = None
+        self._compared_at = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self._block(), self._planner, Weights(self._weights.narrow))
@@ -110,37 +75,31 @@ class FusedForward(alterations.Equivalent):
         """Only pass calls on from now on, in case someone has wrapped this object and still calls it."""
         self._planner, self._weights, self._state = None, Weights(narrow=False), None
 
-    def _first_call_for_a_prompt(self, x: Tensor) -> bool:
-        """The first block to get many rows again counts a new prompt for all, since the head may get only one row."""
-        global _prompts
-        if self._prompt == _prompts and x.dim() > 1 and x.shape[-2] > 1 and not _SAME_PROMPT.get():
-            _prompts += 1
-        last, self._prompt = self._prompt, _prompts
-        return last != self._prompt
-
     def plan(self, thorough: bool = False) -> Plan | None:
         """How to run the block as it is now, or None if only its own `forward` can.
 
-        `thorough` also looks for writes that PyTorch does not count, which takes too long for every decode step.
+        Its copies are compared with its weights if it is `thorough`, or if a request has started since they last were.
         """
-        state = self._state
+        started, state = requests.started(), self._state
+        thorough = thorough or started != self._compared_at
         block: Any = self._block()
-        if state is not None and state[0].holds(block) and (not thorough or self._weights.edges_match()):
+        if state is not None and state[0].holds(block) and (not thorough or self._weights.are_current()):
+            self._compared_at = started
             return state[1]
         if self._planner is None or cpu.instruction_set() is None:
             return None
         with _EXAMINING, suspended(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            snapshot = _Snapshot(block)
+            snapshot = Snapshot(block)
             self._weights.keep_if(snapshot.stamp)
-            plan = self._planner(block, self._weights) if snapshot.stamp else None
+            plan = self._planner(block, self._weights) if _in_float32(block) else None
             if plan is None:
                 self._weights.keep_if(None)
-            self._state = snapshot, plan
+            self._state, self._compared_at = (snapshot, plan), started
         return plan
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not _library.intercepted() and args and _suits_the_kernels(args[0]):
-            plan = self.plan(thorough=self._first_call_for_a_prompt(args[0]))
+            plan = self.plan(thorough=not requests.goes_on(args[0]))
             if plan is not None and (out := plan(*args, **kwargs)) is not None:
                 return out
         block: Any = self._block()

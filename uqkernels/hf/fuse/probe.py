@@ -78,6 +78,7 @@ def _spied_on(attention: Any, run: _Run) -> Any:
     config = copy.copy(attention.config)
     vars(config)[IMPLEMENTATION] = _SPY
     result = noise(_BATCH, _LENGTH, len(attention.q_proj.weight) // attention.head_dim, attention.head_dim, seed=1)
+    result = result.to(attention.q_proj.weight)
     vars(twin).update(config=config, probe_run=run, probe_result=result, _forward_hooks=OrderedDict())
     return twin
 
@@ -138,11 +139,12 @@ def _arguments(block: Any, given: dict[str, Any], received: dict[str, Any], rota
 def watch(block: Any, width: int, head_size: int, rotary: bool) -> Seen | None:
     """Run the layer's own `forward`. The result is None if it does anything that a standard layer does not."""
     # Rows of very different sizes, so that a norm's epsilon matters in some.
-    x = noise(_BATCH, _LENGTH, width) * torch.tensor([1.0, 1e-3, 30.0], device="cpu")[:, None]
+    like = block.self_attn.q_proj.weight
+    x = (noise(_BATCH, _LENGTH, width) * torch.tensor([1.0, 1e-3, 30.0], device="cpu")[:, None]).to(like)
     given: dict[str, Any] = {"attention_mask": object(), _STRANGER: object()}
     if rotary:
-        positions = torch.tensor([[0, 1, 2], [70_000, 9, 1_000_000]], device="cpu")
-        rotation = tuple(noise(2, _BATCH, _LENGTH, head_size, seed=2))
+        positions = torch.tensor([[0, 1, 2], [70_000, 9, 1_000_000]], device=like.device)
+        rotation = tuple(noise(2, _BATCH, _LENGTH, head_size, seed=2).to(like))
         given |= {"position_embeddings": rotation, "position_ids": positions, "use_cache": True}
     operators = _Operators()
 

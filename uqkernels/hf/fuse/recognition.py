@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from uqkernels.engine.layers import LayerParts
 from uqkernels.hf import alterations, patching
 from uqkernels.hf.fuse import probe
-from uqkernels.hf.fuse.blocks import FusedLayer, FusedLinear
+from uqkernels.hf.fuse.blocks import Arguments, FusedLayer, FusedLinear
 from uqkernels.hf.fuse.forward import Plan
 from uqkernels.hf.fuse.weights import Weights
 from uqkernels.ops import cpu
@@ -90,7 +91,7 @@ def _activation(module: nn.Module) -> str | None:
     return names[0]
 
 
-def _layer(block: Any, layout: _Layout, weights: Weights) -> FusedLayer:
+def _parts(block: Any, layout: _Layout) -> tuple[LayerParts, probe.Seen]:
     attention, mlp = block.self_attn, block.mlp
     for module in block.modules():
         own = module is block or (patching.instance_method(module, "forward") is None and not module.training)
@@ -122,15 +123,32 @@ def _layer(block: Any, layout: _Layout, weights: Weights) -> FusedLayer:
     seen = probe.watch(block, width, size, layout.rotary)
     if seen is None:
         raise _NotStandard
+    return LayerParts((first, second), projections, (q_norm, k_norm), mix, expand, activation, contract, size), seen
+
+
+def _layer(block: Any, layout: _Layout, weights: Weights) -> FusedLayer:
+    (parts, seen), attention = _parts(block, layout), block.self_attn
+    heads, kv_heads = (len(layer.weight) // parts.head_size for layer in parts.projections[:2])
     fused = FusedLayer(
-        attention, vars(attention.config), seen.arguments, q // size, k // size, size, layout.rotary, q_norm, k_norm,
-        project=weights.bind(projections, first),
-        mix=weights.bind([mix]),
-        expand=weights.bind(expand, second, activation, gated=len(expand) == 2),
-        contract=weights.bind([contract]),
+        attention, vars(attention.config), seen.arguments, heads, kv_heads, parts.head_size, layout.rotary,
+        *parts.head_norms,
+        project=weights.bind(parts.projections, parts.norms[0]),
+        mix=weights.bind([parts.mix]),
+        expand=weights.bind(parts.expand, parts.norms[1], parts.activation, gated=len(parts.expand) == 2),
+        contract=weights.bind([parts.contract]),
     )  # fmt: skip
     _require(seen.agrees_with(fused))
     return fused
+
+
+def decoder_layer(block: nn.Module) -> tuple[LayerParts, Arguments] | None:
+    """The parts of a standard decoder layer on any device, and what it gives its attention. No number is compared."""
+    try:
+        _require(_layout(block) is _LAYOUTS[0])
+        parts, seen = _parts(block, _LAYOUTS[0])
+    except _NotStandard:
+        return None
+    return parts, seen.arguments
 
 
 def _lone_linear(block: Any, weights: Weights) -> FusedLinear:

@@ -13,24 +13,24 @@ class Weights:
 
     def __init__(self, narrow: bool) -> None:
         self.narrow = narrow
-        self._stamp: int | None = None
         self._chosen: dict[tuple[int, ...], list[Tensor]] = {}
-        self._edges: list[tuple[Tensor, Tensor, Tensor]] = []  # each copied weight, and its first row and column then
+        self._copies: list[tuple[Tensor, Tensor]] = []  # each copied weight, and its copy
+        self._stamp: object = None
 
-    def keep_if(self, stamp: int | None) -> None:
-        """Drop the copies unless the block's parameters still have this `cpu.stamp`, and their edges."""
-        if stamp != self._stamp or not self.edges_match():
-            self._stamp, self._chosen, self._edges = stamp, {}, []
+    def keep_if(self, stamp: object) -> None:
+        """Drop the copies unless the block's parameters still have this stamp, and the same values."""
+        if stamp != self._stamp or not self.are_current():
+            self._stamp, self._chosen, self._copies = stamp, {}, []
 
-    def edges_match(self) -> bool:
-        """A write to a whole row or column, as for a token, a head or a neuron, shows in the first column or row."""
-        return all(weight[0].equal(row) and weight[:, 0].equal(column) for weight, row, column in self._edges)
+    def are_current(self) -> bool:
+        """Compares every value."""
+        return all(cpu.is_packed(weight, copy) for weight, copy in self._copies)
 
     def _choose(self, weights: list[Tensor]) -> list[Tensor]:
         for dtype in (torch.bfloat16, torch.float16) if self.narrow else ():
             copies = [copy for weight in weights if (copy := cpu.packed(weight, dtype)) is not None]
             if len(copies) == len(weights):
-                self._edges += [(weight, weight[0].clone(), weight[:, 0].clone()) for weight in weights]
+                self._copies += zip(weights, copies, strict=True)
                 return copies
         return weights
 

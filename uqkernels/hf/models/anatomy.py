@@ -125,6 +125,21 @@ class Anatomy:
             limits.append(text.floor_scale - 1)
         return min(limits, default=None)
 
+    @property
+    def deepstack_depth(self) -> int:
+        """After how many of its first layers the decoder adds more of an image's features, as Qwen3-VL's does."""
+        return len(getattr(getattr(self.model.config, "vision_config", None), "deepstack_visual_indexes", None) or ())
+
+    def _rotations(self) -> list[dict[str, Any]]:
+        """The settings of those rotary embeddings whose frequencies depend on the highest position in a pass."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        found = [x for x in rope.values() if isinstance(x, dict)] or [rope]
+        return [one for one in found if "dynamic" in (kind := one.get("rope_type", "default")) or kind == "longrope"]
+
+    @property
+    def rescales_rotation(self) -> bool:
+        return bool(self._rotations())
+
     def states(self, x: Tensor) -> Tensor:
         """A layer's output as [B, T, hidden] on `device`. Gemma 3n and Qwen4 carry several streams of that size."""
         x, width = (x[0] if x.dim() == 4 else x).to(self.device), self.text_config.hidden_size
@@ -142,11 +157,8 @@ class Anatomy:
 
     def check_positions(self, prompt: Tensor, later: Tensor) -> None:
         """Refuse rotary frequencies that differ between the `prompt`'s positions and those of a `later` pass."""
-        rope = getattr(self.text_config, "rope_parameters", None) or {}
-        for one in [x for x in rope.values() if isinstance(x, dict)] or [rope]:
-            kind = one.get("rope_type", "default")
-            if "dynamic" not in kind and kind != "longrope":
-                continue
+        for one in self._rotations():
+            kind = one["rope_type"]
             shorter, longer = sorted(int(positions.max()) + 1 for positions in (prompt, later))
             if "dynamic" in kind and longer >= (limit := self.text_config.max_position_embeddings):
                 raise self.refuse(f"dynamic RoPE scaling in effect (from {limit} positions on): shorten the prompt")

@@ -1,4 +1,4 @@
-"""Observation under `torch.compile`: the hook that must precede it, fixed buffers, and the side pass's graphs."""
+"""Observation under `torch.compile`: the hook that must precede it, and fixed buffers."""
 
 import collections
 import weakref
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels.errors import InputError
-from uqkernels.hf.engine.graphs import CompiledPasses, Graphs
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.observe import hooks
 
@@ -32,7 +31,7 @@ class Buffers:
         self._free[tuple(buffer.shape), buffer.device].append(buffer)
 
 
-_PREPARED: weakref.WeakKeyDictionary[nn.Module, tuple[Buffers, Graphs]] = weakref.WeakKeyDictionary()
+_PREPARED: weakref.WeakKeyDictionary[nn.Module, Buffers] = weakref.WeakKeyDictionary()
 
 
 def _is_compiled(module: nn.Module) -> bool:
@@ -62,7 +61,7 @@ def prepare(model: Any) -> None:
     if runs_compiled(model, anatomy):
         raise InputError("uq.prepare must come before torch.compile, which would skip its hook")
     hooks.hook_decoder(anatomy.decoder)
-    _PREPARED[anatomy.model] = (Buffers(), Graphs())
+    _PREPARED[anatomy.model] = Buffers()
 
 
 def buffers(model: Any, anatomy: Anatomy) -> Buffers | None:
@@ -70,13 +69,4 @@ def buffers(model: Any, anatomy: Anatomy) -> Buffers | None:
     prepared = _PREPARED.get(anatomy.model)
     if prepared is None and runs_compiled(model, anatomy):
         raise not_prepared()
-    return prepared and prepared[0]
-
-
-def passes(anatomy: Anatomy, backend: Any) -> CompiledPasses | None:
-    """For a prepared model. None with adapters or quantised weights, whose state a graph's key would not cover."""
-    if hasattr(anatomy.model, "peft_config") or getattr(anatomy.model, "hf_quantizer", None) is not None:
-        return None
-    weights = [x for own in anatomy.decoder.modules() for x in (*own._parameters.values(), *own._buffers.values())]
-    backend = "aot_eager" if backend == "cudagraphs" else backend  # We capture the graphs ourselves.
-    return CompiledPasses(_PREPARED[anatomy.model][1], backend, [x for x in weights if x is not None])
+    return prepared

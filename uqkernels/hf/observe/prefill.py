@@ -103,7 +103,8 @@ class PrefillReader:
         """The columns that the cache holds once the next pass has run. `fed` is all of `ids`, or the next chunk."""
         return min(self._end + fed.shape[1], self.ids.shape[1])
 
-    def add(self, tap: PrefillTap, cache: Any) -> None:
+    def add(self, tap: PrefillTap, cache: Any, ran: bool = True) -> None:
+        """Unless the pass `ran`, the tap has only the decoder's inputs."""
         anatomy, device, start = self.anatomy, self.ids.device, self._end
         given = _decoder_arguments(anatomy, tap)
         tokens = {name: x.to(device, copy=self._copy) for name, x in token_inputs(anatomy, given).items()}
@@ -111,8 +112,9 @@ class PrefillReader:
         self._end += count
         if batch != len(self.ids) or self._end > self.ids.shape[1]:
             raise self._mismatch()
-        self._readable = self._readable and caches.is_readable(anatomy, cache)
-        self._read_layers(tap, given.get("attention_mask"), cache, start)
+        if ran:
+            self._readable = self._readable and caches.is_readable(anatomy, cache)
+            self._read_layers(tap, given.get("attention_mask"), cache, start)
         self._settings = {name: value for name, value in given.items() if name not in _REBUILT}
 
         positions = given.get("position_ids", torch.arange(start, self._end, device=device)[None])
@@ -260,3 +262,15 @@ def read_prompt(anatomy: Anatomy, tap: PrefillTap, ids: Tensor, present: Tensor,
     if (prompt := reader.prompt(cache)).cache is None:
         raise anatomy.refuse("attention whose keys a side pass cannot read from the cache")
     return prompt
+
+
+def prompt_at_the_decoder(
+    anatomy: Anatomy, ids: Tensor, mask: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[RecordedPrompt, bool]:
+    """A prompt with no masks and no cache, from the decoder's arguments, and whether its mask is plainly causal."""
+    ids, tap = ids.to(anatomy.device), PrefillTap()
+    reader = PrefillReader(anatomy, ids, (torch.ones_like(ids) if mask is None else mask).to(ids.device, torch.bool))
+    tap.enter_decoder(args, kwargs)
+    reader.add(tap, None, ran=False)
+    given = named_arguments(anatomy, args, kwargs).get("attention_mask")
+    return reader.prompt(None), given is None or getattr(given, "ndim", 0) == 2

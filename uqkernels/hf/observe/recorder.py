@@ -14,7 +14,6 @@ from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf import patching
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import TAP, Call
-from uqkernels.hf.engine.graphs import CompiledPasses
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches, compiled, hooks
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
@@ -103,9 +102,8 @@ class Recorder:
         self._source: Tensor | None = None  # what an encoder read
         self._chunk_states: list[Tensor] = []
         self._logits: Tensor | None = None
-        self.compiled_passes: CompiledPasses | None = None
-        if compiled.runs_compiled(model, anatomy):
-            self._compile_passes("inductor")
+        # Whether a decode step would run nothing but the library's own code, uncompiled.
+        self.is_stock = not self._alterations.possible and not compiled.runs_compiled(model, anatomy)
 
     @property
     def altered(self) -> bool:
@@ -161,12 +159,7 @@ class Recorder:
     def on_compile(self, original: Callable[..., Any], compile_config: Any = None) -> Any:
         if self._buffers is None:
             raise compiled.not_prepared()
-        self._compile_passes(getattr(compile_config, "backend", "inductor"))
         return original(compile_config)
-
-    def _compile_passes(self, backend: Any) -> None:
-        if not self._alterations.possible:  # A graph's replay would skip the user's hooks and wrappers.
-            self.compiled_passes = compiled.passes(self.anatomy, backend)
 
     def on_prefill(
         self, original: Callable[..., Any], input_ids: Tensor, config: Any, kwargs: dict[str, Any], **more: Any

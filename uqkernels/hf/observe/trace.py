@@ -14,6 +14,7 @@ from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.quantisation import rounding
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.passes import planning
+from uqkernels.passes.packing import Cores
 from uqkernels.passes.planning import PromptLayout
 from uqkernels.passes.segments import PassOptions, Reading, Segment
 from uqkernels.transfers import to_device, to_host
@@ -153,11 +154,30 @@ class Trace:
         readings = self.engine.run([*controls, *replays, *extra], options)
         if controls:
             self._check_controls(readings[: len(controls)])
-        readings = readings[len(controls) :]
+        return self._replayed(list(hidden), readings[len(controls) :])
+
+    @property
+    def picks_cores(self) -> bool:
+        """Whether `replay_picking` can run, and saves the host a wait."""
+        text_follows = all(layout.image_end < layout.length for layout in self.layouts)
+        return getattr(self.engine, "picks_cores", False) and text_follows and not self.altered
+
+    @torch.no_grad()
+    def replay_picking(
+        self, mass: Tensor, ratio: float, extra: Sequence[Segment] = (), options: PassOptions = _NOTHING_MORE
+    ) -> Replayed:
+        """The cached `replay`, with the cores that `ops.topk_mask` picks from `mass` [B, P] inside the pass."""
+        masked = [index for index, layout in enumerate(self.layouts) if layout.image_end and ratio]
+        replays = [planning.replay(self.layouts[i], self.token_ids[i], (), exact=False) for i in masked]
+        rows = to_device(masked, mass.device, torch.int64)
+        cores = Cores(mass[rows], self.prompt.is_image[rows], ratio)
+        return self._replayed(masked, self.engine.run_hiding(cores, [*replays, *extra], options))
+
+    def _replayed(self, masked: Sequence[int], readings: list[Reading]) -> Replayed:
         entropy, logprob = list(self.entropy), list(self.logprob)  # an answer with nothing hidden keeps these
-        for index, reading in zip(hidden, readings, strict=False):
+        for index, reading in zip(masked, readings, strict=False):
             entropy[index], logprob[index] = reading.entropy, reading.logprob
-        return Replayed(pad_sequence(entropy, True), pad_sequence(logprob, True), readings[len(replays) :])
+        return Replayed(pad_sequence(entropy, True), pad_sequence(logprob, True), readings[len(masked) :])
 
     def _check_controls(self, controls: Sequence[Reading]) -> None:
         """With nothing hidden, a side pass must give what was recorded. Hooks that depend on shapes make it differ."""

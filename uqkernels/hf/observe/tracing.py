@@ -1,5 +1,6 @@
 """Making a `Trace`: from a recorded `generate` call, or by reading given answers after a recorded prefill."""
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,10 @@ from uqkernels import ops
 from uqkernels.errors import InputError
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.engine.engine import TransformersEngine
-from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.loop.adopting import adopt
+from uqkernels.hf.loop.examining import loop_knows
+from uqkernels.hf.loop.towers import tower_in_a_graph
+from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.models.inputs import for_generation
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
@@ -71,8 +75,11 @@ def read_answers(
 def record_prompts(model: Any, anatomy: Anatomy, inputs: Mapping[str, Any], spec: CaptureSpec) -> Recorder:
     """Run the prompts alone, for `read_answers`. `generate` does it, since it knows each model's positions."""
     recorder = Recorder(model, anatomy, spec, prefill_only=True)
-    with recorder.attached():
+    on_the_loop = recorder.is_stock and loop_knows(anatomy)
+    with recorder.attached(), tower_in_a_graph(anatomy) if on_the_loop else contextlib.nullcontext():
         model.generate(**{**for_generation(anatomy, inputs), **_PREFILL_ONLY})
+    if on_the_loop and recorder.prompt.cache is not None and inputs.get(CACHE) is None:
+        recorder.prompt, recorder.guard = adopt(anatomy, recorder.prompt), None
     return recorder
 
 
@@ -173,7 +180,7 @@ def trace_steps(
     also brings the attention that picks the core.
     """
     prompt, spec, steps = recorder.prompt, recorder.spec, recorder.steps.read()
-    engine = TransformersEngine(recorder.anatomy, prompt, compiled=recorder.compiled_passes)
+    engine = TransformersEngine(recorder.anatomy, prompt)
     index = slice(None) if rows is None else to_device(list(rows), prompt.ids.device)
     layouts = prompt.layouts if rows is None else [prompt.layouts[row] for row in rows]
     tokens, alive, ended, entropy, logprob = (x[index, :count] for x in steps[:5])
