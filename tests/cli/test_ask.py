@@ -239,4 +239,4 @@ def test_doctor_finds_a_wrong_kernel(folder, capsys, monkeypatch):
     right = cpu._C.try_token_stats
     monkeypatch.setattr(cpu._C, "try_token_stats", lambda logits, targets: right(logits * 1.1, targets))
     assert main(["doctor", "--model", folder]) == 1
-    assert re.search(r"cpu +3 of 27 checks FAILED.*model +\d+ of 10 checks FAILED", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"cpu +3 of 30 checks FAILED.*model +\d+ of 10 checks FAILED", capsys.readouterr().out, re.DOTALL)
