@@ -31,7 +31,7 @@ def targets() -> str:
     answer, step, scoring = map(load, ("answer", "decode_step", "scoring"))
     rows = [
         row(f"A scored {answer['tokens']}-token answer", "`sdpa`, unscored", *both(answer, "stock", "ours"), 1.5),
-        row("Its decode step, observed", "`sdpa`", *both(step, "unfused, sdpa", "fused, observed"), 2.2),
+        row("Its decode step", "`sdpa`", *both(step, "unfused, sdpa", "fused, loop"), 2.2),
         row("Scoring LLaVA, exact", "Three passes", *both(scoring, "authors", "exact"), 8),
         row("Scoring LLaVA, cached", "Three passes", *both(scoring, "authors", "cached"), 35),
     ]
@@ -49,12 +49,18 @@ def observation() -> str:
     seconds = load("decode_step")["seconds"]
 
     def row(title: str, kind: str) -> list[str]:
-        sdpa, unobserved, observed = (seconds[f"{kind}, {way}"] for way in ("sdpa", "unobserved", "observed"))
-        medians = [f"{statistics.median(own) * 1e3:.1f}" for own in (sdpa, unobserved, observed)]
-        return [title, *medians, ratio(observed, unobserved).change(), ratio(observed, sdpa).change()]
+        sdpa, unobserved, observed, loop = own = [seconds[f"{kind}, {way}"] for way in ways]
+        medians = [f"{statistics.median(times) * 1e3:.1f}" for times in own]
+        return [title, *medians, ratio(observed, unobserved).change(), ratio(sdpa, loop).times()]
 
-    titles = ["Layers", "`sdpa`, ms", "Our backend, ms", "Observed, ms", "Cost of observing", "Observed against `sdpa`"]
-    return table(titles, [row("Stock", "unfused"), row("Fused", "fused")])
+    ways, read = ("sdpa", "unobserved", "observed", "loop"), ratio(seconds["read"], seconds["fused, loop"])
+    titles = ["Layers", "`sdpa`, ms", "Our backend, ms", "Observed, ms", "The loop, ms", "Cost of observing"]
+    rows = table([*titles, "The loop against `sdpa`"], [row("Stock", "unfused"), row("Fused", "fused")])
+    floor = statistics.median(seconds["read"]) * 1e3
+    return (
+        f"{rows}\n\nPyTorch's `sum` reads as many bytes as the 16-bit weights in {floor:.1f} ms. "
+        + "A fused step on the loop runs at {:.0%} ({:.0%} to {:.0%}) of that speed.".format(*read)
+    )
 
 
 def after_the_answer(figures: dict[str, Any], phases: tuple[str, ...] = ("scoring", "helpers")) -> list[float]:

@@ -52,17 +52,20 @@ def test_whole_answer(race, hardware, fused, unfused, inputs):
 
 
 def test_decode_step(race, hardware, fused, unfused, inputs):
-    """The time from one token to the next inside `generate()`. Stored vision features keep the rounds short."""
+    """The time from one token to the next. Stored vision features keep the rounds short."""
     outputs = []
 
-    def generate(model, attention, observed, on_token):
+    def generate(model, attention, way, on_token):
         def criterion(ids, scores, **_):
             on_token()
             return torch.zeros(1, dtype=torch.bool)
 
         model.set_attn_implementation(attention)
-        with uq.observe(model, CACHED) if observed else contextlib.nullcontext():
-            outputs.append(model.generate(**inputs, **exactly(STEPS + 1), stopping_criteria=[criterion]))
+        options = {"max_new_tokens": STEPS + 1, "do_sample": False, "stopping_criteria": [criterion]}
+        if way == "loop":
+            return outputs.append(uq.generate(model, inputs, CACHED, **options)[0].token_ids)
+        with uq.observe(model, CACHED) if way == "observed" else contextlib.nullcontext():
+            outputs.append(model.generate(**inputs, **options)[0, -STEPS - 1 :].tolist())
 
     def step(*how):
         stamps = []
@@ -80,17 +83,19 @@ def test_decode_step(race, hardware, fused, unfused, inputs):
                 elif token == STEPS:
                     stack.close()
 
-            generate(fused.model, "uqkernels", True, on_token)
+            generate(fused.model, "uqkernels", "loop", on_token)
         return {name: value / STEPS for name, value in found[0].items()}
 
-    ways = {"sdpa": ("sdpa", False), "unobserved": ("uqkernels", False), "observed": ("uqkernels", True)}
     contestants = {
-        f"{kind}, {way}": functools.partial(step, loaded.model, *how)
+        f"{kind}, {way}": functools.partial(step, loaded.model, "sdpa" if way == "sdpa" else "uqkernels", way)
         for kind, loaded in (("unfused", unfused), ("fused", fused))
-        for way, how in ways.items()
+        for way in ("sdpa", "unobserved", "observed", "loop")
     }
+    weights = (*fused.model.get_decoder().layers.parameters(), fused.model.lm_head.weight)
+    as_many_bytes = torch.ones(sum(x.numel() for x in weights) // 2)
+    contestants["read"] = lambda: timing.seconds(as_many_bytes.sum, STEPS)
     with FeatureStore().attach(fused.model), FeatureStore().attach(unfused.model):
         seconds = race(contestants, rounds=16)
         profile = profile_of_a_step()
-    assert all(output.equal(outputs[0]) for output in outputs)
+    assert all(output == outputs[0] for output in outputs)
     timing.save("decode_step", {"limits": hardware, "seconds": seconds, "profile": profile})

@@ -79,6 +79,8 @@ def assert_same_logits(model, stock, **inputs):
 def test_standard_layers_are_fused_and_give_the_stock_logits(family, layers, attention, products):
     model, inputs = uq.fuse(checkpoint(family, attention)), tiny.batch(family, (1, 2))
     assert whole_layers(model) == layers
+    model(**inputs, output_hidden_states=True)  # after which transformers has added its hooks
+    products.clear()
     options = {
         "max_new_tokens": 4,
         "output_logits": True,
@@ -88,7 +90,8 @@ def test_standard_layers_are_fused_and_give_the_stock_logits(family, layers, att
     ours, theirs = (one.generate(**inputs, **options) for one in (model, checkpoint(family, "sdpa")))
     torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(ours.hidden_states[1:], theirs.hidden_states[1:], atol=1e-4, rtol=1e-4)
-    assert set(products) == {torch.bfloat16} and whole_layers(model) == layers
+    assert products.count(torch.float32) == 4 * (layers - 4 * (family != "gemma3")), "the tower has no copies"
+    assert whole_layers(model) == layers
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -96,7 +99,7 @@ def test_standard_layers_are_fused_and_give_the_stock_logits(family, layers, att
 def test_weights_are_narrowed_only_where_that_is_exact(stored, narrow, products):
     model = uq.fuse(checkpoint("llava", stored=stored), narrow=narrow)
     answers = uq.generate(model, tiny.batch(), CONFIG, max_new_tokens=4)
-    assert set(products) == {stored if narrow else torch.float32}
+    assert set(products[-8:]) == {stored if narrow else torch.float32}
     assert_defined(answers, "llava", stock=checkpoint("llava", "eager", stored))
     assert not Alterations(examine(model)).found
 

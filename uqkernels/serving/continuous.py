@@ -45,7 +45,8 @@ class Continuous:
     def warm_up(self, inputs: dict[str, torch.Tensor], context: int) -> None:
         """On a GPU: size the cache, and capture every graph, so that no request waits for either."""
         limits, scoring = self._limits, self._served.scoring
-        prefilled = self._handover(CaptureSpec(())).generate(**inputs, **OPTIONS, max_new_tokens=1)
+        # The first call that asks for states makes transformers add hooks, which would cost the graphs later on.
+        prefilled = self._handover(CaptureSpec((), prompt_layer=1)).generate(**inputs, **OPTIONS, max_new_tokens=1)
         self._on_the_loop = prefilled is not None
         longest = min(context, limits.max_prompt_tokens + limits.max_tokens)
         if prefilled is not None:

@@ -129,6 +129,8 @@ def _parts(block: Any, layout: _Layout) -> tuple[LayerParts, probe.Seen]:
 def _layer(block: Any, layout: _Layout, weights: Weights) -> FusedLayer:
     (parts, seen), attention = _parts(block, layout), block.self_attn
     heads, kv_heads = (len(layer.weight) // parts.head_size for layer in parts.projections[:2])
+    if not layout.rotary:  # A vision tower's hundreds of rows are bound by arithmetic, so a copy would gain nothing.
+        weights = Weights(narrow=False)
     fused = FusedLayer(
         attention, vars(attention.config), seen.arguments, heads, kv_heads, parts.head_size, layout.rotary,
         *parts.head_norms,

@@ -82,7 +82,5 @@ def examined(anatomy: Anatomy, calling: Calling) -> Examined:
     foreign = anatomy.adapters() or getattr(anatomy.model, "hf_quantizer", None) is not None
     stock = alterations.is_stock(*parts) and is_plain(decoder) and not foreign
     stack = _tried_stack(anatomy, calling) if stock else None
-    if stack is not None and not stack.is_current():  # Asking for states has made transformers add hooks of its own.
-        stack = stacks.stack_of(decoder)
     known = stacks.examined[decoder] = Examined(Snapshot(decoder), stock, stack, on_gpu)
     return known

@@ -5,8 +5,8 @@ the model's own layer had, so errors do not add up. On a GPU it also gets that l
 have attention scores in the thousands, at which one rounding of a key in 16 bits changes the softmax.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from uqkernels.engine.cache import KeyCache
 from uqkernels.engine.layers import LayerCache
 from uqkernels.engine.rows import Rows
+from uqkernels.hf import patching
 from uqkernels.hf.backend import Call
 from uqkernels.hf.fuse.stack import Stack
 from uqkernels.hf.loop.own_layers import Calling, RowsTap
@@ -26,14 +27,25 @@ _PROMPT = 4
 
 
 class _Watching(RowsTap):
-    """Keeps each layer's queries and attention output, [T, H, D]."""
+    """Keeps each layer's queries and attention output [T, H, D], and its own output [T, hidden]."""
 
     seen: list[tuple[Tensor, Tensor]]
+    outputs: list[Tensor]
 
     def attend(self, call: Call) -> Tensor:
         out = super().attend(call)
         self.seen.append((call.q[0].transpose(0, 1), out[0].transpose(0, 1)))
         return out
+
+    def _keep_output(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self.outputs.append((out := forward(*args, **kwargs))[0].clone())
+        return out
+
+    def run(self) -> Any:
+        # Asking transformers for the states would make it add hooks, after which each layer is examined again.
+        self.seen, self.outputs, decoder = [], [], cast(Any, self._anatomy.decoder)
+        with patching.override_all((layer, "forward", self._keep_output) for layer in decoder.layers):
+            return super().run()
 
 
 class _Answered(Rows):
@@ -81,9 +93,9 @@ def first_wrong_layer(anatomy: Anatomy, calling: Calling, stack: Stack) -> int |
         )
         embeds = anatomy.model.get_input_embeddings()(ids)
         tokens, masses = {"inputs_embeds": embeds}, [None] * stack.depth
-        tap = _Watching(anatomy, calling, theirs, rows, masses, tokens, positions, states=True)
-        tap.seen = []
-        states, rotation = [embeds[0], *(x[0] for x in tap.run().hidden_states[1:])], stack.rotation(embeds, positions)
+        tap = _Watching(anatomy, calling, theirs, rows, masses, tokens, positions)
+        last, rotation = tap.run().last_hidden_state[0], stack.rotation(embeds, positions)
+        states = [embeds[0], *tap.outputs]
         for layer, (queries, attended) in enumerate(tap.seen):
             expected = [x.index_select(0, slots)[:, 0] for x in theirs.pages(layer)]
             if number == 0:
@@ -91,8 +103,8 @@ def first_wrong_layer(anatomy: Anatomy, calling: Calling, stack: Stack) -> int |
             answered, pages, x = _Answered(*rows), ours.pages(layer), states[layer]
             answered.given = attended
             out = stack.layers.run(layer, [LayerCache(*pages, None, calling.windows[layer])], x, rotation, answered)
-            is_last = layer + 1 == stack.depth  # transformers shows its output only after the final norm
-            checks = [_differs(stack.norm(out), states[-1]) if is_last else _differs(out, states[layer + 1], x)]
+            checks = [_differs(out, states[layer + 1], x)]
+            checks += [_differs(stack.norm(states[-1]), last)] if layer + 1 == stack.depth else []
             checks += [_differs(own.index_select(0, slots), y) for own, y in zip(pages, expected, strict=True)]
             checks += [] if answered.queries is None else [_differs(answered.queries, queries)]
             wrong.append(torch.stack(checks).any())
