@@ -147,3 +147,16 @@ def test_fitting_without_labels_undoes_a_change_of_scale(command, tmp_path):
     given = uq.Claim("", 0, 0, 0, False, "object", "", moved[0] | {"given": 1.0}, [], [])
     assert weights.judge(given) == DoubtWeights.judge(DEFAULT, given)
     assert json.loads(command("check", "a.png", "A cat.", "--calibration", "calibration.json", "--json")[1])["claims"]
+
+
+def test_a_second_look_is_the_same_wherever_it_is_asked_for(command, vlm, monkeypatch):
+    monkeypatch.setitem(second_look._BORDERLINE, "field", (0, 1))
+    text, options = '{"sum": "9"}', {"processor": vlm.processor, "second_look": True}
+    (asked,) = vlm.ask("a.png", "Read.", answer=text, second_look=True).claims
+    inputs, ids = vlm.inputs("a.png", "Read."), [LoadedModel(vlm.model, vlm.processor).answer_ids("Read.", text)]
+    (scored,) = uq.score(vlm.model, inputs, ids, images=["a.png"], **options)[0].claims
+    (printed,) = json.loads(command("ask", "a.png", "Read.", "--answer", text, "--second-look", "--json")[1])["claims"]
+    odds = [own["second_look"] for own in (scored.signals, printed["signals"])]
+    assert odds == pytest.approx([asked.signals["second_look"]] * 2, abs=1e-4)
+    with pytest.raises(uq.InputError, match="needs processor=, and images="):
+        uq.generate(vlm.model, inputs, **options)

@@ -45,6 +45,8 @@ def test_python_interface(kind):
 
 def test_command_line_options():
     now, released = interface.options(), INTERFACE["options"]
+    longer = "uqkernels ask --max-new-tokens"  # CHANGELOG.md has this change
+    released = released | {longer: released[longer] | {"default": "1024"}}
     assert released.keys() - now.keys() == set()
     for name, old in released.items():
         new = now[name]

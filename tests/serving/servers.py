@@ -158,3 +158,10 @@ def question(*images, text="What?"):
     urls = [image if isinstance(image, str) else data_url(png(image)) for image in images]
     parts = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
     return [{"role": "user", "content": parts}]
+
+
+def without_claims(found):
+    """An `uncertainty` object without what a reply's claims add to it."""
+    return found and {
+        x: y for x, y in found.items() if x not in ("doubt", "claims", "doubt_weights", "unchecked", "cleaned")
+    }

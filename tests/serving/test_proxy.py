@@ -10,7 +10,17 @@ from PIL import Image
 import uqkernels as uq
 from tests import tiny
 from tests.hf.test_chat import THINKING, TOKENS
-from tests.serving.servers import data_url, in_process, photo, question, serve, stand_in, transformers_serve, wait_until
+from tests.serving.servers import (
+    data_url,
+    in_process,
+    photo,
+    question,
+    serve,
+    stand_in,
+    transformers_serve,
+    wait_until,
+    without_claims,
+)
 from tests.test_images import document
 from uqkernels.hf.models.loading import load
 from uqkernels.images import read_image, read_pages
@@ -28,7 +38,8 @@ def ask(server, model, stream, **options):
     messages = [choice.delta if stream else choice.message for choice in choices]
     assert not any(hasattr(message, "uncertainty") for message in messages[:-1])
     text = "".join(message.content or "" for message in messages)
-    return text, choices[-1].finish_reason, getattr(messages[-1], "uncertainty", None)
+    found = getattr(messages[-1], "uncertainty", None)
+    return text, choices[-1].finish_reason, found if "claims" in str(options) else without_claims(found)
 
 
 def score(loaded, text, ended):

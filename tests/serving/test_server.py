@@ -13,7 +13,7 @@ from PIL import Image
 
 import uqkernels as uq
 from tests import tiny
-from tests.serving.servers import data_url, photo, png, question, serve, stand_in, wait_until
+from tests.serving.servers import data_url, photo, png, question, serve, stand_in, wait_until, without_claims
 from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import Turn
 from uqkernels.vauq.calibration import SETTINGS, Calibration
@@ -71,7 +71,8 @@ def test_answer_and_score(chat, expected, loaded):
     reply, answer = chat(), expected(0)
     (choice,) = reply.choices
     assert (choice.message.content, choice.finish_reason) == (loaded.tokenizer.decode(answer.token_ids), "length")
-    assert set(choice.message.uncertainty) == {*SCORES, "risk"}
+    claimed = {"doubt", "claims", "doubt_weights", "unchecked", "cleaned"}
+    assert set(choice.message.uncertainty) == {*SCORES, "risk", *claimed}
     assert_scores(choice.message.uncertainty, answer)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len("user: What? assistant:") + 16, 6)
     assert not hasattr(chat(extra_body={"uncertainty": False}).choices[0].message, "uncertainty")
@@ -150,7 +151,8 @@ def test_concurrent_requests_score_as_they_do_alone(chat, server):
     assert shared_rows() > before
     for one, other in zip(alone, together, strict=True):
         assert one.content == other.content
-        assert one.uncertainty == pytest.approx(other.uncertainty, abs=1e-4)
+        assert without_claims(one.uncertainty) == pytest.approx(without_claims(other.uncertainty), abs=1e-4)
+        assert one.uncertainty.get("doubt", -1) == pytest.approx(other.uncertainty.get("doubt", -1), abs=1e-4)
     assert server.metric("uqkernels_feature_cache_hits") > 0
 
 

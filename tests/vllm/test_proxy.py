@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import uqkernels as uq
-from tests.serving.servers import data_url, in_process, photo, question
+from tests.serving.servers import data_url, in_process, photo, question, without_claims
 from tests.test_images import document
 from tests.vllm import checkpoints, servers
 from uqkernels.hf.models.loading import Turn, load
@@ -59,11 +59,12 @@ def ask(client, stream=False, messages=None, extra=None, **options):
     choices = [chunk.choices[0] for chunk in reply if chunk.choices] if stream else reply.choices
     said = [choice.delta if stream else choice.message for choice in choices]
     ids = [token for choice in choices for token in getattr(choice, "token_ids", None) or ()]
+    found = getattr(said[-1], "uncertainty", None)
     return (
         "".join(x.content or "" for x in said),
         ids,
         choices[-1].finish_reason,
-        getattr(said[-1], "uncertainty", None),
+        found if "claims" in str(options) else without_claims(found),
     )
 
 

@@ -80,7 +80,7 @@ DEFAULT = DoubtWeights(
     "default",
     {
         "object": (
-            _given(-1.95, check=-0.5, sight=-0.25, sentence=-0.05), _given(-2.0, check=-0.5), *_GIVEN_WORD,
+            _given(-2.25, check=-0.5, sight=-0.25, sentence=-0.05), _given(-2.25, check=-0.5), *_GIVEN_WORD,
             _CHECKED, _UNCHECKED, _CHECKED_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS,
         ),
         "word": (*_GIVEN_WORD, _UNCHECKED, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),
@@ -88,11 +88,12 @@ DEFAULT = DoubtWeights(
             _given(-2.0, rivals=0.5, asked=0.5, sentence=-0.05), Rule({"rivals": 0.5, "asked": 0.5}, -1.0),
             Rule({"asked": 1.0}, -2.0), Rule({"rivals": 1.0}, -2.0),
         ),
-        "relation": (_given(-2.0, rivals=0.5, sentence=-0.05), Rule({"rivals": 0.5}, -2.0)),
+        # An action that the model itself chose has beaten its rivals already, so there it counts as unchecked.
+        "relation": (_given(-2.0, rivals=0.5, sentence=-0.05), _given(-2.0, rivals=0.5)),
         "absence": (Rule({"check": 0.5}, -0.5),),
         "answer": (_given(0.0, reask=1.0), Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
         "number": (
-            Rule({"count_surprise": 0.5, "asked": 0.5}, -1.0), Rule({"count_surprise": 1.0}, 0.0), _GIVEN_VALUE,
+            Rule({"count_surprise": 0.5, "asked": 0.5}, -2.0), Rule({"count_surprise": 1.0}, 0.0), _GIVEN_VALUE,
             _FROM_TOKENS,
         ),
         "quote": (_GIVEN_VALUE, _FROM_TOKENS),

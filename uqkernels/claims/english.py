@@ -65,20 +65,25 @@ def _pieces(text: str, sentence: Range) -> Iterator[Range]:
 
 
 def tag(text: str, sentence: Range) -> list[Word]:
-    pieces = list(_pieces(text, sentence))
-    plain = [text[a:b].replace("\u2019", "'")[-_LONGEST_WORD:] for a, b in pieces]
-    if not any(word.islower() and len(word) > 3 for word in plain):  # capitals throughout, or a title's, name nobody
-        plain = [word.lower() for word in plain]
-    tags = [
-        one
-        for first in range(0, len(plain), _LONGEST_SENTENCE)
-        for one in _tagger().tag_sent(plain[first : first + _LONGEST_SENTENCE], taglevel=0)
-    ]
-    found = [Word(word, *piece, own) for word, piece, own in zip(plain, pieces, tags, strict=True)]
-    for correct in (_corrected, _verb_or_noun):
-        for index, word in enumerate(found):
-            found[index] = word._replace(tag=correct(found, index))
-    return found
+    return [word for part in tag_in_parts(text, sentence) for word in part]
+
+
+def tag_in_parts(text: str, sentence: Range) -> Iterator[list[Word]]:
+    """A sentence that runs on is cut into parts, since the rules' time grows with the square of its length."""
+    every = list(_pieces(text, sentence))
+    for first in range(0, len(every), _LONGEST_SENTENCE):
+        pieces = every[first : first + _LONGEST_SENTENCE]
+        plain = [text[a:b].replace("\u2019", "'")[-_LONGEST_WORD:] for a, b in pieces]
+        if not any(
+            word.islower() and len(word) > 3 for word in plain
+        ):  # capitals throughout, or a title's, name nobody
+            plain = [word.lower() for word in plain]
+        tags = _tagger().tag_sent(plain, taglevel=0)
+        found = [Word(word, *piece, own) for word, piece, own in zip(plain, pieces, tags, strict=True)]
+        for correct in (_corrected, _verb_or_noun):
+            for index, word in enumerate(found):
+                found[index] = word._replace(tag=correct(found, index))
+        yield found
 
 
 def _corrected(sentence: Sequence[Word], index: int) -> str:
@@ -96,6 +101,8 @@ def _corrected(sentence: Sequence[Word], index: int) -> str:
     if word.folded == "next" and following is not None and following.folded == "to":
         return "PRP"
     describes = following is not None and following.tag in (*NOUNS, "AJ0")
+    if word.folded == "one" and describes and not (before and before[0].folded == "no"):
+        return "CRD"
     if word.folded in lexicon.ADJECTIVE_OR_OBJECT:  # "an orange cat", but "an orange" and "apples and oranges"
         counted = any(other.tag in (*_DETERMINERS, "AJ0") for other in before) or (before and before[0].tag in NOUNS)
         listed = following is not None and following.tag in ("CJC", "PUN") and index + 2 < len(sentence)
@@ -128,11 +135,11 @@ def _verb_or_noun(sentence: Sequence[Word], index: int) -> str:
         return "VVG" if next_tag not in FINITE and _can_be(word.folded, "VVG") else word.tag  # "a girl eating pizza"
     if last.folded == "people" and word.folded in lexicon.VERB_OR_NOUN:
         return "VVB"
-    if has_verb or next_tag not in ("PRP", "AVP", "AV0", "AT0", "DPS", "PUN"):
-        return word.tag
     opening = next((own.folded for own in reversed(before) if own.tag not in (*NOUNS, "AJ0")), "")
     if word.tag == "NN2":  # "a bus parks"
-        return "VVZ" if opening in ("a", "an", "one") else word.tag
+        return "VVZ" if opening in ("a", "an", "one") and next_tag not in (*NOUNS, *FINITE) else word.tag
+    if has_verb or next_tag not in ("PRP", "AVP", "AV0", "AT0", "DPS", "PUN"):
+        return word.tag
     subjects = all(own.tag not in ("PRP", "VVG") for own in before) and any(own.folded == "and" for own in before)
     is_plural = last.tag == "NN2" or last.folded in ("cattle", "deer", "sheep") or (subjects and next_tag != "PUN")
     return "VVB" if is_plural and word.folded in lexicon.VERB_OR_NOUN else word.tag

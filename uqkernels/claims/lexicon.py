@@ -18,9 +18,9 @@ THE_PICTURE = _words("""
     snapshot subject summary view viewer viewpoint word
 """)
 _TOO_GENERAL = _words("""
-    accessory area article aspect body component content element entity example facility factor feature figure form
-    individual item kind location material matter object one other place region resource something space spot
-    structure stuff substance surface thing type unit zone
+    accessory area article aspect being body complex component content element entity example facility factor feature
+    figure form individual item kind location material matter object one other place product protein region remnant
+    resource something space spot structure stuff substance surface thing type unit zone
 """)
 AMOUNTS = _words("""
     amount array assortment batch bit bunch bundle cluster couple dozen expanse flock group half herd layer level
@@ -37,11 +37,11 @@ _QUALITIES = _words("""
 """)
 _EVENTS_AND_IDEAS = _words("""
     access act advantage adventure afternoon approach autumn break care challenge chance change choice climate control
-    culture day daylight daytime ease effect effort era evening event fact freedom fun future game goal history hour
-    idea impact interest journey leisure life match meaning method mid-action mid-air midday minute morning need neglect
-    night nighttime past period practice price problem process progress purpose reason research result ride risk role
-    routine safety season second service skill source sport story success summer support task taste technique tennis
-    time topic traffic travel trick trip way week winter work world year
+    culture date day daylight daytime ease effect effort era evening event fact freedom fun future game goal history
+    hour idea impact interest journey leisure life match meaning method mid-action mid-air midday minute morning need
+    neglect night nighttime past period practice price problem process progress purpose reason research result ride risk
+    role routine safety season second service skill source sport story success summer support task taste technique
+    tennis time topic traffic travel trick trip way week winter work world year
 """)
 _ABSTRACT = COLOURS - {"orange"} | PLACES | THE_PICTURE | _TOO_GENERAL | AMOUNTS | _QUALITIES | _EVENTS_AND_IDEAS
 
@@ -61,6 +61,7 @@ BODY_PARTS = _words("""
     arm beak cheek chest chin ear elbow eye face feather finger foot fur hair hand head hip knee lap leg lip mane mouth
     neck nose paw shoulder skin tail tongue tooth torso waist whisker wing wrist
 """)
+PARTS = _words("branch brim collar crown deck handle hem hull leaf petal rim ripple sleeve stem trunk")
 NUMBERS = _words("""
     eight eighteen eighty eleven fifteen fifty five forty four fourteen hundred nine nineteen ninety one seven seventeen
     seventy six sixteen sixty ten thirteen thirty thousand three twelve twenty two zero

@@ -13,6 +13,7 @@ _DEFINITE = ("the", "this", "that", "these", "those")
 _AUXILIARIES = ("VB", "VD", "VH", "VM", "TO", "AV0")
 _EVIDENCE = ("evidence", "indication", "kind", "presence", "sign", "sort", "trace", "type")  # "no sign of a dog"
 _NO_DENIAL = ("doubt", "fewer", "just", "less", "longer", "matter", "more", "only")  # after "no" or "not"
+_HEDGES = ("believe", "seem", "there", "think")
 _ANYBODY = ("anybody", "anyone", "nobody")
 
 
@@ -126,7 +127,7 @@ def _denier(sentence: Sequence[Word], phrase: Phrase) -> int | None:
         word = sentence[index]
         if word.folded in lexicon.NEGATIONS or word.folded in ("nobody", "none"):
             return None if sentence[index + 1].folded in _NO_DENIAL else index
-        passes = word.folded in lexicon.SHOWING or word.folded in lexicon.HAVING or word.folded in ("seem", "there")
+        passes = word.folded in lexicon.SHOWING or word.folded in lexicon.HAVING or word.folded in _HEDGES
         if not (passes or word.tag.startswith(_AUXILIARIES)):
             break
     return None

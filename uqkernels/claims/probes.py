@@ -37,6 +37,7 @@ class Probes:
 
     def __init__(self, subject: Subject, template: Template | None, gaze: Gaze) -> None:
         self._subject, self._gaze, prompt = subject, gaze, subject.prompt
+        self._sentences = sentences(subject.aligned.text) if subject.foreign else []
         first: dict[tuple[str, str], Mention] = {}
         self._source = [first.setdefault((own.kind, own.topic), own) if own.topic else own for own in subject.mentions]
         self._tokens = {own: subject.aligned.tokens(own.start, own.stop) for own in subject.mentions}
@@ -50,7 +51,8 @@ class Probes:
         fields = [own for own in subject.mentions if own.kind == "field" and subject.tokenizer is not None]
         self._values = JsonValues(subject.tokenizer, prompt, subject.token_ids, subject.aligned, fields)
         # "It is red" needs the question that it answers.
-        anew = subject.foreign and template and all(own.about != questions.UNNAMED for own in self._distinct)
+        leans = "?" in (subject.question or "") and any(own.about == questions.UNNAMED for own in self._distinct)
+        anew = subject.foreign and not leans
         self._in_place = InPlace(
             subject, self._distinct, template.ask(questions.CAPTION) if anew and template else None
         )
@@ -100,8 +102,7 @@ class Probes:
         elif mention.about:
             found += (("asked", own) for own in questions.among_rivals(said, mention.about, mention.beside, question))
         if subject.foreign and mention.kind in _IN_A_SENTENCE:
-            text = subject.aligned.text
-            sentence = next(text[start:stop] for start, stop in sentences(text) if mention.start < stop)
+            sentence = next(subject.aligned.text[start:stop] for start, stop in self._sentences if mention.start < stop)
             quoted = questions.shows(" ".join(sentence[:_LONGEST_SENTENCE].split()))
             found.append(("sentence", QuestionAndAnswer(quoted, True)))
         return found

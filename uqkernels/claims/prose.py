@@ -44,8 +44,8 @@ def without_quotations(plain: str) -> str:
 @functools.lru_cache(maxsize=64)
 def parsed(plain: str) -> list[Sentence]:
     """Claims, `unchecked` and `cleaned` all read the same text, which is tagged once."""
-    tagged = (english.tag(plain, own) for own in sentences(plain))
-    return [Sentence(own, noun_phrases(own)) for own in tagged if own]
+    tagged = (part for own in sentences(plain) for part in english.tag_in_parts(plain, own))
+    return [Sentence(own, noun_phrases(own)) for own in tagged]
 
 
 @functools.cache

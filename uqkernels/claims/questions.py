@@ -59,7 +59,8 @@ def shows(sentence: str) -> str:
 
 def among_rivals(word: str, about: str, beside: tuple[str, ...], asked: str | None) -> list[QuestionAndAnswer]:
     """The question that a property or a count answers. For "It is red", that is the one which was `asked`."""
-    if (group := rivals.group_of(word)) is None:
+    asked = asked if asked and "?" in asked else None
+    if (group := rivals.group_of(word)) is None or (about == UNNAMED and asked is None):
         return []
     question = _BRIEFLY.format(_stem(asked)) if about == UNNAMED and asked else group.question.format(about)
     return [QuestionAndAnswer(question, Among(*group.sides(word.casefold(), beside)))]

@@ -11,7 +11,7 @@ _PRONOUNS = {"he": "man", "she": "woman", "it": questions.UNNAMED, "they": quest
 _BEFORE_A_PREDICATE = ("appear", "appears", "look", "looks", "seem", "seems", "painted", "colored", "coloured", "made")
 _OTHERS = ("other", "additional", "further", "extra", "another")
 _FIXED = ("wet suit", "wet suits", "orange juice", "orange slice", "orange slices", "orange tree", "little bit")
-_COLOURED_PLACES = ("background", "backdrop", "surface", "top", "base")
+_COLOURED_PLACES = ("background", "backdrop", "surface", "top", "base", "light", "lights")
 
 
 def _said(sentence: Sequence[Word], indices: Sequence[int]) -> str:
@@ -31,8 +31,11 @@ def _subject(sentence: Sequence[Word], phrases: Sequence[Phrase], verb: int) -> 
         )
         # In "the colour of the taxi" and "a group of men", it is the second noun that counts.
         of_nothing = opener == "PRF" and index > 0 and not before[index - 1].name
+        if opener == "POS" and index > 0 and not phrase.name:  # "the taxi's colour"
+            continue
         if relative or of_nothing or not opener.startswith(("PR", "VV", "VH")):
-            return _said(sentence, phrase.named) if phrase.name and phrase.denial is None else ""
+            named = phrase.name or _said(sentence, phrase.named) in _COLOURED_PLACES
+            return _said(sentence, phrase.named) if named and phrase.denial is None else ""
     return _PRONOUNS[sentence[pronoun].folded] if pronoun >= 0 else ""
 
 
@@ -108,7 +111,15 @@ def _refuting(sentence: Sequence[Word], phrases: Sequence[Phrase], phrase: Phras
 def _is_no_object(sentence: Sequence[Word], phrase: Phrase) -> bool:
     """ "Is there a leg in the image?" does not test "his legs", nor "Is there a wood?" what a table is made of."""
     if phrase.name in lexicon.BODY_PARTS:
-        return phrase.whole.start > 0 and sentence[phrase.whole.start].folded not in ("a", "an")
+        first = phrase.whole.start
+        return first > 0 and (
+            sentence[first].folded not in ("a", "an") or sentence[first - 1].folded in ("has", "with")
+        )
+    if phrase.name in lexicon.PARTS:  # "a tree with a few branches", "the hem of the shirt"
+        owned = any(
+            word.folded in ("with", "its", "their") or word.tag[:2] == "VH" for word in sentence[: phrase.named.start]
+        )
+        return owned or [word.folded for word in sentence[phrase.whole.stop :][:2]] == ["of", "the"]
     made = any(word.folded in ("made", "material", "materials") for word in sentence[: phrase.whole.start])
     return made and rivals.group_of(phrase.name) is rivals.MATERIAL and len(phrase.whole) == 1
 

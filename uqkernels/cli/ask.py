@@ -21,6 +21,7 @@ from uqkernels.cli._unmarked_heat_map import is_unmarked_heat_map
 from uqkernels.errors import InputError
 from uqkernels.fields.shape import Shape, document_resolution
 from uqkernels.files.writing import write_file
+from uqkernels.hf.models.defaults import ANSWER_TOKENS, SHORT_ANSWER_TOKENS
 from uqkernels.images import COMMON_SUFFIXES, read_pages
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration
@@ -45,14 +46,15 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--max-new-tokens",
         type=_common.positive,
-        default=_common.Default(128),
+        default=_common.Default(ANSWER_TOKENS),
         metavar="N",
-        help="the answer's longest length (default: 128, or more for --fields and --schema)",
+        help="the answer's longest length (default: 1024, or room for the fields of --fields and --schema)",
     )
     parser.add_argument(
         "--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)"
     )
     parser.add_argument("--seed", type=int, default=0, help="the seed for sampling (default: 0)")
+    _answer_report.add_second_look_option(parser)
     _common.add_json_option(parser)
     shape = parser.add_argument_group("documents").add_mutually_exclusive_group()
     shape.add_argument("--fields", nargs="+", metavar="NAME", help="answer in JSON with these keys, each with a doubt")
@@ -94,7 +96,7 @@ def _settle_question(args: argparse.Namespace) -> Shape | None:
         args.images, args.question = [*args.images, args.question], None
     args.question = shape.question(args.question)
     if isinstance(args.max_new_tokens, _common.Default):
-        args.max_new_tokens = max(args.max_new_tokens, shape.max_new_tokens)
+        args.max_new_tokens = max(SHORT_ANSWER_TOKENS, shape.max_new_tokens)
     return shape
 
 
@@ -233,10 +235,17 @@ def run(args: argparse.Namespace) -> None:
     loaded = _common.load_model(args)
     if shape is not None and args.resolution is None and calibration is None:  # a calibration has its own resolution
         loaded = replace(loaded, resolution=document_resolution(loaded.processor))
+    from uqkernels.vauq import second_look
+
+    if args.second_look:
+        second_look.require_second_look(loaded, calibration)
     with _common.status("Answering"):
         prompt = _prompt(args, loaded if args.answer is None else loaded.for_answer(args.answer), images)
         loaded = prompt.loaded
         answer, seconds = _answer(args, loaded, prompt.inputs, shape, calibration)
+        if args.second_look:
+            start, answer = time.perf_counter(), second_look.look_again(loaded, images, answer)
+            seconds["scoring"] += time.perf_counter() - start
     if prompt.note is not None:
         _common.console(stderr=True).print(f"Note: {prompt.note}.", soft_wrap=True)
     # First, so that a picture that cannot be drawn does not lose the answer.

@@ -18,9 +18,11 @@ from uqkernels.evaluation.datasets import labels, layouts
 from uqkernels.evaluation.datasets.data import COLUMNS, DataSet, Survey
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
 from uqkernels.evaluation.datasets.quantities import DATE_ORDERS
+from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.runner import Run, Summary, stored_methods
 from uqkernels.fields.shape import answer_tokens, document_resolution
 from uqkernels.files import require_file
+from uqkernels.hf.models.defaults import ANSWER_TOKENS, SHORT_ANSWER_TOKENS
 from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.config import DATASETS, VAUQConfig, check_depth, preset
 
@@ -95,7 +97,7 @@ def register(subparsers: Any) -> None:
         "--max-new-tokens",
         type=_common.positive,
         metavar="N",
-        help="an answer's longest length (default: 128, or room for the fields)",
+        help="an answer's longest length (default: 128, or 1024 with --claims, or room for the fields)",
     )
     group.add_argument(
         "--match",
@@ -153,7 +155,7 @@ def register(subparsers: Any) -> None:
     _common.add_model_options(parser)
     _calibration.leave_model_open(parser)
     _engine.add_option(parser)
-    parser.set_defaults(run=run, most_fields=0, stored_methods={})
+    parser.set_defaults(run=run, most_fields=0, stored_methods={}, stored_limit=None)
 
 
 def _truth(args: argparse.Namespace) -> Truth | None:
@@ -186,7 +188,9 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
         for name, values in {"layers": layers, "mask_ratio": ratios, "alpha": [alpha], "replay": args.replay}.items():
             for value in values:
                 calibration.adopt(name, value)
-    default = max(128, answer_tokens(args.most_fields))
+    default = max(SHORT_ANSWER_TOKENS, answer_tokens(args.most_fields))
+    if (args.claims or args.truth) and not args.most_fields:  # room for a whole description
+        default = args.stored_limit if args.stored_limit == default else ANSWER_TOKENS
     limit = args.max_new_tokens or (calibration and calibration.settings.get("max_new_tokens")) or default
     judge = args.judge and Judge(args.judge, args.judge_model)
     return Options(
@@ -244,6 +248,12 @@ def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_
     )
 
 
+def _stored_limit(out: Path) -> int | None:
+    """The limit on tokens with which `out` was begun. An earlier default still holds for its own file."""
+    rows = results.RESUMABLE.scan(out) if out.is_file() else ()
+    return next((row["settings"].get("max_new_tokens") for row, _ in rows), None)
+
+
 def _show(summary: Summary, out: Path) -> None:
     right = f"{summary.correct} of {summary.labelled} labelled answers are right" if summary.labelled else "no labels"
     say(f"{summary.items} items in {out}: {right}.")
@@ -294,6 +304,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--out must name a file for the results, and {args.out} is a folder or the data itself")
     _outputs.refuse_inputs(args.out, "--out", [args.calibration, args.concepts, *args.truth])
     args.stored_methods = {} if args.overwrite else stored_methods(args.out)
+    args.stored_limit = None if args.overwrite else _stored_limit(args.out)
     _warn_of_labels(args, survey)
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
     with (

@@ -40,6 +40,9 @@ def register(subparsers: Any) -> None:
         metavar="S",
         help="seconds that running requests get to finish after SIGTERM (default: 60)",
     )
+    parser.add_argument(
+        "--no-claims", dest="claims", action="store_false", help="give a reply claims only if its request asks for them"
+    )
     _common.add_ray_options(parser, "--replicas")
     limits = parser.add_argument_group("limits")
     for limit in dataclasses.fields(Limits):
@@ -74,6 +77,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         os.environ.get("UQKERNELS_UPSTREAM_KEY"),
         tuple(args.methods),
         _methods.options(args),
+        args.claims,
     )
 
 
@@ -89,7 +93,9 @@ def _serve_with_vllm(args: argparse.Namespace) -> None:
     _engine.check_vllm(args, ("upstream", "ray", "image_host", *limits))
     _calibration.adopt(args)
     config = VAUQConfig(args.layers, args.mask_ratio, args.alpha, "cached")
-    settings = _engine.settings(args, config, methods=args.methods, method_options=_methods.options(args))
+    settings = _engine.settings(
+        args, config, methods=args.methods, method_options=_methods.options(args), claims=args.claims
+    )
     from uqkernels.vllm import launch, methods
 
     methods.select(settings)  # a wrong name is reported before the model loads

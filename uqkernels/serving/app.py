@@ -15,7 +15,7 @@ from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving import completions
 from uqkernels.serving.gate import EXCHANGE, Gate
 from uqkernels.serving.intake import Prompt
-from uqkernels.serving.protocol import ApiError, ChatRequest, RelayedRequest, ScoreRequest, parse
+from uqkernels.serving.protocol import ApiError, ChatRequest, CheckRequest, RelayedRequest, ScoreRequest, parse
 from uqkernels.serving.proxy import Proxy
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
@@ -61,22 +61,38 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         assert proxy is not None
         return await proxy.complete(request, exchange)
 
-    @app.post("/v1/score")
-    async def score(http: Request) -> Response:
-        request = await asyncio.to_thread(parse, ScoreRequest, http.scope[EXCHANGE].body, limits)
-        scoring = service.scoring
+    async def given(model: str | None, prompt: Prompt, foreign: bool) -> Response:
+        """Scores `prompt.answer`."""
+        scoring, wanted, text = service.scoring, prompt.wanted or Wanted(), prompt.answer or ""
         if proxy is None:
-            service.check_model(request.model)
-        wanted = scoring.policy.resolve(request.uncertainty) or Wanted()
-        conversation = await service.read(Prompt(request.messages, request.template_args(), wanted, request.answer))
-        ids = await service.intake.reply_ids(conversation, request.answer)
-        unscored = Unscored(conversation, wanted, ids, request.answer, ended=True)
+            service.check_model(model)
+        conversation = await service.read(prompt)
+        ids = await service.intake.reply_ids(conversation, text)
+        unscored = Unscored(conversation, wanted, ids, text, ended=True, foreign=foreign)
         found = await service.worker.call(
             lambda: scoring.given(scoring.prefill(conversation, wanted), unscored), conversation.size
         )
         counts = {"prompt_tokens": conversation.length, "completion_tokens": len(ids)}
         usage, found = {**counts, "total_tokens": sum(counts.values())}, with_warnings(found, conversation.warnings)
-        return JSONResponse({"object": "score", "model": service.name, "uncertainty": found, "usage": usage})
+        kind = "check" if foreign else "score"
+        return JSONResponse({"object": kind, "model": service.name, "uncertainty": found, "usage": usage})
+
+    @app.post("/v1/score")
+    async def score(http: Request) -> Response:
+        request = await asyncio.to_thread(parse, ScoreRequest, http.scope[EXCHANGE].body, limits)
+        wanted = service.scoring.policy.resolve(request.uncertainty, second_look=True)
+        prompt = Prompt(request.messages, request.template_args(), wanted, request.answer)
+        return await given(request.model, prompt, foreign=False)
+
+    @app.post("/v1/check")
+    async def check(http: Request) -> Response:
+        request = await asyncio.to_thread(parse, CheckRequest, http.scope[EXCHANGE].body, limits)
+        asked = request.uncertainty or Wanted()
+        if asked.abstain:
+            raise ApiError(400, "a text to check has no risk to abstain by", "uncertainty.abstain")
+        asked = asked.model_copy(update={"claims": True, "second_look": asked.second_look or request.second_look})
+        wanted = service.scoring.policy.resolve(asked, second_look=True)
+        return await given(request.model, Prompt(request.as_messages(), {}, wanted, request.text), foreign=True)
 
     own_model = {"id": service.name, "object": "model", "created": created, "owned_by": "uqkernels"}
 

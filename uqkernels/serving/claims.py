@@ -10,6 +10,7 @@ from rapidfuzz.distance import Levenshtein
 from uqkernels.claims import signals
 from uqkernels.claims.claim import Claim
 from uqkernels.claims.doubt import DoubtWeights
+from uqkernels.text import REASONING
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.parts import Part
 
@@ -54,7 +55,8 @@ def in_content(answer: Answer, content: str) -> Answer:
     starts, stops = _places(answer.text, content)
     spans = ((own, starts[own.start], stops[own.stop]) for own in answer.claims)
     claims = [replace(own, text=content[start:stop], start=start, stop=stop) for own, start, stop in spans]
-    return replace(answer, text=content, claims=claims)
+    thinking = answer.thinking and (REASONING[1] in content or not claims)  # the reasoning may have been split off
+    return replace(answer, text=content, claims=claims, thinking=thinking)
 
 
 def field_claim(answer: Answer, path: str, part: Part, weights: DoubtWeights) -> Claim:

@@ -188,7 +188,7 @@ class Intake:
             # The upstream may have a template that takes tools. Its prompt must still be within our limits.
             fitted, mismatch = self._fit(loaded, plain), str(error)
 
-        if not (prompt.wanted and (prompt.wanted.view or prompt.wanted.methods)):
+        if not (prompt.wanted and (prompt.wanted.view or prompt.wanted.methods or prompt.wanted.second_look)):
             turns = [own._replace(parts=[x if isinstance(x, str) else _DROPPED for x in own.parts]) for own in turns]
         settings = {name: getattr(fitted.loaded, name) for name in ("resolution", "template_args", "skip_reasoning")}
         return Conversation(

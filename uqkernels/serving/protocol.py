@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic_core import from_json
 
+from uqkernels.claims.questions import CAPTION
 from uqkernels.errors import UQKernelsError
 from uqkernels.serving.messages import Message, OpenObject
 from uqkernels.serving.settings import Limits
@@ -79,13 +80,31 @@ def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
     return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
-class _Request(RequestObject):
+class _Body(RequestObject):
     model: str | None = None
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
     uncertainty: WantedField = Wanted()
+    _body: dict[str, Any] = PrivateAttr({})
+
+
+class CheckRequest(_Body):
+    """A text that somebody wrote about an `image`, or about several `images`. Each is an address or a data URL."""
+
+    text: str = Field(pattern=r"\S")
+    image: str | None = None
+    images: list[str] = Field([], max_length=1024, fail_fast=True)
+    second_look: bool = False
+
+    def as_messages(self) -> list[Message]:
+        if (self.image is None) == (not self.images):
+            raise ParameterError("give either image or images", "image")
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in self.images or [str(self.image)]]
+        return [Message.model_validate({"role": "user", "content": [*parts, {"type": "text", "text": CAPTION}]})]
+
+
+class _Request(_Body):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    _body: dict[str, Any] = PrivateAttr({})
 
     @property
     def body(self) -> dict[str, Any]:
@@ -179,7 +198,7 @@ class ChatRequest(RelayedRequest):
         return [name for name, x in extras if name not in _LABELS and x not in _NEUTRAL.get(name, ())]
 
 
-R = TypeVar("R", bound=_Request)
+R = TypeVar("R", bound=_Body)
 
 
 def parse(kind: type[R], body: bytes, limits: Limits) -> R:

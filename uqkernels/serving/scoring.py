@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from uqkernels.baselines import Batch, Question
 from uqkernels.baselines.method import capture_spec
+from uqkernels.claims.mentions import find_mentions
 from uqkernels.fields.shape import Shape
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.hf.models.template import require_questions
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
@@ -24,7 +26,9 @@ from uqkernels.serving.uncertainty import SCORES, Policy, Uncertainty, Wanted, f
 from uqkernels.vauq import api
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.claiming import with_claims
+from uqkernels.vauq.foreign import for_checking
 from uqkernels.vauq.scoring import ScoringPlan
+from uqkernels.vauq.second_look import look_again, require_second_look
 from uqkernels.view.api import view_of
 
 _SAMPLE_TOKENS = 128  # the limit on a method's samples, where the request sets none
@@ -46,6 +50,7 @@ class Unscored(NamedTuple):
     shape: Shape | None = None  # the JSON that it had to be
     warnings: Callable[[Answer], Sequence[str]] = lambda answer: ()  # what its scores show to be amiss
     calls: Sequence[str] = ()  # the arguments of the tool calls that an upstream parsed, with which `content` ends
+    foreign: bool = False  # it is a text to check, which answers no question
 
 
 class Scoring:
@@ -61,7 +66,7 @@ class Scoring:
         self._plan = replace(plan, spec=replace(plan.spec, prompt_layer=None), processor=processor, claims=None)
         self.methods = OfferedMethods(settings, loaded.model.device)
         penalty = loaded.model.generation_config.repetition_penalty or 1.0
-        self.policy = Policy(self.calibration, self.methods.offered, repetition_penalty=penalty)
+        self.policy = Policy(self.calibration, self.methods.offered, repetition_penalty=penalty, claims=settings.claims)
 
     def _spec(self, wanted: Sequence[Wanted]) -> CaptureSpec:
         """What must be recorded for VAUQ, and for the claims and methods that these requests ask for."""
@@ -89,6 +94,8 @@ class Scoring:
 
     def warm_up(self, inputs: Any, max_batch: int) -> None:
         api.generate(self._loaded.model, inputs, self._plan.config, max_new_tokens=3, num_beams=1, disable_compile=True)
+        if self.policy.claims:  # loads the tagger, which would delay the first reply
+            find_mentions("There are two cats on the red sofa.")
         compile_kernels(self._anatomy, inputs, max_batch)
 
     def prefill(self, conversation: Conversation, wanted: Wanted) -> Recorder:
@@ -102,6 +109,10 @@ class Scoring:
         def make_trace(rows: Sequence[int]) -> Trace:
             return tracing.read_answers(recorder, [answer.token_ids])
 
+        if answer.foreign:
+            require_questions(self._loaded, "checking a text")
+        if answer.wanted.second_look:
+            require_second_look(self._loaded, self.calibration)
         trace, found = self._vauq(make_trace, {0: answer})
         return dict(self._with_methods(trace, make_trace, {0: answer}, found, model_is_free=True))[0]
 
@@ -141,7 +152,11 @@ class Scoring:
             return self._plan.score(trace)
         # The trace cannot tell an end token from a request's own limit or stop string.
         trace.truncated = [not answer.ended for answer in answers]
-        return self._claiming.score(trace, asked, [answer.unsent for answer in answers])
+        plan, first = self._claiming, answers[0]  # a given answer is scored alone
+        scored = (for_checking(plan) if first.foreign else plan).score(trace, asked, [own.unsent for own in answers])
+        if first.wanted.second_look:
+            return [look_again(first.conversation.made_by(self._loaded), first.conversation.images, scored[0])]
+        return scored
 
     def _with_methods(
         self,

@@ -43,3 +43,4 @@ class Settings:
     upstream_key: str | None = field(default=None, repr=False)
     methods: tuple[str, ...] = ()  # those that a request may ask for, as `baselines.catalogue.select` takes them
     method_options: dict[str, Any] = field(default_factory=dict)
+    claims: bool = True  # whether a reply has claims unless its request turns them off

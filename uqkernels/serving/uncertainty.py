@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
 from uqkernels.claims.doubt import DoubtWeights
 from uqkernels.errors import InputError
@@ -73,11 +73,13 @@ class Wanted(RequestObject):
     fields: bool = False
     view: bool = False
     abstain: bool = False
+    second_look: bool = False
     methods: bool | Annotated[list[str], Field(max_length=64, fail_fast=True)] = False  # true for all that are offered
+    _by_default: bool = PrivateAttr(False)  # the request did not itself ask for its claims
 
     @property
     def needs_claims(self) -> bool:
-        return self.claims or self.fields or self.view
+        return self.claims or self.fields or self.view or self.second_look
 
 
 # The type of a request's `uncertainty` field, in which true means the defaults and false means no score.
@@ -118,6 +120,7 @@ class Policy:
     Attributes:
         methods: the names of the other methods that a request may ask for.
         views: whether this server can draw an answer as HTML.
+        claims: whether a reply has claims unless its request turns them off.
         repetition_penalty: the checkpoint's own, under which a calibration's answers were generated.
     """
 
@@ -125,11 +128,15 @@ class Policy:
     methods: tuple[str, ...] = ()
     views: bool = True
     repetition_penalty: float = 1.0
+    claims: bool = True
 
-    def resolve(self, wanted: Wanted | None, body: Mapping[str, Any] | None = None) -> Wanted | None:
+    def resolve(
+        self, wanted: Wanted | None, body: Mapping[str, Any] | None = None, second_look: bool = False
+    ) -> Wanted | None:
         """`wanted`, with its defaults filled in for the chat request `body`. What cannot be given is refused.
 
         `methods` becomes a list of names, and an answer that must be JSON gets `fields` unless they are turned off.
+        `second_look` says whether this route can take one.
         """
         if wanted is None:
             return None
@@ -137,12 +144,20 @@ class Policy:
             raise ParameterError("abstaining needs a server whose calibration has a threshold", "uncertainty.abstain")
         if wanted.view and not self.views:
             raise ParameterError("this engine cannot draw a view: use --engine transformers", "uncertainty.view")
+        if wanted.second_look and not second_look:
+            raise ParameterError("only /v1/score and /v1/check can take a second look", "uncertainty.second_look")
         asked = self.methods if wanted.methods is True else wanted.methods or ()
         if wanted.methods and not (self.methods and set(self.methods) >= set(asked)):
             offered = ", ".join(self.methods) or "none, since it was started without --methods"
             raise ParameterError(f"ask only for the methods that this server offers: {offered}", "uncertainty.methods")
         fields = wanted.fields if "fields" in wanted.model_fields_set else asks_for_json(body or {})
-        return wanted.model_copy(update={"fields": fields, "methods": [x for x in self.methods if x in asked]})
+        said = "claims" in wanted.model_fields_set
+        claims = wanted.claims if said else self.claims or wanted.second_look
+        resolved = wanted.model_copy(
+            update={"claims": claims, "fields": fields, "methods": [x for x in self.methods if x in asked]}
+        )
+        resolved._by_default = not said
+        return resolved
 
     def instructed(self, question: str) -> str:
         """The text of the last question, with the calibration's instruction after it, as when it was fitted."""
@@ -217,9 +232,11 @@ class Policy:
             except InputError as error:
                 answer = replace(answer, text=content, claims=[], doubt=None)
                 found["warning"] = f"there are no claims: {error}"
-        if wanted.claims:
+        # With no image, only the words' own probability is left to judge by, which says little.
+        if wanted.claims and (answer.image_attention or not wanted._by_default):
             claims = None if answer.doubt is None else [claim.to_json() for claim in answer.claims or ()]
             found.update(doubt=answer.doubt, claims=claims, doubt_weights=answer.doubt_weights)
+            found.update({"unchecked": None, "cleaned": None} if claims is None else answer.beside_claims())
         if wanted.view:
             assert view is not None
             found["view"] = view(answer)
@@ -264,7 +281,7 @@ def failed(reason: str, wanted: Wanted) -> Uncertainty:
     """Null scores, with the reason. A request that asked to abstain does, since its answer has no guarantee."""
     found: Uncertainty = {**dict.fromkeys(SCORES), "error": reason}
     if wanted.claims:
-        found.update(doubt=None, claims=None)
+        found.update(doubt=None, claims=None, unchecked=None, cleaned=None)
     if wanted.fields:
         found.update(fields=None, fields_error=reason)
     if wanted.methods and isinstance(wanted.methods, list):

@@ -15,12 +15,15 @@ from uqkernels.hf import patching
 from uqkernels.hf.loop.generating import generate_trace
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.inputs import batch_size, for_generation
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.observe import compiled, tracing
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.calibration import Calibration, as_calibration
 from uqkernels.vauq.config import VAUQConfig, resolve
+from uqkernels.vauq.heatmap import as_the_processor_saw
 from uqkernels.vauq.scoring import ScoringPlan
+from uqkernels.vauq.second_look import look_again, require_second_look
 
 if TYPE_CHECKING:
     from uqkernels.fields.shape import Shape
@@ -143,6 +146,8 @@ def generate(
     claims: bool = False,
     fields: Sequence[str] | None = None,
     schema: Mapping[str, Any] | None = None,
+    second_look: bool = False,
+    images: Sequence[Any] | None = None,
     **generate_kwargs: Any,
 ) -> list[Answer]:
     """Generate and score. `inputs` is the processor's output, padded on either side. The rest is as for `observe`.
@@ -154,6 +159,8 @@ def generate(
         fields: names. The answer is then a JSON object with a string for each, and `Answer.fields` has their doubts.
             This needs `processor`, and implies `claims`. `uq.fields_question` words the question for the prompt.
         schema: the same for any JSON Schema, in place of `fields`.
+        second_look: test each borderline object or field again, on an enlarged crop. This implies `claims`.
+        images: for `second_look`, each prompt's image or list of images, as `uq.heatmap` takes them.
     """
     shape = None
     if fields is not None or schema is not None:
@@ -165,8 +172,20 @@ def generate(
             raise InputError("fields= and schema= need processor=, the model's processor")
         shape = Shape.of(fields, schema)
         claims, generate_kwargs = True, generate_options(model, processor, shape, generate_kwargs)
-    finish = start_scoring(model, inputs, config, calibration, processor, claims, generate_kwargs)
-    return [doubting_missing_fields(answer, shape) for answer in finish()]
+    again = _second_look(model, inputs, calibration, processor, images) if second_look else list
+    finish = start_scoring(model, inputs, config, calibration, processor, claims or second_look, generate_kwargs)
+    return again([doubting_missing_fields(answer, shape) for answer in finish()])
+
+
+def _second_look(
+    model: Any, inputs: Mapping[str, Any], calibration: _Calibration, processor: Any, images: Sequence[Any] | None
+) -> Callable[[list[Answer]], list[Answer]]:
+    """Refuses now what it cannot do, and returns the function that takes the second look."""
+    if processor is None or not isinstance(images, list | tuple) or len(images) != batch_size(inputs):
+        raise InputError("second_look=True needs processor=, and images=: a list with each prompt's image or images")
+    loaded, photos = LoadedModel(model, processor, "native"), [as_the_processor_saw(processor, own) for own in images]
+    require_second_look(loaded, None if calibration is None else as_calibration(calibration))
+    return lambda found: [look_again(loaded, photos[i * len(photos) // len(found)], x) for i, x in enumerate(found)]
 
 
 def start_scoring(
@@ -200,13 +219,16 @@ def score(
     calibration: _Calibration = None,
     processor: Any = None,
     claims: bool = False,
+    second_look: bool = False,
+    images: Sequence[Any] | None = None,
 ) -> list[Answer]:
     """Score given answers, one list of token ids for each prompt. No end token is added."""
     anatomy = examine(model)
-    plan = _plan(anatomy, config, calibration, processor, claims)
+    again = _second_look(model, inputs, calibration, processor, images) if second_look else list
+    plan = _plan(anatomy, config, calibration, processor, claims or second_look)
     inputs = for_generation(anatomy, inputs)
     answers = tracing.check_answers(anatomy, answer_ids, batch_size(inputs))
-    return plan.score(tracing.read_answers(tracing.record_prompts(model, anatomy, inputs, plan.spec), answers))
+    return again(plan.score(tracing.read_answers(tracing.record_prompts(model, anatomy, inputs, plan.spec), answers)))
 
 
 def prepare(model: Any, config: VAUQConfig | None = None) -> None:

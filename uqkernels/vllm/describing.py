@@ -36,7 +36,8 @@ class Describer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         calibration, loaded = checkpoint.calibration, checkpoint.loaded
-        self.policy = Policy(calibration, tuple(method.name for method in methods.select(checkpoint.settings)))
+        offered = tuple(method.name for method in methods.select(checkpoint.settings))
+        self.policy = Policy(calibration, offered, claims=checkpoint.settings.claims)
         self._loaded = replace(loaded, processor=copy.deepcopy(loaded.processor))
         self._tokenizer = getattr(self._loaded.processor, "tokenizer", self._loaded.processor)
         self._weights = ClaimSettings.of(VllmAnatomy.of(checkpoint)).weights

@@ -32,6 +32,7 @@ class EngineSettings(BaseModel):
     template_args: dict[str, Any] = {}
     methods: list[str] = []
     method_options: dict[str, Any] = {}
+    claims: bool = True
     max_rows: Annotated[int, Field(ge=1)] | None = None
     grid_layers: list[_Layers] = []
     grid_ratios: list[float] = []
