@@ -252,6 +252,10 @@ MORE_CONFIGS = {
     # As Llama 4 is past 8,192 tokens: attention in chunks, and queries that are scaled by their column.
     "llama4_long": lambda: _llama4(attention_chunk_size=20, floor_scale=6, attn_scale=0.5),
 }  # fmt: skip
+# Those that this version of transformers has.
+EVERY_FAMILY = [
+    name for name in (*CONFIGS, *MORE_CONFIGS) if not name.startswith("qwen4") or hasattr(hf, "Qwen4Config")
+]
 TEXT_CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**_TEXT),
     "mistral": lambda: hf.MistralConfig(**_TEXT, sliding_window=6),

@@ -36,7 +36,7 @@ def stock_tokens(family, inputs, **options):
     return [ids[: ids.index(tiny.END) + 1] if tiny.END in ids else ids for ids in output]
 
 
-@pytest.mark.parametrize("family", sorted({*tiny.CONFIGS, *tiny.MORE_CONFIGS} - {"gemma3n"}))
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_every_family_gets_the_stock_tokens(family, steps):
     inputs = tiny.batch(family, (1, 1))
     answers = uq.generate(uq.fuse(tiny.build(family)), inputs, CONFIG, max_new_tokens=6)

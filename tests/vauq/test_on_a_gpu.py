@@ -23,7 +23,7 @@ from uqkernels.hf.models.anatomy import CACHE
 pytestmark = pytest.mark.filterwarnings("error:.*(without a CUDA graph|its own layers)")
 REAL = torch.cuda.is_available()
 FUSED = ["llava", "qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm"] if REAL else ["qwen3_vl"]
-FAMILIES = sorted({*tiny.CONFIGS, *tiny.MORE_CONFIGS} - {"gemma3n"}) if REAL else ["internvl", "gemma3"]
+FAMILIES = tiny.EVERY_FAMILY if REAL else ["internvl", "paligemma"]
 FIVE, TOLERANCE = {"max_new_tokens": 5, "min_new_tokens": 5}, 1e-3
 
 
@@ -50,6 +50,8 @@ def check(family, answers):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(family):
+    if family == "gemma3n":
+        pytest.importorskip("timm")
     with on_the_gpu(family) as (model, inputs):
         answers = uq.generate(model, inputs, CONFIG, **FIVE)
         given = uq.score(model, inputs, [answer.token_ids for answer in answers], CONFIG)

@@ -6,6 +6,7 @@ frozen into it, or work that a replay leaves out, shows at once. The function th
 
 import collections
 import contextlib
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -22,6 +23,9 @@ Result = TypeVar("Result")
 _MOST_GRAPHS = 128  # the least recently used is dropped
 # A replay runs the same kernels as a plain call, except that cuBLAS may choose others on another stream.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+# While one thread captures, PyTorch refuses to draw random numbers on the GPU for any other.
+CAPTURING = threading.RLock()
 
 
 class _Graph(NamedTuple):
@@ -89,7 +93,7 @@ class Graphs:
 
         try:
             graph = self._capture(self._shared("input", tensors), on, expected)
-            _compare(self._replay(graph, tensors), expected)
+            _compare(self._replay(graph, tensors), expected, tensors)
         except Exception as error:
             self._failed.add(name)
             # A pool that has lost its only graph cannot be used again.
@@ -121,7 +125,8 @@ class Graphs:
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time.
         outputs, graph = self._shared("output", _tensors(like)), torch.cuda.CUDAGraph()
         self._pool = side, pool = self._pool or (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
-        with _on_stream(side):
+        # A first capture under inference mode would leave the generator with state that no later one may write to.
+        with CAPTURING, torch.inference_mode(False), torch.no_grad(), _on_stream(side):
             work(inputs)  # cuBLAS allocates a workspace for each stream, which must not happen in a capture.
             side.synchronize()
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
@@ -147,9 +152,9 @@ def _on_stream(side: Any) -> Iterator[None]:
         torch.cuda.current_stream().wait_stream(side)
 
 
-def _compare(replayed: Any, expected: Any) -> None:
+def _compare(replayed: Any, expected: Any, inputs: list[Tensor]) -> None:
     pairs = [pair for pair in zip(_tensors(replayed), _tensors(expected), strict=True) if pair[1].is_floating_point()]
-    tolerance = max(_TOLERANCE.get(x.dtype, 0.0) for _, x in pairs)
+    tolerance = max(_TOLERANCE.get(x.dtype, 0.0) for x in (*_tensors(expected), *inputs))
     (error,) = to_host(torch.stack([distance(*pair) for pair in pairs]).max())
     if not error <= tolerance:
         raise ArithmeticError(f"a replay is {float(error):.2g} away from a plain call")

@@ -20,7 +20,7 @@ from uqkernels.passes.packing import PackedSegments
 
 # Families known to return `lm_head(hidden)` untouched, whose logits `linear_token_stats` need not store.
 # Any other model's logits come from its own forward pass, with whatever scaling or capping that applies.
-_PLAIN_HEAD = {
+PLAIN_HEAD = {
     "idefics3", "internvl", "llava", "llava_next", "llava_onevision",
     "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "smolvlm",
 }  # fmt: skip
@@ -47,7 +47,7 @@ class Predictions(NamedTuple):
 def plain_head(anatomy: Anatomy) -> nn.Linear | None:
     """The output projection, if the model's logits are known to be its product with the decoder's last states."""
     model, head = anatomy.model, anatomy.model.get_output_embeddings()
-    if model.config.model_type not in _PLAIN_HEAD or type(head) is not nn.Linear:
+    if model.config.model_type not in PLAIN_HEAD or type(head) is not nn.Linear:
         return None
     around_decoder = {model, model.base_model, head} - {anatomy.decoder}
     return head if type(head.weight) is nn.Parameter and is_stock(*around_decoder) else None

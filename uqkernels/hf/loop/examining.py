@@ -9,6 +9,7 @@ from torch import nn
 from uqkernels.engine.graphs import first_line
 from uqkernels.hf import alterations
 from uqkernels.hf.backend import has_kernels
+from uqkernels.hf.engine.head import PLAIN_HEAD
 from uqkernels.hf.fuse import stack as stacks
 from uqkernels.hf.fuse.forward import suspended
 from uqkernels.hf.fuse.snapshot import Snapshot, is_plain
@@ -52,7 +53,9 @@ class Examined:
 
 
 def _tried_stack(anatomy: Anatomy, calling: Calling) -> stacks.Stack | None:
-    if calling.per_token or (stack := stacks.stack_of(anatomy.decoder)) is None:
+    # Other families get their logits from their own forward pass, which calls their own layers.
+    known = anatomy.model.config.model_type in PLAIN_HEAD and not calling.per_token
+    if not known or (stack := stacks.stack_of(anatomy.decoder)) is None:
         return None
     try:
         with suspended():

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import MaxLengthCriteria, MaxTimeCriteria
 
 from uqkernels.engine import loop
+from uqkernels.engine.graphs import CAPTURING
 from uqkernels.errors import UQKernelsError
 from uqkernels.hf.loop.handover import Handover, Prefilled
 from uqkernels.hf.models.anatomy import Anatomy, examine
@@ -28,7 +29,8 @@ class _AsGenerate:
         self._no = self._done = prefilled.logits.new_zeros(len(prefilled.logits), dtype=torch.bool)
 
     def choose(self, ids: Tensor, logits: Tensor, scores: Tensor) -> Sequence[Tensor]:
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._samples else scores.argmax(-1)
+        with CAPTURING:
+            tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._samples else scores.argmax(-1)
         if self._padding is not None:
             tokens = torch.where(self._done, self._padding, tokens)
         ids, ended = torch.cat([ids, tokens[:, None]], 1), self._no

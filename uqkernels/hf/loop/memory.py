@@ -20,9 +20,11 @@ _FEWEST_SLOTS = 2048  # on a GPU, where growing costs the graphs
 
 
 class Memory:
-    """Attributes:
-    graphs: None where nothing is captured.
-    fixed: a server has sized the cache, which must not grow.
+    """A cache and its graphs.
+
+    Attributes:
+        graphs: None where nothing is captured.
+        fixed: a server has sized the cache, which must not grow.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, captures: bool = True) -> None:
@@ -62,11 +64,12 @@ _KEPT: weakref.WeakKeyDictionary[nn.Module, Memory] = weakref.WeakKeyDictionary(
 def kept_memory(anatomy: Anatomy) -> Memory:
     """The model's own on a GPU, and otherwise a new one."""
     device, dtype = anatomy.device, anatomy.model.get_input_embeddings().weight.dtype
-    memory = _KEPT.pop(anatomy.decoder, None)
+    memory = _KEPT.get(anatomy.decoder)
     if memory is None or (memory.device, memory.dtype) != (device, dtype):
+        _KEPT.pop(anatomy.decoder, None)
         memory = Memory(device, dtype)
-    if memory.graphs is not None:
-        _KEPT[anatomy.decoder] = memory
+        if memory.graphs is not None:
+            _KEPT[anatomy.decoder] = memory
     return memory
 
 
