@@ -160,6 +160,26 @@ def test_a_broken_or_misplaced_escape_cannot(value):
     assert not written(of_one({"type": ["string", "number"], "maxLength": 3}), f'{{"a": {value}}}').endswith("</s>")
 
 
+@pytest.mark.parametrize("value", [r"Z\u00FCrich", r"\u6771\u4eac", r"km\/h", r"\ud83d\udc4d", "東京"])
+def test_a_key_or_a_choice_may_be_written_with_escapes(value):
+    meant = rf'{{"Gr\u00f6\u00dfe": "{value}"}}'
+    choices = Shape.of(schema={"properties": {"Größe": {"enum": ["Zürich", "東京", "km/h", "👍"]}}})
+    for shape in (Shape.of(["Größe"]), choices):
+        assert written(shape, meant) == meant + "</s>"
+    assert not written(choices, r'{"Größe": "\u6771\u4ead"}').endswith("</s>")
+
+
+def test_nullable_holds_wherever_a_reference_points():
+    parts = {
+        "a": {"type": "object", "nullable": True, "properties": {"n": {"type": "number"}}},
+        "b": {"$ref": "#/properties/a/properties/n"},
+        "c": {"$ref": "#/components/schemas/Total"},
+    }
+    schema = {"properties": parts, "components": {"schemas": {"Total": {"type": "number", "nullable": True}}}}
+    meant = '{"a": null, "b": 1, "c": null}'
+    assert written(Shape.of(schema=schema), meant) == meant + "</s>"
+
+
 def test_a_model_that_loves_escapes_still_writes_valid_json():
     generator, shape = torch.Generator().manual_seed(0), of_one({"type": "string", "maxLength": 6})
     liked = torch.tensor([[5.0 * any(x in BYTES.decode([id]) for x in "\\ud8") for id in range(len(BYTES))]])

@@ -5,6 +5,7 @@ into another character. So the grammar is shown the character itself, and an esc
 """
 
 import copy
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -25,7 +26,8 @@ _ESCAPE = re.compile(
     re.VERBOSE,
 )
 # Whole escapes. A begun one may go on if the rest of one of these completes it in a way that the grammar takes.
-_EXAMPLES = (rb"\\", b'\\"', rb"\n", rb"\u0000", rb"\u00e4", rb"\u4444", rb"\ud83d\ude00")
+_EXAMPLES = (rb"\\", b'\\"', rb"\n", rb"\u0000", rb"\u00e4", rb"\u4444", rb"\ud83d\ude00", rb"\/")
+_MOST_OWN_CHARACTERS = 512  # of a grammar's keys and choices that are tried as escapes too
 _MOST_TRIED = 64  # of the tokens that could go on with an escape, the likeliest first
 
 
@@ -36,7 +38,7 @@ class Vocabulary:
         self.tokenizer, self.decode_bytes = tokenizer, tokenizer.decode_bytes
         ids = range(tokenizer.vocab_size)
         self.pieces = [b"" if tokenizer.is_special_token(id) else tokenizer.decode_bytes([id]) for id in ids]
-        self.opening = [id for id in ids if re.search(rb"\\[u/]", self.pieces[id])]
+        self.opening = [id for id in ids if re.search(rb"\\([u/]|\Z)", self.pieces[id])]
         self.after_backslash = self._starting_with(rb'["\\/bfnrtu]')
         self.within_escape = self._starting_with(rb"[0-9a-fA-F\\u]")
         self.quotes = self._starting_with(b'"')
@@ -57,6 +59,8 @@ class Matcher:
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self._vocabulary, self._matcher = vocabulary, LLMatcher(vocabulary.tokenizer, grammar, log_level=0)
         self.text, self._begun = b"", b""
+        own = list(dict.fromkeys(re.findall(r"[^\0-\x7f]", grammar)))[:_MOST_OWN_CHARACTERS]
+        self._examples = [*_EXAMPLES, *(json.dumps(character)[1:-1].encode() for character in own)]
         self._check()
 
     def _check(self) -> None:
@@ -86,10 +90,11 @@ class Matcher:
         if (found := self._unescaped(text)) is None:
             return False
         shown, begun = found
-        if begun:
-            return any(self._takes(text + whole[len(begun) :]) for whole in _EXAMPLES if len(whole) > len(begun))
         tokens = self._vocabulary.spelling(shown)
-        return tokens is not None and self._matcher.validate_tokens(tokens) == len(tokens)
+        if tokens is None or self._matcher.validate_tokens(tokens) < len(tokens):
+            return False
+        rests = (whole[len(begun) :] for whole in self._examples if len(whole) > len(begun))
+        return not begun or any(self._takes(text + rest) for rest in rests)
 
     def _going_on(self, scores: Tensor) -> Iterator[int]:
         """The tokens that may follow a begun escape. Each is tried by itself, so the unlikely ones are left out."""
@@ -116,10 +121,9 @@ class Matcher:
         bias = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)[:size]
         self._check()
         allowed[: len(bias)] = bias != 0
+        takes = functools.cache(self._takes)
         for token in (token for token in own.opening if token < size):
-            allowed[token] = self._takes(own.pieces[token].partition(b"\\")[0] + b"\\") and self._takes(
-                own.pieces[token]
-            )
+            allowed[token] = takes(own.pieces[token].partition(b"\\")[0] + b"\\") and takes(own.pieces[token])
         # A lone space is how a model starts a number. Where a quote must follow, that leads it to a token such
         # as `");`, which ruins the value. So it has to take the space together with the quote, if it can.
         if self._matcher.compute_ff_bytes().startswith(b' "') and allowed.sum() > allowed[own.space].sum():

@@ -136,11 +136,20 @@ def first_line(message: str) -> str:
 
 def _json_rule(name: str, schema: Mapping[str, Any]) -> str:
     schema = json.loads(json.dumps(schema))
-    for part in list(_subschemas(schema)):
+    components = schema["components"] if isinstance(schema.get("components"), dict) else {}
+    for part in [*_subschemas(schema), *_subschemas({"$defs": components.get("schemas")})]:
         if part.pop("nullable", None) is True or part.pop("x-nullable", None) is True:  # OpenAPI's way to allow null
-            rest = {key: part.pop(key) for key in list(part) if key not in ("$defs", "definitions")}
-            part["anyOf"] = [rest, {"type": "null"}]
-    return f"{name}: %json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+            _allow_null(part)
+    return f"{name}: %json {json.dumps({**schema, 'x-guidance': _LAYOUT}, ensure_ascii=False)}"
+
+
+def _allow_null(schema: dict[str, Any]) -> None:
+    """Where it can, it leaves the schema's parts in their places, since a `$ref` may point to one."""
+    if isinstance(schema.get("type"), str) and not schema.keys() & {"enum", "const", "$ref", "anyOf", "oneOf", "allOf"}:
+        schema["type"] = [schema["type"], "null"]
+    else:
+        rest = {key: schema.pop(key) for key in list(schema) if key not in ("$defs", "definitions", "components")}
+        schema["anyOf"] = [rest, {"type": "null"}]
 
 
 def _field_rules(names: Sequence[str]) -> list[str]:
