@@ -125,3 +125,19 @@ def test_the_card_covers_no_word_that_it_describes_and_the_lit_place_is_in_sight
             words.nth(index).evaluate(f"(word) => scrollBy(0, word.getBoundingClientRect().bottom - {place * height})")
             page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
             assert page.evaluate(IN_SIGHT) == [True] * 6, (index, place)
+
+
+def test_photos_that_move_up_to_show_a_place_cover_nothing_above_the_view(page, loaded, scripted, tmp_path):
+    claims = [replace(scripted.claims[0], image_attention=looking_at(111, 112))]
+    answer = replace(scripted, claims=claims, image_attention=[1.0] * 112)
+    uq.show(loaded.model, loaded.processor, [WHITE] * 7, answer).save(tmp_path / "a.html")
+    page.goto((tmp_path / "a.html").as_uri())
+    page.locator(".uq-view").evaluate("""(view) => {
+        view.before(Object.assign(document.createElement("textarea"), { rows: 12, cols: 40 }));
+    }""")
+    page.locator(".uq-claim").hover()
+    field, place = (page.locator(name).bounding_box() for name in ("textarea", ".uq-layer.uq-on rect"))
+    assert page.locator(".uq-photos").bounding_box()["y"] < field["y"] + field["height"] - 20
+    at = "([x, y]) => document.elementFromPoint(x, y).closest('textarea, svg').localName"
+    assert page.evaluate(at, [field["x"] + 20, field["y"] + field["height"] - 20]) == "textarea"
+    assert page.evaluate(at, [place["x"] + 5, place["y"] + 5]) == "svg"

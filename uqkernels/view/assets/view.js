@@ -8,7 +8,7 @@
 
   // Brings the lit place into the window. Scrolling the page would take the claim away from the pointer.
   function showPlace(photos) {
-    photos.style.translate = "";
+    photos.style.translate = photos.style.clipPath = "";
     const place = photos.querySelector(".uq-on rect");
     if (!place) return;
     const [lit, frame] = [box(place), box(photos)];
@@ -19,7 +19,11 @@
       photos.scrollLeft += middle(lit.left, lit.right) - middle(frame.left, frame.right);
     }
     const { top, bottom } = box(place);
-    photos.style.translate = `0 ${top < 0 ? -top : Math.min(innerHeight - bottom, 0)}px`;
+    const shift = top < 0 ? -top : Math.min(innerHeight - bottom, 0);
+    photos.style.translate = `0 ${shift}px`;
+    // Photos that move up would cover what stands above the view, such as the question.
+    const above = Math.min(box(photos.closest(".uq-view")).top, top + shift) - (frame.top + shift);
+    if (above > 0) photos.style.clipPath = `inset(${above}px 0 0)`;
   }
 
   // A card that is out of sight floats below its claim, or else above it, and never over the claim or the photo.
