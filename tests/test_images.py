@@ -142,6 +142,11 @@ def test_a_video_or_an_animation_gives_evenly_spaced_frames(kind):
     assert [round(page.getpixel((40, 24))[1] / 8) for page in pages] == list(range(0, 29, 4))
 
 
+def test_the_frames_of_an_animation_may_be_chosen_in_any_order():
+    pages = read_pages(animation("PNG", 4), pages=parse_pages("3,2"))
+    assert [page.getpixel((40, 24))[1] for page in pages] == [16, 8]
+
+
 def test_a_short_video_is_whole_and_a_phones_is_upright():
     pages = read_pages(video(count=3, rotation=-90))  # turned clockwise, its left edge is at the top
     assert [page.size for page in pages] == [(48, 64)] * 3 and pages[0].getpixel((24, 4))[0] > 200
@@ -181,6 +186,17 @@ def test_a_filled_in_form_shows_its_values(form):
     field = b"<</Type/Annot/Subtype/Widget/FT/Tx/T(total)/V(888)/Rect[0 0 72 36]/DA(/Helv 24 Tf 0 g)/F 4>>"
     page = read_image(pdf_of(zlib.compress(b""), b"/MediaBox[0 0 72 36]/Annots[5 0 R]", field, catalogue=form))
     assert (np.asarray(page) < 50).all(-1).sum() > 500
+
+
+@pytest.mark.parametrize("left", [b"", b"/FT/Tx", b"/T(a)"])
+def test_a_field_that_was_cut_off_from_its_form_shows_its_value(left):
+    def ink(flags):
+        field = b"<</Type/Annot/Subtype/Widget%s/Rect[0 0 72 36]/F %d/AP<</N 6 0 R>>>>" % (left, flags)
+        look = b"<</Subtype/Form/BBox[0 0 72 36]/Length 14>>stream\n0 0 36 36 re f\nendstream"
+        page = read_image(pdf_of(zlib.compress(b""), b"/MediaBox[0 0 72 36]/Annots[5 0 R]", field, look))
+        return (np.asarray(page) < 50).mean()
+
+    assert ink(4) == pytest.approx(0.5, abs=0.02) and ink(2) == 0  # the second is hidden
 
 
 def test_text_that_no_font_can_draw_is_refused_by_the_fonts_name():

@@ -390,7 +390,9 @@ def read_pages(
     """
     with _opened(source, name := _name(source, name), formats, frames) as document:
         chosen = _choose(document.sizes(), name, pages, max_pages, max_pixels)
-        return [_within(page, page_pixels) for page in document.draw(chosen)]
+        in_order = dict(sorted(chosen.items()))  # Pillow cannot go back in an animated PNG
+        drawn = dict(zip(in_order, (_within(page, page_pixels) for page in document.draw(in_order)), strict=True))
+        return [drawn[number] for number in chosen]
 
 
 def read_image(

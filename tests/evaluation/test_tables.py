@@ -96,6 +96,10 @@ def test_a_workbooks_times_and_percentages_are_read_as_they_were_typed(tmp_path)
         (datetime.datetime(2018, 3, 29, 10, 30), "h:mm", "10:30"), (datetime.date(2018, 3, 29), "dddd", "Thursday"),
         (datetime.date(2018, 3, 29), "[$-F800]dddd\\,\\ mmmm\\ dd\\,\\ yyyy", "2018-03-29"),
         (-7, ACCOUNTS, "$(7.00)"), (0, ACCOUNTS, "0"), (4006381333931, "0.00E+00", "4006381333931"),
+        (-7, "#,##0_);(#,##0)", "-7"), (-7, "0.00;[Red]0.00", "-7.00"), (0, '0.00 "zł";-0.00 "zł";"-"?? "zł"', "0"),
+        (datetime.datetime(2018, 3, 29, 10, 30), "dd.mm.yyyy hh.mm", "2018-03-29 10:30"),
+        (datetime.date(2018, 3, 29), '[$-411]ggge"年"m"月"d"日"', "2018-03-29"), (-1.5, "[h]:mm", "-36:00"),
+        (datetime.date(2018, 5, 1), "[$-409]mmm\\-yy;@", "May 2018"), (datetime.time(0, 3, 5), 47, "03:05.0"),
         (25, "0\\%", "25%"), ("one\r\ntwo", "General", "one\ntwo"),
     ]  # fmt: skip
     with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:

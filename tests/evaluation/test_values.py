@@ -60,6 +60,16 @@ pytestmark = pytest.mark.smoke
         ("\u00bd kg", "1/2 kg", True),
         ("7 kg", "(7 kg)", False),
         ("5%", "5%-", False),
+        ("5 kg", ".5 kg", False),
+        ("0.5 kg", ".5 kg", True),
+        ("7", "7.-", True),
+        ("500", "500/-", True),
+        ("11-2026", "11/2026", True),
+        ("12.5%", "12.50%", True),
+        ("25%", "25.0%", True),
+        ("1%", "10%", False),
+        ("7", "7.00 zł", True),
+        ("7", "R$ 7.00", True),
         ("03.1234.5678", "03-1234 5678", True),
         ("LOT 5,JALAN 7", "LOT 5 JALAN 7", True),
     ],
@@ -74,6 +84,18 @@ def test_a_debit_is_negative(debit):
         assert not same("7.00", debit) and not same(debit, "7.00") and same("-7", debit) and same(debit, "-7.00")
     assert not matches("It is 7.00", debit, "contains") and matches("It is -7.00.", debit, "contains")
     assert matches("(7)", "7", "exact") and not matches("1.2 kg", "1/2 kg", "exact")
+
+
+@pytest.mark.parametrize(
+    ("debit", "size"),
+    [
+        ("(7.5%)", "7.5%"), ("(7.5)%", "7.5%"), ("7%-", "7%"), ("7.00- kg", "7.00 kg"), ("(7.00) kg", "7.00 kg"),
+        ("(7.00 kg)", "7.00 kg"), ("(R$ 7,00)", "R$ 7,00"), ("7,00- zł", "7,00 zł"),
+    ],
+)  # fmt: skip
+def test_a_debit_with_a_unit_is_negative(debit, size):
+    for same in (same_value, *(functools.partial(matches, match=rule) for rule in ("exact", "anls", "contains"))):
+        assert not same(size, debit) and same(f"-{size}", debit) and same(debit, debit)
 
 
 def test_a_spreadsheets_number_for_a_date_is_that_day():

@@ -1,5 +1,6 @@
 """Measures and draws the pages of a PDF with pypdfium2. `confined.py` runs this in a process of its own."""
 
+import ctypes
 import json
 import math
 import unicodedata
@@ -59,6 +60,17 @@ def _draws_another_way(page: Any, owner: Any, text: Any, index: int) -> bool:
     return bool(drawn) and any(bytes(pypdfium2.PdfBitmap.from_raw(drawn).buffer)[3::4])
 
 
+def _show_loose_fields(document: Any, page: Any) -> None:
+    """Splitting a form can cut a field off from its name and type. PDFium then draws it only as another annotation."""
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        field = raw.FPDFPage_GetAnnot(page, index)
+        is_widget = raw.FPDFAnnot_GetSubtype(field) == raw.FPDF_ANNOT_WIDGET
+        if is_widget and raw.FPDFAnnot_GetFormFieldType(document.formenv, field) <= raw.FPDF_FORMFIELD_UNKNOWN:
+            stamp = ctypes.create_string_buffer("Stamp\0".encode("utf-16-le"))
+            raw.FPDFAnnot_SetStringValue(field, b"Subtype", ctypes.cast(stamp, raw.FPDF_WIDESTRING))
+        raw.FPDFPage_CloseAnnot(field)
+
+
 def draw(data: bytes, max_image_pixels: int, *indices: int) -> Iterator[memoryview]:
     """The RGB pixels of these pages, row by row. PDFium would silently leave out what the two checks look for."""
     document = _Document(data)
@@ -68,6 +80,7 @@ def draw(data: bytes, max_image_pixels: int, *indices: int) -> Iterator[memoryvi
         for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
             if math.prod(picture.get_px_size()) > max_image_pixels:
                 raise ValueError(f"page {index + 1} holds a picture of more than {max_image_pixels:,} pixels")
+        _show_loose_fields(document, page)
         scale = _scale(*document.get_page_size(index))
         bitmap = page.render(scale, rev_byteorder=True, force_bitmap_format=raw.FPDFBitmap_BGR)
         if [bitmap.width, bitmap.height] != _size(document, index):

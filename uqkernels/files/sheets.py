@@ -27,6 +27,8 @@ _STRICT = {
 }
 # Excel gives these to what was typed as "May 2018" and "5 March". "May-18" would not say which is the year.
 _AS_TYPED = {"mmm-yy": "mmmm yyyy", "d-mmm": "d mmmm"}
+_BRACKETS = re.compile(r"^\((\d+)\)$")
+_MISSPELT = {"mmss.0": "mm:ss.0"}  # in openpyxl's list of Excel's own formats
 
 
 def _number(value: float, code: str) -> str:
@@ -36,7 +38,12 @@ def _number(value: float, code: str) -> str:
     with contextlib.suppress(ArithmeticError):  # more digits than a format can show
         if code.lower() not in ("", "general", "@") and not re.search("[0#]E[-+]", code, re.I):
             shown = xlfmt.format_value(value, code)
-            if re.search(r"\w", shown):  # an account shows zero as a dash
+            # Red, or brackets that read as punctuation, may be all that marks a number as negative.
+            if value < 0 and (unsigned := xlfmt.format_value(-value, code).strip()) == _BRACKETS.sub(
+                r"\1", shown.strip()
+            ):
+                return f"-{unsigned}"
+            if re.search(r"\w", shown) and (value or re.search(r"\d", shown) or "-" not in shown):  # not a dash for 0
                 return shown
     return str(value) if isinstance(value, int) else f"{Decimal(f'{value:.15g}'):f}"
 
@@ -47,12 +54,15 @@ def _moment(value: datetime.date | datetime.time | datetime.timedelta, code: str
     from openpyxl.styles.numbers import STRIP_RE
 
     if isinstance(value, datetime.timedelta):
-        return xlfmt.format_value(value / datetime.timedelta(days=1), code)
-    parts = STRIP_RE.sub("", code).lower().replace("\\", "")
-    if parts == "general" or (re.search(r"(?<!d)dd?(?!d)", parts) and "y" in parts and "m" in parts):
-        clock = re.search("h+:mm(:ss)?( ?am/pm)?", parts)
-        code = f"yyyy-mm-dd {clock[0] if clock else ''}"
-    return xlfmt.format_value(value, _AS_TYPED.get(parts, code))
+        days = value / datetime.timedelta(days=1)
+        return "-" * (days < 0) + xlfmt.format_value(abs(days), code)
+    parts = STRIP_RE.sub("", code).lower().replace("\\", "").partition(";")[0]
+    is_whole = re.search(r"(?<!d)dd?(?!d)", parts) and re.search("[ye]", parts) and "m" in parts  # e is an era's year
+    if isinstance(value, datetime.datetime) and (is_whole or parts == "general"):
+        hours = re.search("h+", parts)
+        clock = hours and f"{hours[0]}:mm{':ss' * ('s' in parts)}{' AM/PM' * ('am/pm' in parts)}"
+        return f"{value.date()} {xlfmt.format_value(value.time(), clock) if clock else ''}"
+    return xlfmt.format_value(value, (_AS_TYPED | _MISSPELT).get(parts, code))
 
 
 def _shown(cell: Any) -> str:

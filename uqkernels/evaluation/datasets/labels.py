@@ -42,6 +42,7 @@ def _same_date(answer: str, truth: str, date_order: str | None) -> bool | None:
 def _close(answer: str, truth: str, date_order: str | None) -> bool | None:
     if quantities.is_quantity(truth):
         return quantities.same_quantity(answer, truth, date_order)
+    answer, truth = map(quantities.with_minus, (answer, truth))
     return anls(answer, truth) > 0.5 and wording.agree(_figures(answer), _figures(truth))
 
 
@@ -54,12 +55,14 @@ def _same(answer: str, truth: str) -> bool:
     """To the rules for words, the brackets of (7.00) are punctuation."""
     if quantities.is_debit(truth) or (quantities.is_debit(answer) and not re.fullmatch(r"\([\d,]+\)", answer)):
         return bool(quantities.same_quantity(answer, truth))
-    return wording.same(answer, truth)
+    return wording.same(quantities.with_minus(answer), quantities.with_minus(truth))
 
 
 def _contains(answer: str, truth: str) -> bool:
     if quantities.is_debit(truth):
         return truth in answer or any(_same(word.strip(",;"), truth) for word in answer.split())
+    if (signed := quantities.with_minus(truth)) != truth:
+        return truth in answer or wording.contains(answer, signed)
     return wording.contains(answer, truth)
 
 

@@ -13,14 +13,23 @@ DATE_ORDERS = ("dmy", "mdy", "ymd")
 MONTHS = {x[n].lower(): n for x in (calendar.month_name, calendar.month_abbr) for n in range(1, 13)} | {"sept": 9}
 _PART = r"(\d{1,4}(?:st|nd|rd|th)?|[a-z]{3,9})"
 _DATE = re.compile(r"(?:\s*[-/.,]\s*|\s+|(?<=\d)(?=[a-z]{3})|(?<=[a-z]{3})(?=\d))".join([_PART] * 3) + r"\.?")
-_CODES = "rm|rs|kr|usd|eur|gbp|myr|sgd|jpy|cny|inr|cad|aud|chf"
-_CURRENCY = rf"(?:(?:us|[acs])?\$|[€£¥₹₩]|(?:{_CODES})\.?)"
+_CODES = (
+    "rm|rs|kr|usd|eur|gbp|myr|sgd|jpy|cny|inr|cad|aud|chf|brl|mxn|pln|czk|huf|sek|nok|dkk|nzd|hkd|zar|aed|idr|krw|thb|"
+    "zł|kč|lei|rp|円|元"
+)
+_CURRENCY = rf"(?:(?:us|hk|nz|nt|mx|[acrs])?\$|[€£¥฿\u20a0-\u20c0]|(?:{_CODES})\.?)"
 # Accounts write a negative amount as 7.00- or (7.00) too.
 _AMOUNT = re.compile(
     rf"(?P<sign>[-+]?)\s*(?P<before>{_CURRENCY})?\s*(?P<open>\(\s*(?P<inside>{_CURRENCY})?\s*)?(?P<minus>-?)"
     rf"(?P<digits>[\d.,' ]*\d)\s*(?P<debit>-?)\s*(?P<after>{_CURRENCY})?\s*"
     rf"(?(open)\)\s*(?P<last>{_CURRENCY})?|(?P<end>-?))\.?"
 )
+# The same with a unit, which stands inside or after the marks: 7.5%-, 7.00- kg, (7.5%) and (7.00) kg.
+_UNIT = r" ?(?:%|[^\W\d]{1,3})"
+_DEBITS_WITH_UNITS = (
+    r"(\d[\d.,]*(?<=\d))-( [^\W\d]{1,3}|%)", r"(\d[\d.,]*(?<=\d))( [^\W\d]{1,3}|%)-",
+    rf"\((\d+[.,][\d.,]+|\d+(?=%))({_UNIT})\)", rf"\((\d+[.,][\d.,]+)\)({_UNIT})",
+)  # fmt: skip
 _LOCALES = ("en_US", "en_IN", "de_DE")  # the first in which the digits are a number counts, so "1,234" is over 1,000
 _SPREADSHEET_DAY_0 = datetime.date(1899, 12, 30)
 _LONGEST_VALUE = 64  # characters of a number or a date
@@ -101,6 +110,12 @@ def is_debit(text: str) -> bool:
     text = _plain(text)
     marked = re.search(r"\d\W*-|\(", text) and not re.fullmatch(r"\(\d+(,\d)?\)\.?", text)
     return bool(marked and len(text) <= _LONGEST_VALUE and _amount(text))
+
+
+def with_minus(text: str) -> str:
+    """`text`, but with a minus sign in front if it is a negative measure as accounts write it, such as (7.5%)."""
+    matches = (re.fullmatch(pattern, text.strip()) for pattern in _DEBITS_WITH_UNITS if len(text) <= _LONGEST_VALUE)
+    return next((f"-{found[1]}{found[2]}" for found in matches if found), text)
 
 
 def is_date(text: str) -> bool:

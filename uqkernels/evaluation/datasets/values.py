@@ -10,7 +10,7 @@ import re
 import unicodedata
 
 from uqkernels.evaluation.datasets.labels import matches
-from uqkernels.evaluation.datasets.quantities import is_quantity, same_quantity
+from uqkernels.evaluation.datasets.quantities import is_quantity, same_quantity, with_minus
 from uqkernels.wording import MINUS, fold
 
 # What the mark between digits means, where a number has just one. Those of a date or a phone number mean nothing.
@@ -19,8 +19,12 @@ _MARKS = {".": "point", ",": "point", "/": "over"}
 
 def _letters_and_digits(text: str) -> str:
     """Without spaces and punctuation, but for what changes a number: 3/2 is neither 32 nor 3.2, and 7- is not 7."""
-    text = re.sub(r"(?<!\d[-.,/])(?<!\d)(\d+)([.,/])(?=\d+(?![-.,/]?\d))", lambda x: x[1] + _MARKS[x[2]], fold(text))
-    text = re.sub(r"^\((\W?\d[^()]*)\)$|^(\W?\d[^-]*)-$", lambda x: MINUS + (x[1] or x[2]), text)
+    text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", fold(with_minus(text)))
+    text = re.sub(r"^(0?[1-9]|1[0-2])[./](?=(19|20)\d\d$)", r"\1-", text)  # a month and its year
+    text = re.sub(r"(\d\.\d*?)0+(?= ?%$)", r"\1", text)  # a workbook pads 12.5% to 12.50%
+    text = re.sub(r"(?<!\d[-.,/])(?<!\d)(\d+)([.,/])(?=\d+(?![-.,/]?\d))", lambda x: x[1] + _MARKS[x[2]], text)
+    # The dash of 7.- and 500/- stands for no cents.
+    text = re.sub(r"^\((\W?\d[^()]*)\)$|^(\W?\d[^-]*)(?<![.,/])-$", lambda x: MINUS + (x[1] or x[2]), text)
     spaced = "".join(character if unicodedata.category(character)[0] in "LMNS" else " " for character in text)
     return re.sub(r"(?<=\d) +(?=\d)", "/", spaced).replace(" ", "")
 
