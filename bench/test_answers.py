@@ -52,7 +52,10 @@ def test_whole_answer(race, hardware, fused, unfused, inputs):
 
 
 def test_decode_step(race, hardware, fused, unfused, inputs):
-    """The time from one token to the next. Stored vision features keep the rounds short."""
+    """The time from one token to the next. Stored vision features keep the rounds short.
+
+    It is counted from the second token, since a request's first step also compares the 16-bit copies.
+    """
     outputs = []
 
     def generate(model, attention, way, on_token):
@@ -61,20 +64,20 @@ def test_decode_step(race, hardware, fused, unfused, inputs):
             return torch.zeros(1, dtype=torch.bool)
 
         model.set_attn_implementation(attention)
-        options = {"max_new_tokens": STEPS + 1, "do_sample": False, "stopping_criteria": [criterion]}
+        options = {"max_new_tokens": STEPS + 2, "do_sample": False, "stopping_criteria": [criterion]}
         if way == "loop":
             return outputs.append(uq.generate(model, inputs, CACHED, **options)[0].token_ids)
         with uq.observe(model, CACHED) if way == "observed" else contextlib.nullcontext():
-            outputs.append(model.generate(**inputs, **options)[0, -STEPS - 1 :].tolist())
+            outputs.append(model.generate(**inputs, **options)[0, -STEPS - 2 :].tolist())
 
     def step(*how):
         stamps = []
         generate(*how, lambda: stamps.append(timing.now()))
-        return (stamps[STEPS] - stamps[0]) / STEPS
+        return (stamps[STEPS + 1] - stamps[1]) / STEPS
 
     def profile_of_a_step():
-        """Profiles from the first token to the last."""
-        found, tokens = [], iter(range(STEPS + 1))
+        """Profiles from the second token to the last."""
+        found, tokens = [], iter(range(-1, STEPS + 1))
         with contextlib.ExitStack() as stack:
 
             def on_token():

@@ -16,6 +16,7 @@ from tests.serving.servers import in_process, photo, question
 from tests.vauq.checks import CACHED, CONFIG, assert_defined, assert_same, stop_after
 from uqkernels.engine import buckets
 from uqkernels.engine.loop import Generation
+from uqkernels.hf.loop import memory
 from uqkernels.hf.loop.generating import generate_trace
 from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.models.anatomy import examine
@@ -196,15 +197,31 @@ def test_an_answer_that_outgrows_the_cache_is_captured_again(gpus, monkeypatch):
     assert_defined(answers, "llava")
 
 
+@pytest.mark.parametrize("cause", ["it grew too large", "unfuse"])
+def test_the_kept_cache_is_let_go(gpus, monkeypatch, cause):
+    monkeypatch.setattr(memory, "_FEWEST_SLOTS", 1)
+    monkeypatch.setattr("uqkernels.hf.loop.handover.ROOM", 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 8 * 50 * 1024))  # 50 tokens may be kept
+    model = tiny.build().cuda()
+    generate(model)
+    assert model.get_decoder() in memory._KEPT
+    uq.unfuse(model) if cause == "unfuse" else generate(model, max_new_tokens=30, min_new_tokens=30)
+    assert model.get_decoder() not in memory._KEPT
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [CONFIG, CACHED], ids=["exact", "cached"])
-def test_the_server_captures_nothing_once_it_is_ready(gpus, tmp_path, monkeypatch, config):
+@pytest.mark.parametrize(("config", "fused"), [(CONFIG, True), (CACHED, False)], ids=["exact, fused", "cached, plain"])
+def test_the_server_captures_nothing_once_it_is_ready(gpus, tmp_path, monkeypatch, config, fused):
+    # The warm-up's prompt is longer than the shortest bucket, as with a model that cuts its picture into many tiles.
+    monkeypatch.setattr(buckets, "_FEWEST_COLUMNS", 40)
     monkeypatch.setattr(buckets, "_ROWS", (32, 128))
     monkeypatch.setattr("uqkernels.serving.scoring.compile_kernels", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
     loaded = load(tiny.save_llava(tmp_path), device="cpu", fuse=False)
-    uq.fuse(loaded.model.cuda())
-    with in_process(loaded, config=config) as server:
+    (uq.fuse if fused else uq.unfuse)(loaded.model.cuda())
+    with in_process(
+        loaded, config=config, limits={"max_prompt_tokens": 100, "max_tokens": 20, "max_batch": 4}
+    ) as server:
         captured, asked = len(gpus.graphs), {"temperature": 1.0, "seed": 1, "logprobs": True, "top_logprobs": 2}
         with mock.patch.object(Runner, "_decode", side_effect=AssertionError):  # so nothing runs without a graph
             for count in (1, 3, 1):

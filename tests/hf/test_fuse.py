@@ -79,8 +79,6 @@ def assert_same_logits(model, stock, **inputs):
 def test_standard_layers_are_fused_and_give_the_stock_logits(family, layers, attention, products):
     model, inputs = uq.fuse(checkpoint(family, attention)), tiny.batch(family, (1, 2))
     assert whole_layers(model) == layers
-    model(**inputs, output_hidden_states=True)  # after which transformers has added its hooks
-    products.clear()
     options = {
         "max_new_tokens": 4,
         "output_logits": True,
@@ -90,7 +88,7 @@ def test_standard_layers_are_fused_and_give_the_stock_logits(family, layers, att
     ours, theirs = (one.generate(**inputs, **options) for one in (model, checkpoint(family, "sdpa")))
     torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(ours.hidden_states[1:], theirs.hidden_states[1:], atol=1e-4, rtol=1e-4)
-    assert products.count(torch.float32) == 4 * (layers - 4 * (family != "gemma3")), "the tower has no copies"
+    assert set(products[-16:]) == {torch.bfloat16}
     assert whole_layers(model) == layers
 
 
@@ -99,7 +97,8 @@ def test_standard_layers_are_fused_and_give_the_stock_logits(family, layers, att
 def test_weights_are_narrowed_only_where_that_is_exact(stored, narrow, products):
     model = uq.fuse(checkpoint("llava", stored=stored), narrow=narrow)
     answers = uq.generate(model, tiny.batch(), CONFIG, max_new_tokens=4)
-    assert set(products[-8:]) == {stored if narrow else torch.float32}
+    model.generate(**tiny.batch(), max_new_tokens=2)
+    assert set(products[-17:]) == {stored if narrow else torch.float32}
     assert_defined(answers, "llava", stock=checkpoint("llava", "eager", stored))
     assert not Alterations(examine(model)).found
 
@@ -108,14 +107,13 @@ def test_one_inexact_value_keeps_its_weight_in_float32(products):
     model = checkpoint()
     model.model.layers[2].mlp.down_proj.weight[-1, -1] = 1 + 2**-20
     uq.fuse(model)
-    products.clear()
-    model(IDS)
-    assert collections.Counter(products) == {torch.bfloat16: 16, torch.float32: 1}
+    model.generate(IDS, max_new_tokens=2)
+    assert collections.Counter(products[-17:]) == {torch.bfloat16: 16, torch.float32: 1}
 
 
 def test_no_copies_are_made_that_would_not_fit(monkeypatch, products):
     monkeypatch.setattr(api, "_MOST_MEMORY", 1e-9)
-    uq.fuse(checkpoint())(IDS)
+    uq.fuse(checkpoint()).generate(IDS, max_new_tokens=2)
     assert set(products) == {torch.float32}
 
 
@@ -268,6 +266,25 @@ def test_any_write_through_data_takes_effect(name, part, call):
         assert not torch.allclose(CALLS[call](stock), unchanged, atol=1e-3)
 
 
+@pytest.mark.parametrize("way", ["generate", "a step of one's own"])
+def test_a_write_between_two_calls_on_one_cache_takes_effect(way):
+    def logits(model):
+        cache, options = hf.DynamicCache(config=model.config), {"output_logits": True, "return_dict_in_generate": True}
+        so_far = model.generate(IDS, max_new_tokens=3, **{CACHE: cache})
+        model.model.layers[1].mlp.down_proj.weight.data[9:30, 41:43] *= -9
+        if way == "generate":
+            return model.generate(so_far, max_new_tokens=3, **options, **{CACHE: cache}).logits
+        return model(so_far[:, -1:], **{CACHE: cache}).logits
+
+    torch.testing.assert_close(logits(uq.fuse(checkpoint())), logits(checkpoint()), atol=1e-4, rtol=0)
+
+
+def test_a_call_of_one_s_own_compares_nothing(monkeypatch):
+    model = uq.fuse(checkpoint())
+    monkeypatch.setattr(Weights, "are_current", None)
+    assert_same_logits(model, checkpoint(), inputs_embeds=torch.ones(1, 1, 64))
+
+
 @pytest.mark.parametrize("shape", [(37, 21), (16, 8)])
 def test_every_single_value_is_compared(shape):
     weight = torch.ones(shape)
@@ -305,7 +322,7 @@ def test_a_container_s_own_limit_counts(membership, files, tmp_path, monkeypatch
         (tmp_path / name).write_text(f"{text.strip()}\n")
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    uq.fuse(checkpoint())(IDS)
+    uq.fuse(checkpoint()).generate(IDS, max_new_tokens=2)
     assert set(products) == {torch.float32}
 
 

@@ -61,8 +61,11 @@ def test_a_fused_step_on_a_cpu_is_one_call(family):
         {"do_sample": True, "temperature": 1.5, "top_p": 0.9, "min_p": 0.01, "sequence_bias": [[[tiny.END], 3.0]]},
         {"forced_eos_token_id": tiny.END, "cache_implementation": "static"},
         {"max_new_tokens": 300, "min_new_tokens": 300},
+        {"stopping_criteria": [hf.MaxLengthCriteria(30)]},
+        {"stopping_criteria": [hf.MaxLengthCriteria(50)]},
+        {"stopping_criteria": [type("Own", (hf.MaxLengthCriteria,), {})(30)]},
     ],
-    ids=["penalties", "sampling", "forced end", "more than is set aside"],
+    ids=["penalties", "sampling", "forced end", "more than is set aside", "shorter", "longer", "a subclass"],
 )
 def test_options_give_the_stock_tokens_and_leave_the_same_random_state(options, steps):
     inputs, options = tiny.batch(counts=(1, 1, 1)), {"max_new_tokens": 12, **options}

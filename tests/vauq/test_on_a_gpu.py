@@ -17,6 +17,7 @@ from uqkernels.hf.branches import beams
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.definition import definition
 from uqkernels.hf.loop.drafts import Prefix
+from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.loop.sampling import sample
 from uqkernels.hf.models.anatomy import CACHE
 
@@ -112,3 +113,17 @@ def test_samples_beams_and_drafts():
     expected = results(tiny.build(attention="uqkernels"), tiny.batch(counts=(1, 1)))
     assert found[0] == expected[0]
     torch.testing.assert_close(found[1], expected[1], atol=TOLERANCE, rtol=TOLERANCE)
+
+
+def test_sampling_goes_on_after_a_failed_capture(monkeypatch):
+    decode = Runner._decode
+
+    def waits(self, stack, tokens, *rest):
+        tokens["inputs_embeds"].sum().item()
+        return decode(self, stack, tokens, *rest)
+
+    monkeypatch.setattr(Runner, "_decode", waits)
+    with on_the_gpu("llava") as (model, inputs), pytest.warns(UserWarning, match="without a CUDA graph"):
+        answers = uq.generate(model, inputs, CONFIG, **FIVE, do_sample=True)
+    torch.cuda.empty_cache()
+    check("llava", answers)

@@ -50,7 +50,8 @@ class KeyCache:
     def _free_slots(self) -> np.ndarray:
         with self.lock:
             while self._released:
-                self._users[self._released.pop()] -= 1
+                slots = self._released.pop()
+                self._users[slots[slots != NOWHERE]] -= 1
             return np.flatnonzero(self._users == 0)
 
     def reserve(self, count: int) -> None:
@@ -87,8 +88,8 @@ class KeyCache:
             self._users[slots[slots != NOWHERE]] += 1
 
     def release(self, slots: np.ndarray) -> None:
-        """It takes no lock, since a sequence may be collected anywhere."""
-        self._released.append(slots[slots != NOWHERE])
+        """It takes no lock, since a sequence may be collected anywhere, even as Python exits."""
+        self._released.append(slots)
 
     def pages(self, layer: int) -> tuple[Tensor, Tensor]:
         """A layer's keys and values as the ops take them beside a block table: [slots, 1, Hkv, D]."""
@@ -122,7 +123,8 @@ class CachedSequence:
         return len(self.slots)
 
     def __del__(self) -> None:
-        self.cache.release(np.concatenate([self.slots, self._spare]))
+        self.cache.release(self.slots)
+        self.cache.release(self._spare)
 
     def fork(self, columns: int | None = None) -> "CachedSequence":
         """Another sequence with the first `columns` of this one, or with all."""

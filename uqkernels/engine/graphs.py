@@ -20,7 +20,6 @@ from uqkernels.transfers import to_host
 
 Result = TypeVar("Result")
 
-_MOST_GRAPHS = 128  # the least recently used is dropped
 # A replay runs the same kernels as a plain call, except that cuBLAS may choose others on another stream.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -54,10 +53,11 @@ class Graphs:
 
     Attributes:
         frozen: capture nothing more. What has no graph yet then runs without one.
+        most: beyond this many, the least recently used is dropped.
     """
 
     def __init__(self) -> None:
-        self.frozen = False
+        self.frozen, self.most = False, 128.0
         self._graphs: collections.OrderedDict[Hashable, _Graph] = collections.OrderedDict()
         self._failed: set[str] = set()
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
@@ -101,7 +101,7 @@ class Graphs:
             warnings.warn(f"{name} runs without a CUDA graph, and so more slowly: {first_line(error)}", stacklevel=1)
             return work(*inputs)  # The replay may have written wrong keys.
         self._graphs[key] = graph
-        if len(self._graphs) > _MOST_GRAPHS:
+        if len(self._graphs) > self.most:
             self._graphs.popitem(last=False)
         return graph.outputs
 
@@ -134,12 +134,24 @@ class Graphs:
                 for fixed, x in zip(outputs, _tensors(work(inputs)), strict=True):
                     fixed.copy_(x)
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # It would only say that the capture has failed.
-                    graph.capture_end()
+                _abandon(graph, pool)
                 raise
             graph.capture_end()
         given = iter(outputs)
         return _Graph(graph.replay, inputs, tree_map_only(Tensor, lambda _: next(given), like))
+
+
+def _abandon(graph: Any, pool: Any) -> None:
+    """End a failed capture. PyTorch may raise before it has told its allocator and its generator that it is over."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):  # Some versions have done it.
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        another = torch.cuda.CUDAGraph()  # The end of any capture frees the generator.
+        another.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device="cuda")
+        another.capture_end()
 
 
 @contextlib.contextmanager

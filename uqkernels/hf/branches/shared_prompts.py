@@ -23,6 +23,7 @@ from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import NAME, TAP
 from uqkernels.hf.branches.shared_cache import Probe, SharedCache, halves, holds_only_keys
 from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.hf.fuse import requests
 from uqkernels.hf.loop.adopting import adopt
 from uqkernels.hf.loop.drafts import Drafts
 from uqkernels.hf.loop.examining import loop_knows
@@ -145,6 +146,7 @@ class SharedPrompts:
         return input_ids
 
     def _prefill(self, features: bool, state_layer: int | None) -> None:
+        requests.start()
         kwargs, self._probe = self._kwargs, Probe()
         if state_layer is not None:
             kwargs = {**kwargs, "output_hidden_states": True}
@@ -322,9 +324,10 @@ class Branches:
         if isinstance(self._keys, SharedCache):
             tap = self._keys
             tap.reserve(tokens.shape[1])
-        output, hidden = prompts._forward(
-            self.ids, self._kwargs, tap, states, all_logits=logits, next_sequence_length=tokens.shape[1]
-        )
+        with requests.same_request():
+            output, hidden = prompts._forward(
+                self.ids, self._kwargs, tap, states, all_logits=logits, next_sequence_length=tokens.shape[1]
+            )
         return output.logits if logits else None, hidden
 
     def reorder(self, parents: Tensor) -> None:

@@ -11,6 +11,7 @@ from uqkernels.hf.fuse import recognition, requests, stack
 from uqkernels.hf.fuse.forward import FusedForward, fused_forward
 from uqkernels.hf.fuse.memory import memory_limit
 from uqkernels.hf.fuse.weights import Weights
+from uqkernels.hf.loop.memory import forget_memory
 from uqkernels.ops import cpu
 
 Model = TypeVar("Model")
@@ -77,7 +78,7 @@ def fused_blocks(model: nn.Module) -> Iterator[tuple[nn.Module, FusedForward]]:
 
 
 def unfuse(model: Model) -> Model:
-    """Undo `fuse`, free its copies of the weights, and return the same model."""
+    """Undo `fuse`, free its copies of the weights and any cache kept on a GPU, and return the same model."""
     for module, forward in fused_blocks(_module(model)):
         forward.retire()
         if vars(module)["forward"] is forward:
@@ -85,4 +86,5 @@ def unfuse(model: Model) -> Model:
     for module in _module(model).modules():
         stack.forbid(module)
         requests.stop_watching(module)
+        forget_memory(module)
     return model

@@ -12,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from uqkernels import ops
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.fuse import cache as caches
+from uqkernels.hf.fuse.requests import reads_copies
 from uqkernels.hf.models.anatomy import CACHE
 from uqkernels.ops import cpu
 
@@ -28,7 +29,7 @@ class FusedLinear:
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         if args or kwargs or x.shape[-1:] != (self.width,) or not x.numel():
             return None
-        if not self.product.packed and not cpu.beats_blas(x.numel() // self.width):
+        if not (self.product.packed and reads_copies()) and not cpu.beats_blas(x.numel() // self.width):
             return None
         return self.product(x.reshape(-1, self.width)).view(*x.shape[:-1], self.product.width)
 

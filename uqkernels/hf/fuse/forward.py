@@ -75,20 +75,22 @@ class FusedForward(alterations.Equivalent):
         """Only pass calls on from now on, in case someone has wrapped this object and still calls it."""
         self._planner, self._weights, self._state = None, Weights(narrow=False), None
 
-    def plan(self, thorough: bool = False) -> Plan | None:
+    def plan(self, for_copies: bool = True) -> Plan | None:
         """How to run the block as it is now, or None if only its own `forward` can.
 
-        Its copies are compared with its weights if it is `thorough`, or if a request has started since they last were.
+        With `for_copies`, those are compared with the weights, if a request has started since they last were.
         """
         started, state = requests.started(), self._state
-        thorough = thorough or started != self._compared_at
         block: Any = self._block()
-        if state is not None and state[0].holds(block) and (not thorough or self._weights.are_current()):
-            self._compared_at = started
-            return state[1]
+        if state is not None and state[0].holds(block):
+            if not for_copies or started == self._compared_at:
+                return state[1]
+            if self._weights.are_current():
+                self._compared_at = started
+                return state[1]
         if self._planner is None or cpu.instruction_set() is None:
             return None
-        with _EXAMINING, suspended(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with _EXAMINING, suspended(), requests.same_request(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             snapshot = Snapshot(block)
             self._weights.keep_if(snapshot.stamp)
             plan = self._planner(block, self._weights) if _in_float32(block) else None
@@ -99,7 +101,7 @@ class FusedForward(alterations.Equivalent):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not _library.intercepted() and args and _suits_the_kernels(args[0]):
-            plan = self.plan(thorough=not requests.goes_on(args[0]))
+            plan = self.plan(requests.reads_copies())
             if plan is not None and (out := plan(*args, **kwargs)) is not None:
                 return out
         block: Any = self._block()

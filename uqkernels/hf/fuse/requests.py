@@ -1,24 +1,29 @@
-"""Telling when a request starts, which is when each 16-bit copy is compared with its weight.
+"""When a fused block may read the 16-bit copies of its weights.
 
-PyTorch does not count a write through `weight.data`, so only a comparison of every value finds it. That takes longer
-than a decode step. So it is left out for the steps that go on from a cache, and for nothing else.
+PyTorch does not count a write through `weight.data`, so only a comparison of every value finds it, and that takes
+longer than a decode step. So the copies serve only what follows a prefill within one request: the steps of
+`generate()`, and our own steps and side passes. They are compared at their first use in each. Any other call reads the
+weights themselves.
 """
 
 import contextlib
-import weakref
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from uqkernels.hf.models.anatomy import CACHE
+from torch import nn
 
 _IN_A_STEP = ContextVar("in_a_step", default=False)
 _SAME_REQUEST = ContextVar("same_request", default=False)
-_CACHES: weakref.WeakSet[Any] = weakref.WeakSet()
 _started = 0
+
+
+def start() -> None:
+    global _started
+    _started += not _SAME_REQUEST.get()
 
 
 def started() -> int:
@@ -26,9 +31,8 @@ def started() -> int:
     return _started
 
 
-def goes_on(x: Tensor) -> bool:
-    """Whether a block's call with `x` belongs to a request that has already started."""
-    return _SAME_REQUEST.get() or (_IN_A_STEP.get() and (x.dim() < 3 or x.shape[-2] == 1))
+def reads_copies() -> bool:
+    return _SAME_REQUEST.get() or _IN_A_STEP.get()
 
 
 @contextlib.contextmanager
@@ -41,16 +45,19 @@ def same_request() -> Iterator[None]:
         _SAME_REQUEST.reset(token)
 
 
-def _enter_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    global _started
-    if torch.compiler.is_compiling() or _SAME_REQUEST.get():
-        return
-    cache, tokens = kwargs.get(CACHE), kwargs.get("decoder_input_ids", args[0] if args else kwargs.get("input_ids"))
-    is_step = hasattr(cache, "update") and cache in _CACHES and isinstance(tokens, Tensor) and tokens.shape[-1] == 1
-    if hasattr(cache, "update"):
-        _CACHES.add(cache)
-    _started += not is_step
-    _IN_A_STEP.set(is_step)
+def _is_a_step_of_generate() -> bool:
+    """Only the stack tells. The same arguments may be a caller's own step, or the prefill of another `generate()`."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "transformers.generation.utils":
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name in ("_sample", "_beam_search")
+
+
+def _enter_model(model: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _IN_A_STEP.set(is_step := _is_a_step_of_generate())
+        if not is_step:
+            start()
 
 
 def _leave_model(model: nn.Module, args: Any, output: Any) -> None:
@@ -61,15 +68,13 @@ def _leave_model(model: nn.Module, args: Any, output: Any) -> None:
 def watch(model: nn.Module) -> None:
     """Have the forward passes of a model that generates say whether they are decode steps."""
     if _enter_model not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_enter_model, with_kwargs=True)
+        model.register_forward_pre_hook(_enter_model)
         model.register_forward_hook(_leave_model, always_call=True)
 
 
 def stop_watching(model: nn.Module) -> None:
     """By the hooks' functions, since a copy of the model has the hooks and not their handles."""
-    for hooks, options, ours in (
-        (model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs, _enter_model),
-        (model._forward_hooks, model._forward_hooks_always_called, _leave_model),
-    ):
-        for key in [key for key, hook in hooks.items() if hook is ours]:
-            del hooks[key], options[key]
+    for hooks in (model._forward_pre_hooks, model._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in (_enter_model, _leave_model)]:
+            del hooks[key]
+            model._forward_hooks_always_called.pop(key, None)

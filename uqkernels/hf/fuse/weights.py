@@ -5,7 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from uqkernels.hf.fuse.requests import reads_copies
 from uqkernels.ops import cpu
+
+
+class _OnCopies(cpu.BoundLinear):
+    """A product on 16-bit copies, which hands a call that may not read those to `on_weights`."""
+
+    on_weights: cpu.BoundLinear
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return super().__call__(x, residual) if reads_copies() else self.on_weights(x, residual)
 
 
 class Weights:
@@ -45,5 +55,10 @@ class Weights:
         key = tuple(map(id, weights))
         if key not in self._chosen:
             self._chosen[key] = self._choose(weights)
-        biases = [layer.bias for layer in layers]
-        return cpu.BoundLinear(self._chosen[key], biases, list(map(len, weights)), norm, activation, gated)
+        rest = ([layer.bias for layer in layers], list(map(len, weights)), norm, activation, gated)
+        on_weights = cpu.BoundLinear(weights, *rest)
+        if self._chosen[key][0] is weights[0]:
+            return on_weights
+        on_copies = _OnCopies(self._chosen[key], *rest)
+        on_copies.on_weights = on_weights
+        return on_copies

@@ -23,7 +23,7 @@ class _AsGenerate:
     def __init__(self, prefilled: Prefilled, streamer: Any) -> None:
         self._samples, self._streamer = prefilled.config.do_sample, streamer
         # The loop itself knows the limit on length.
-        self._criteria = [own for own in prefilled.criteria if not isinstance(own, MaxLengthCriteria)]
+        self._criteria = [own for own in prefilled.criteria if type(own) is not MaxLengthCriteria]
         has_end = any(hasattr(own, "eos_token_id") for own in self._criteria)
         self._padding = prefilled.config._pad_token_tensor if has_end and len(prefilled.logits) > 1 else None
         self._no = self._done = prefilled.logits.new_zeros(len(prefilled.logits), dtype=torch.bool)
@@ -36,7 +36,7 @@ class _AsGenerate:
         ids, ended = torch.cat([ids, tokens[:, None]], 1), self._no
         for criterion in self._criteria:
             self._done = self._done | (stops := criterion(ids, None))
-            ended = ended if isinstance(criterion, MaxTimeCriteria) else ended | stops
+            ended = ended if isinstance(criterion, MaxTimeCriteria | MaxLengthCriteria) else ended | stops
         return tokens, self._done, ended
 
     def accept(self, *chosen: Tensor) -> list[bool | None]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers.generation import GenerationMode
+from transformers.generation import GenerationMode, MaxLengthCriteria
 
 from uqkernels.engine.loop import Chooser, Generation, Processor
 from uqkernels.hf import patching
@@ -34,6 +34,11 @@ from uqkernels.transfers import to_device, to_host
 
 ROOM = 256  # tokens set aside for an answer at its start. A longer one takes more as it goes.
 _LEFT_TO_GENERATE = (CACHE, "past_key_values", "custom_generate", "compile_config", "synced_gpus")
+
+
+def _limit(criteria: Sequence[Any], prompt_length: int) -> int:
+    """The caller's own `MaxLengthCriteria` takes the place of the settings' `max_length`."""
+    return max(1, min(own.max_length for own in criteria if type(own) is MaxLengthCriteria) - prompt_length)
 
 
 def for_copies(processors: Sequence[Any], count: int, rows: slice = slice(None)) -> list[Any]:
@@ -75,7 +80,7 @@ class Prefilled:
     @property
     def limit(self) -> int:
         """The most tokens in an answer."""
-        return self.config.max_length - self.prompt.length
+        return _limit(self.criteria, self.prompt.length)
 
     def repeated(self, count: int) -> "Prefilled":
         """With each prompt `count` times. The copies share its keys."""
@@ -207,7 +212,7 @@ class Handover:
             and config.compile_config is None
             and config.guidance_scale in (None, 1)
             and not config.output_scores  # which stopping criteria would be shown
-            and self.recorder.opening.shape[1] < config.max_length
+            and any(type(own) is MaxLengthCriteria for own in self._prepared["criteria"])
         )
 
     def _on_decoder(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -234,7 +239,7 @@ class Handover:
     def _take_over(self, prompt: RecordedPrompt, logits: Tensor, states: Tensor | None, cached: int) -> Prefilled:
         recorder, host = self.recorder, PromptTokens(*to_host(prompt.ids, prompt.present, prompt.is_image))
         if not cached:
-            room = min(self._prepared["config"].max_length - prompt.length, ROOM) * len(prompt.ids) * self._copies
+            room = min(_limit(self._prepared["criteria"], prompt.length), ROOM) * len(prompt.ids) * self._copies
             prompt = adopt(recorder.anatomy, prompt, room, self._memory)
         prefilled = Prefilled(
             recorder.anatomy, recorder.spec, prompt, host, logits, states, **self._prepared, cached_tokens=cached

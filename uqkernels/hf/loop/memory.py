@@ -51,7 +51,13 @@ class Memory:
             if self._captured_for is not None:
                 self.graphs.clear()
             self._captured_for = (self.cache.moves, weights)
+            if not self.fixed and self.is_too_large(self.cache.capacity * self.cache.slot_bytes):  # It has grown.
+                for decoder in [decoder for decoder, own in _KEPT.items() if own is self]:
+                    forget_memory(decoder)
         return self.graphs
+
+    def is_too_large(self, nbytes: int) -> bool:
+        return nbytes > torch.cuda.mem_get_info(self.device)[1] / _KEPT_SHARE
 
     def reserve(self, slots: int) -> None:
         with self.using():
@@ -61,12 +67,17 @@ class Memory:
 _KEPT: weakref.WeakKeyDictionary[nn.Module, Memory] = weakref.WeakKeyDictionary()
 
 
+def forget_memory(decoder: nn.Module) -> None:
+    """What the model keeps is freed once no call uses it."""
+    _KEPT.pop(decoder, None)
+
+
 def kept_memory(anatomy: Anatomy) -> Memory:
     """The model's own on a GPU, and otherwise a new one."""
     device, dtype = anatomy.device, anatomy.model.get_input_embeddings().weight.dtype
     memory = _KEPT.get(anatomy.decoder)
     if memory is None or (memory.device, memory.dtype) != (device, dtype):
-        _KEPT.pop(anatomy.decoder, None)
+        forget_memory(anatomy.decoder)
         memory = Memory(device, dtype)
         if memory.graphs is not None:
             _KEPT[anatomy.decoder] = memory
@@ -76,11 +87,8 @@ def kept_memory(anatomy: Anatomy) -> Memory:
 def memory_for(anatomy: Anatomy, slots: int, slot_bytes: int) -> Memory:
     """One in which `slots` more tokens have room."""
     memory = kept_memory(anatomy)
-    if memory.graphs is not None and (missing := slots - memory.cache.free) > 0:
-        too_large = (memory.cache.capacity + missing) * slot_bytes > torch.cuda.mem_get_info(memory.device)[
-            1
-        ] / _KEPT_SHARE
-        if memory.fixed or too_large:
-            memory = Memory(memory.device, memory.dtype, captures=not memory.fixed)
+    missing = 0 if memory.graphs is None else slots - memory.cache.free
+    if missing > 0 and (memory.fixed or memory.is_too_large((memory.cache.capacity + missing) * slot_bytes)):
+        memory = Memory(memory.device, memory.dtype, captures=not memory.fixed)
     memory.reserve(slots)
     return memory

@@ -1,6 +1,7 @@
 """Readying the loop for a server on a GPU: a cache that never has to grow, and a graph for every bucket."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,9 +12,8 @@ from uqkernels.engine import buckets
 from uqkernels.engine.cache import NOWHERE
 from uqkernels.hf.loop.handover import Prefilled
 from uqkernels.hf.loop.memory import Memory
-from uqkernels.passes import planning
 from uqkernels.passes.packing import Cores
-from uqkernels.passes.segments import PassOptions
+from uqkernels.passes.segments import PassOptions, Segment
 
 _FREE_SHARE = 0.6  # The rest of the free memory is for prefills and side passes.
 
@@ -42,7 +42,7 @@ def capture_ahead(
     prompt, runner = prefilled.prompt, prefilled.runner
     if (graphs := runner.memory.graphs) is None:
         return
-    (sequence,), (layout,) = prompt.cache.sequences, prompt.layouts
+    graphs.most, sequence = math.inf, prompt.cache.sequences[0].fork(1)  # One token fits every bucket.
     widths = sorted({buckets.columns(count) for count in (*range(1, longest, 512), longest)})
     sizes = sorted({buckets.sequences(count) for count in range(1, max_batch + 1)})
     for width, size, options in itertools.product(widths, sizes, steps):
@@ -52,12 +52,12 @@ def capture_ahead(
         for fork in forks:
             fork.slots = np.pad(fork.slots, (0, column - len(fork)), constant_values=NOWHERE)
         runner.step(forks, [column] * size, prompt.ids[0, -1:].repeat(size), options)
-    segment, mass = planning.control(layout, prefilled.host.ids[0, -2:].tolist()), prompt.embeds[..., 0].float()
+    segment = Segment(sequence=0, prefix=1, start=1, tokens=[0], predicting=range(1), targets=[0])
+    mass = prompt.embeds[..., 0].float()
     for width, (options, ratio) in itertools.product(widths, passes):
         asking = replace(segment, mass_rows=[range(1)], state_rows=[0]) if options != PassOptions() else segment
         cores = None if ratio is None else Cores(mass, prompt.is_image, ratio)
         for bucket in buckets.all_for(width, bool(options.mass_layers)):
-            if bucket.columns >= prompt.length:
-                with runner.memory.using():
-                    runner.side_pass(prompt, [asking], options, cores, least=bucket)
+            with runner.memory.using():
+                runner.side_pass(prompt, [asking], options, cores, least=bucket)
     graphs.frozen = True

@@ -14,6 +14,7 @@ from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf import patching
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import TAP, Call
+from uqkernels.hf.fuse import requests
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches, compiled, hooks
 from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
@@ -137,6 +138,7 @@ class Recorder:
             return original(generation_config, *args, **kwargs)
         if self.started:
             raise InputError("an observe block watches one generate() call: open a new block for each")
+        requests.start()  # A model of which only a part was fused does not say so itself.
         self.started = True
         self.beams = generation_config.num_beams or 1
         self.adapters = self.anatomy.adapters()
