@@ -82,10 +82,11 @@ def claims_time() -> str:
         "Claims in an answer": spread([x["claims"] for x in requests], ".0f"),
         "Rows in the one pass": spread([x["rows"] for x in requests], ".0f"),
         "Generating under `sdpa`, seconds": spread([x["sdpa"] for x in requests], ".2f"),
+        "Generating on our loop, seconds": spread([x["generating"] for x in requests], ".2f"),
         "VAUQ and the claims, seconds": spread([x["scoring"] for x in requests], ".2f"),
-        "The same, as a share of generating": spread([x["scoring"] / x["sdpa"] for x in requests], ".1%"),
+        "The same, as a share of our generating": spread([x["scoring"] / x["generating"] for x in requests], ".1%"),
     }
-    whole = ratio([x["observed"] + x["scoring"] for x in requests], [x["sdpa"] for x in requests])
+    whole = ratio([x["generating"] + x["scoring"] for x in requests], [x["sdpa"] for x in requests])
     rows["The whole request against `sdpa`'s, with its interval (target: at most +15%)"] = whole.change()
     return table(["Measure", f"Median of {len(requests)} requests (lowest to highest)"], rows.items())
 

@@ -6,14 +6,17 @@ import uqkernels as uq
 from bench import timing
 from uqkernels.hf.models.loading import DEFAULT_MODEL
 from uqkernels.images import read_image
+from uqkernels.vauq.api import start_scoring
 
 PHOTOS = sorted((Path(__file__).parents[1] / "examples" / "photos").glob("*.png"))
 TOKENS = 96
+CACHED = uq.VAUQConfig(replay="cached")
 OPTIONS = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False}
 
 
 def test_claims(benchmark, fused, unfused):
     loaded, model, rows = fused, fused.model, []
+    model.set_attn_implementation("uqkernels")
 
     def request(photo, stock_first):
         inputs, row, passes = loaded.prompts([[read_image(photo)]], ["Describe this image in detail."]), {}, []
@@ -25,20 +28,24 @@ def test_claims(benchmark, fused, unfused):
             row["sdpa"] = timing.now() - start
             return tokens
 
+        def generated():
+            """Answers on the decode loop, and returns the function that scores."""
+            return start_scoring(model, inputs, CACHED, None, loaded.processor, True, OPTIONS)
+
         def ours():
-            model.set_attn_implementation("uqkernels")
             start = timing.now()
-            with uq.observe(model, uq.VAUQConfig(replay="cached"), processor=loaded.processor, claims=True) as run:
-                output = model.generate(**inputs, **OPTIONS)
-            with model.get_decoder().register_forward_hook(lambda _, args, out: passes.append(out[0].shape[1])):
-                generated = timing.now()
-                (answer,) = run.answers(output)
-            row.update(observed=generated - start, scoring=timing.now() - generated, claims=len(answer.claims))
+            finish = generated()
+            middle = timing.now()
+            (answer,) = finish()
+            row.update(generating=middle - start, scoring=timing.now() - middle, claims=len(answer.claims))
             assert any("check" in claim.signals for claim in answer.claims)
             return answer.token_ids
 
         first, second = (stock, ours) if stock_first else (ours, stock)
         assert first() == second()
+        finish = generated()  # not timed, since a hook sends the pass through the model's own Python
+        with model.get_decoder().register_forward_hook(lambda _, args, out: passes.append(out[0].shape[1])):
+            finish()
         (row["rows"],) = passes
         return row
 

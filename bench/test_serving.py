@@ -63,7 +63,10 @@ def under_load(client, folder, clients, numbers):
 
 def test_serving(folder):
     numbers = itertools.count()
-    with serve(folder, "--replay", "cached") as ours, transformers_serve(folder, "--dtype", "float32") as theirs:
+    with (
+        serve(folder, "--replay", "cached", "--no-claims") as ours,
+        transformers_serve(folder, "--dtype", "float32") as theirs,
+    ):
         clients = {"uqkernels": ours.client(), "transformers": theirs.client()}
         for client in clients.values():
             request(client, folder, next(numbers))

@@ -60,11 +60,11 @@ def _checkpoint(folder: Path) -> str:
 
 @contextlib.contextmanager
 def _ways(model: str) -> Iterator[dict[str, Way]]:
-    own = ("-m", "uqkernels", "serve", "--replay", "cached")
+    own = ("-m", "uqkernels", "serve", "--replay", "cached", "--no-claims")
     one_tile = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
     with (
         serving(STOCK, model, *_ENGINE, *one_tile) as stock,
-        serving(OURS, model, *_ENGINE) as plugin,
+        serving(OURS, model, "--no-claims", *_ENGINE) as plugin,
         serving(own, model, "--upstream", f"{stock.url}/v1") as proxy,
         serving(own, model) as transformers,
     ):

@@ -52,7 +52,7 @@ def _serve(rig: Rig) -> dict[str, Any]:
     from uqkernels.serving.settings import Settings
 
     app, tokens = (
-        create_app(LoadedModel(uq.fuse(Llava(rig).model), llava_processor()), Settings({"name": "7b"})),
+        create_app(LoadedModel(uq.fuse(Llava(rig).model), llava_processor()), Settings({"name": "7b"}, claims=False)),
         rig.pick(32, 2),
     )
     start = time.monotonic()
