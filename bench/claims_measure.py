@@ -83,7 +83,8 @@ class Stages:
             row, photo = rows[names[0]], read_image(self._data / "images" / names[0])
             labelled = {one.claim["start"] for one in truth.named(row) if one.claim}
             stored = {name: row[name] for name in uq.Answer.__dataclass_fields__ if name in row}
-            answer = uq.Answer(**stored | {"claims": [DEFAULT.judge(uq.Claim(**own)) for own in row["claims"]]})
+            objects = [DEFAULT.judge(uq.Claim(**own)) for own in row["claims"] if own["kind"] == "object"]
+            answer = uq.Answer(**stored | {"claims": objects})
             answer = look_again(self._loaded, [photo], answer, lambda x: x.start in labelled and is_borderline(x))
             odds = [[x.start, x.signals["second_look"]] for x in answer.claims if "second_look" in x.signals]
             return [{"id": names[0], "image": names[0], "odds": odds}]

@@ -72,6 +72,65 @@ def short() -> str:
     return table(["Questions", "Count", "Entropy's AUROC", "`doubt`'s AUROC", "Gain over entropy"], rows)
 
 
+def _rate(values: Sequence[float]) -> str:
+    return f"{_interval(values[:3], '%')} of {values[3]}"
+
+
+def finder() -> str:
+    rows = []
+    for kind, x in _read()["finder"]["kinds"].items():
+        counts = [x["labels"], x["found"], x["unchecked"]]
+        rows.append([f"`{kind}`", *counts, counts[0] - sum(counts[1:]), x["claims"] - x["right"]])
+    return table(["Kind", "Labelled", "Got a claim", "Unchecked", "Neither", "Claims with no label"], rows)
+
+
+def captions() -> str:
+    found = _read()["foreign"]
+    titles = {
+        "any_flag": "True captions with any flag", "false_captions": "Captions with a planted object that get a flag",
+        "properties": "Pairs that differ in a property, ranked rightly",
+    }  # fmt: skip
+    return table([f"On {found['photos']} photos", "Share"], ([title, _rate(found[x])] for x, title in titles.items()))
+
+
+def planted() -> str:
+    rows = (
+        [name, _interval(x["auroc"]), _rate(x["caught"]), _rate(x["flagged"])]
+        for name, x in _read()["foreign"]["planted"].items()
+    )
+    return table(["Planted", "AUROC", "False ones caught", "True ones flagged"], rows)
+
+
+def over_control() -> str:
+    found = _read()["foreign"]["over_control"]
+    row = [_interval(found["auroc"]), _interval(found["gain"], sign="+")]
+    return table(["AUROC of `rivals` on planted actions", "Gain over the same with the image hidden"], [row])
+
+
+def variants() -> str:
+    rows = (
+        [
+            name, x["photos"], f"{x['invented']} of {x['mentions']}", _interval(x["auroc"]),
+            *(_interval(x[own], "%") for own in ("caught", "flagged", "at_seven")),
+        ]
+        for name, x in _read()["variants"].items()
+    )  # fmt: skip
+    return table(["Model", "Photos", "Invented", "AUROC", "Caught", "Real flagged", "Caught at 7% flagged"], rows)
+
+
+def statements() -> str:
+    found = _read()["statements"]
+    row = [_rate(found[name]) for name in ("caught", "or_unchecked", "false")]
+    return table(["Wrong statements caught", "Caught or unchecked", "Flags that are false"], [row])
+
+
+def sentences() -> str:
+    x = _read()["sentences"]
+    row = [x["questions"], _interval(x["entropy"]), _interval(x["auroc"]), _interval(x["gain"], sign="+")]
+    names = ["Questions", "Entropy's AUROC", "`doubt`'s AUROC", "Gain over entropy", "Right answers flagged"]
+    return table(names, [[*row, _rate(x["flagged"])]])
+
+
 def claims_time() -> str:
     requests = _read("claims_time")["requests"]
 
@@ -91,4 +150,7 @@ def claims_time() -> str:
     return table(["Measure", f"Median of {len(requests)} requests (lowest to highest)"], rows.items())
 
 
-TABLES = (invented, every_mention, signals, heat, short, claims_time)
+TABLES = (
+    invented, every_mention, signals, heat, short, finder, captions, planted, over_control, variants, statements,
+    sentences, claims_time,
+)  # fmt: skip

@@ -171,7 +171,9 @@ def figures(rows: list[dict[str, Any]]) -> dict[str, Any]:
         "rules": {title: ranking(own) | _kept(wrong, own, splits) for title, own in rules.items()},
         "later": {"receipts": len(set(places[later])), "fields": int(later.sum()), "wrong": int(wrong[later].sum())},
         "later_rules": {title: ranking(own, later) for title, own in rules.items() if later.any()},
-        "cut_offs": [cut_offs.at(x, wrong, default, places) for x in (0.2, 0.5, 0.75, 0.9, 1) if default.min() <= x],
+        "cut_offs": [
+            cut_offs.at(x, wrong, default, places) for x in (0.1, 0.25, 0.5, 0.75, 0.9, 1) if default.min() <= x
+        ],
         "tried": {x: {"alone": ranking(own), "added": ranking(with_baseline(own))} for x, own in tried.items()},
     }
 

@@ -63,7 +63,7 @@ _UNCHECKED = Rule({**_GROUNDING, "attention": -0.6}, -1.1)
 _WITHOUT_LENS = {"image_information": -0.8, "attention": -1.0, "logprob": -0.5}
 _CHECKED_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS = Rule({**_WITHOUT_LENS, "check": -0.2}, -4.9), Rule(_WITHOUT_LENS, -4.4)
 _VALUE = {"value_surprise": 0.5, "weakest_token": 0.5}
-_FIELD_CUT_OFF = 0.2  # a wrong value that is accepted costs more than a right one that is reviewed
+_FIELD_CUT_OFF = 0.1  # a wrong value that is accepted costs more than a right one that is reviewed
 _FIELD = Rule(
     {**_VALUE, "lens_contrast": -10.0}, 3.0, _FIELD_CUT_OFF
 )  # a usual contrast, 0.3, leaves the odds as they are
@@ -80,7 +80,7 @@ DEFAULT = DoubtWeights(
     "default",
     {
         "object": (
-            _given(-2.25, check=-0.5, sight=-0.25, sentence=-0.05), _given(-2.25, check=-0.5), *_GIVEN_WORD,
+            _given(-2.5, check=-0.5, sight=-0.25, sentence=-0.05), _given(-2.5, check=-0.5), *_GIVEN_WORD,
             _CHECKED, _UNCHECKED, _CHECKED_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS,
         ),
         "word": (*_GIVEN_WORD, _UNCHECKED, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),

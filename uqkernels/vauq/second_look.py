@@ -24,7 +24,7 @@ from uqkernels.vauq.calibration import Calibration
 from uqkernels.vauq.heatmap import placed_tokens
 
 # The doubts within which a second look can change the verdict, and a crop's width and height as shares of the photo's.
-_BORDERLINE = {"object": (0.25, 0.75), "field": (0.05, 0.6)}
+_BORDERLINE = {"object": (0.25, 0.75), "field": (0.03, 0.5)}
 _SHAPES = {"object": (0.5, 0.5), "field": (0.7, 0.3)}
 _MOST_CROPS = 12
 
