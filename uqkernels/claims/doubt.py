@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from uqkernels.claims.claim import Claim
 
 # The weight of the odds that a crop gives a claim, and the odds that leave its doubt as it was.
-_SECOND_LOOK = {"object": (-0.125, -4.0), "field": (-0.25, -2.0)}
+_SECOND_LOOK = {"object": (-0.125, -3.0), "field": (-0.25, -2.0)}
 
 
 @dataclass(frozen=True)
