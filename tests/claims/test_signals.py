@@ -187,6 +187,15 @@ def test_a_given_answer_that_the_model_would_have_written_is_its_own(processor):
     assert given.doubt == pytest.approx(written.doubt, abs=1e-4)
 
 
+def test_what_beam_search_wrote_is_the_models_own(processor):
+    model, inputs, ids = tiny.build(), prompts(processor, "Say more."), encode(processor, TEXT)
+    options = saying([ids] * 2, inputs["input_ids"].shape[1])
+    (written,) = uq.generate(model, inputs, CACHED, processor=processor, claims=True, num_beams=2, **options)
+    (given,) = answer_with("given", model, inputs, [ids], processor)
+    assert written.claims and not any("given" in claim.signals for claim in written.claims)
+    assert all("given" in claim.signals for claim in given.claims)
+
+
 def test_the_form_of_a_given_short_answer_is_no_evidence(processor):
     texts = [" Tea.", " tea", " the tea"], [" 2", " two", " Two."]
     for question, own in zip(("What is it?", "How many are there?"), texts, strict=True):

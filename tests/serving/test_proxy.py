@@ -113,6 +113,8 @@ def test_claims_index_the_upstreams_content(scripted, stream):
     text, _, found = ask(proxy, "any", stream, extra_body={"uncertainty": {"claims": True}})
     assert [text[own["start"] : own["stop"]] for own in found["claims"]] == ["cat", "2", "owls", "sign"]
     assert found["doubt"] == max(own["doubt"] for own in found["claims"])
+    # These tokens are not the model's first choices, but the upstream's sampling makes them nobody else's.
+    assert not any("given" in own["signals"] for own in found["claims"])
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -68,7 +68,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
             service.check_model(model)
         conversation = await service.read(prompt)
         ids = await service.intake.reply_ids(conversation, text)
-        unscored = Unscored(conversation, wanted, ids, text, ended=True, foreign=foreign)
+        unscored = Unscored(conversation, wanted, ids, text, ended=True, foreign=foreign, own_words=False)
         found = await service.worker.call(
             lambda: scoring.given(scoring.prefill(conversation, wanted), unscored), conversation.size
         )

@@ -51,6 +51,7 @@ class Unscored(NamedTuple):
     warnings: Callable[[Answer], Sequence[str]] = lambda answer: ()  # what its scores show to be amiss
     calls: Sequence[str] = ()  # the arguments of the tool calls that an upstream parsed, with which `content` ends
     foreign: bool = False  # it is a text to check, which answers no question
+    own_words: bool = True  # the model wrote it, here or upstream, and the client did not give it
 
 
 class Scoring:
@@ -148,12 +149,13 @@ class Scoring:
         return trace, {row: self._describe(scored[row], answers[row]) for row in answers}
 
     def _score(self, trace: Trace, answers: Sequence[Unscored]) -> list[Answer]:
+        first = answers[0]  # a given answer is scored alone
         if not any(asked := [answer.wanted.needs_claims for answer in answers]):
-            return self._plan.score(trace)
+            return self._plan.score(trace, own_words=first.own_words)
         # The trace cannot tell an end token from a request's own limit or stop string.
         trace.truncated = [not answer.ended for answer in answers]
-        plan, first = self._claiming, answers[0]  # a given answer is scored alone
-        scored = (for_checking(plan) if first.foreign else plan).score(trace, asked, [own.unsent for own in answers])
+        plan = for_checking(self._claiming) if first.foreign else self._claiming
+        scored = plan.score(trace, asked, [own.unsent for own in answers], first.own_words)
         if first.wanted.second_look:
             return [look_again(first.conversation.made_by(self._loaded), first.conversation.images, scored[0])]
         return scored

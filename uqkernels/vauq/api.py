@@ -69,7 +69,7 @@ class Observation:
         return Recorder(self._model, self._anatomy, self._plan.spec, exact=exact)
 
     def _score(self, recorder: Recorder, output: Any) -> list[Answer]:
-        return self._plan.score(tracing.trace_generation(recorder, output, self._exact))
+        return self._plan.score(tracing.trace_generation(recorder, output, self._exact), own_words=True)
 
     def _on_generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A pipeline calls `generate` once for each batch and keeps the tokens, so each call is scored as it ends."""
@@ -202,7 +202,9 @@ def start_scoring(
     plan = _plan(anatomy, config, calibration, processor, claims)
     exact, masks = plan.config.replay == "exact", bool(plan.config.mask_ratio)
     arguments = {**for_generation(anatomy, inputs), **generate_kwargs}
-    return functools.partial(plan.score, generate_trace(model, anatomy, plan.spec, exact, masks, **arguments))
+    return functools.partial(
+        plan.score, generate_trace(model, anatomy, plan.spec, exact, masks, **arguments), own_words=True
+    )
 
 
 def doubting_missing_fields(answer: Answer, shape: "Shape | None") -> Answer:

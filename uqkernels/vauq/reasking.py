@@ -9,13 +9,14 @@ from uqkernels.hf.observe.trace import Trace
 from uqkernels.vauq.claiming import ClaimSettings, Texts, gaze_of
 
 
-def reask_scores(trace: Trace, processor: Any) -> list[float | None]:
+def reask_scores(trace: Trace, processor: Any, own_words: bool = False) -> list[float | None]:
     """For each answer, the log-odds against the model giving it again when the question is put another way.
 
     All of them take one pass. An answer gets None if it is not short, or if its question cannot be asked again.
+    `own_words` is as for `ScoringPlan.score`.
     """
     template, gaze, probes = question_template(trace.anatomy, processor), gaze_of(trace.anatomy), []
-    settings = ClaimSettings(DEFAULT, gaze, kinds=("answer",))
+    settings = ClaimSettings(DEFAULT, gaze, kinds=("answer",), foreign=False if own_words else None)
     for subject in Texts(trace, processor, [None] * len(trace.token_ids)).subjects([settings] * len(trace.token_ids)):
         probes.append(Probes(subject, template, gaze).asking)
     readings = iter(trace.engine.run([segment for own in probes for segment in own.segments]))

@@ -41,14 +41,16 @@ def probe_features(trace: Trace, state_layer: int, exact: bool) -> tuple[Tensor,
     return heads / rows, states[:, state_layer] / rows
 
 
-def _reasked(trace: Trace, answers: list[Answer], processor: Any) -> list[float | None]:
+def _reasked(trace: Trace, answers: list[Answer], processor: Any, own_words: bool) -> list[float | None]:
     """Each answer's `reask` signal: from its claims if it has them, and otherwise from a pass of its own."""
     if any(answer.claims is None for answer in answers):
-        return reask_scores(trace, processor)
+        return reask_scores(trace, processor, own_words)
     return [next((claim.signals.get("reask") for claim in answer.claims or ()), None) for answer in answers]
 
 
-def risks(calibration: Calibration, trace: Trace, answers: list[Answer], processor: Any = None) -> list[float]:
+def risks(
+    calibration: Calibration, trace: Trace, answers: list[Answer], processor: Any, own_words: bool
+) -> list[float]:
     """The probability that each answer is wrong."""
     if calibration.state_layer is None:
         features = torch.tensor([[answer.vauq] for answer in answers], dtype=torch.float64)
@@ -57,7 +59,7 @@ def risks(calibration: Calibration, trace: Trace, answers: list[Answer], process
         seen = probe_features(trace, calibration.state_layer, calibration.config.replay == "exact")
         features = torch.cat([torch.tensor(entropies, dtype=torch.float64), *to_host(*seen)], 1)
     if calibration.reask:
-        reasked = list(map(reask_features, _reasked(trace, answers, processor)))
+        reasked = list(map(reask_features, _reasked(trace, answers, processor, own_words)))
         features = torch.cat([features, features.new_tensor(reasked)], 1)
     if features.shape[1] != len(calibration.weights):
         raise InputError(
@@ -164,20 +166,24 @@ class ScoringPlan:
             settings = replace(settings, weights=calibration.doubt_weights(settings.weights))
         return cls(config, with_claims(spec, anatomy), calibration, processor, settings, inputs)
 
-    def score(self, trace: Trace, claims: Sequence[bool] | None = None, unsent: Sequence[int] = ()) -> list[Answer]:
+    def score(
+        self, trace: Trace, claims: Sequence[bool] | None = None, unsent: Sequence[int] = (), own_words: bool = False
+    ) -> list[Answer]:
         """`trace` must have recorded what `spec` asks for, or more. `claims` can turn them off for some answers.
 
-        `unsent` is as for `Texts`.
+        `unsent` is as for `Texts`. `own_words` says that the model wrote the answers, even if their tokens were not its
+        first choices, as after beam search or an upstream's sampling.
         """
         if self.inputs is not None:
             for ids, present, is_image in zip(*trace.host_prompt, strict=True):
                 self.inputs.check(ids[present].tolist(), is_image[present].tolist())
-        wanted = [self.claims if on else None for on in claims or [True] * len(trace.token_ids)]
+        settings = replace(self.claims, foreign=False) if own_words and self.claims else self.claims
+        wanted = [settings if on else None for on in claims or [True] * len(trace.token_ids)]
         answers = score_trace(
             trace, self.config, None if self.processor is None else Texts(trace, self.processor, wanted, unsent)
         )
         answers = list(map(doubting_loops, answers))
         if self.calibration is None or self.calibration.rules:
             return answers
-        found = risks(self.calibration, trace, answers, self.processor)
+        found = risks(self.calibration, trace, answers, self.processor, own_words)
         return [replace(answer, risk=risk) for answer, risk in zip(answers, found, strict=True)]
