@@ -33,6 +33,14 @@ def found(text, **options):
         ("A cat in a hat.", ["cat", "hat"]),  # German's and Turkish's function words
         ("A man has a pizza on a pan.", ["man", "pizza", "pan"]),
         ("There is not only a dog here, but also a cat.", ["dog", "cat"]),
+        ("The boy is not playing with a ball or a bat.", ["boy"]),
+        ("None of the people are wearing hats.", ["people"]),
+        ("It is hard to tell whether there is a dog.", []),
+        ("A cake shaped like a train is on a tray instead of a plate.", ["cake", "tray"]),
+        ("Is there a dog on the sofa?", ["sofa"]),
+        ("The man is not far from a tree, and is not holding a cup on a table.", ["man", "tree", "table"]),
+        ("The dog is not moving and a cat sits by a do not enter sign.", ["dog", "cat", "sign"]),
+        ("A man with no shirt and blue shorts is surfing.", ["man", "shorts"]),
         ("giraffe, zebra, frisbee, pizza, surfboard", ["giraffe", "zebra", "frisbee", "pizza", "surfboard"]),
     ],
 )
@@ -57,6 +65,8 @@ def test_objects(text, objects):
         ),
         ("There are no boats, and a man walks by.", ["Is there a boat in the image?"]),
         ("I don't think there is a dog.", ["Is there a dog in the image?"]),
+        ("Neither a fork nor a cup is on the mat.", ["Is there a fork on the mat?", "Is there a cup on the mat?"]),
+        ("The street is empty of cars.", ["Is there a car in the image?"]),
         ("There are no other people or cars.", []),
         ("The dog is not on the bed, under a no parking sign.", []),
     ],
@@ -74,6 +84,7 @@ def test_a_denial_is_tested_by_the_question_that_would_refute_it(text, asked):
         ("The color of the bus near the wall is red and white.", ["red bus", "white bus"]),
         ("A small grey-colored bird on a brick wall.", ["small bird", "grey bird", "brick wall"]),
         ("The taxi's color is yellow, and the light is red.", ["yellow taxi", "red light"]),
+        ("A red, white, and blue flag hangs.", ["red flag", "white flag", "blue flag"]),
         ("The table is made of wood.", ["wood table"]),
         ("The car is not red, and the van is blue or green.", []),
         ("A man in a wet suit drinks orange juice.", []),
@@ -164,12 +175,19 @@ def test_the_verdict_that_opens_a_longer_answer_is_a_claim():
     assert found("B. a big red fire truck") == [
         ("B", "answer"), ("big", "attribute"), ("red", "attribute"), ("fire truck", "object"),
     ]  # fmt: skip
+    assert found("No there is not.") == [("No", "answer")]
     assert found("No cats are on the sofa today.") == [("cats", "absence"), ("sofa", "object")]
 
 
 @pytest.mark.parametrize("text", ['{"animal":', '{"company": "ABC TRADING SDN BHD OF THE CITY', '```json\n{"a" 1}'])
 def test_broken_json_claims_nothing(text):
     assert found(text, cut_off=True) == []
+
+
+def test_an_address_is_text_that_was_read():
+    assert found("The sign has https://example.com/cat.png, and then bob@example.com.") == [
+        ("sign", "object"), ("https://example.com/cat.png", "quote"), ("bob@example.com", "quote"),
+    ]  # fmt: skip
 
 
 def test_numbers_and_quotes():
@@ -184,6 +202,7 @@ def test_numbers_and_quotes():
     [
         ("一只橘色的猫坐在沙发上。旁边有2个杯子。", ["猫", "沙发", "2"], ["的", "有"]),
         ("Un chat est assis sur le canapé près de la fenêtre.", ["chat", "canapé", "fenêtre"], ["le", "sur", "est"]),
+        ("Un chat regarde la caméra, immobile.", ["chat", "caméra"], ["la"]),
         ("Eine Katze sitzt auf dem Sofa und schläft.", ["Katze", "Sofa"], ["auf", "dem"]),
         ("El gato duerme en la cama con un perro.", ["gato", "cama"], ["en", "la"]),
         ("एक बिल्ली सोफ़े पर बैठी है और सो रही है।", ["बिल्ली"], ["पर", "है"]),

@@ -56,6 +56,19 @@ def test_one_text_is_checked_alike_everywhere(command, vlm):
     assert 'Not checked: "naps"' in command("check", "a.png", "A cat naps.")[1]
 
 
+def test_somebody_elses_json_is_unchecked(vlm):
+    answer = vlm.check(drawn_shapes(), '{"animal": "red cat", "count": 2}')
+    said = " ".join(answer.text[start:stop] for start, stop in answer.unchecked)
+    assert not answer.claims and "red cat" in said and "2" in said
+
+
+def test_half_an_emoji_fails_only_its_own_row(command, tmp_path):
+    rows = [{"image": "a.png", "text": text} for text in ("A cat \ud83d", "A dog.")]
+    (tmp_path / "table.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    code, out, _ = command("check", "table.jsonl", "--out", "out.jsonl", "--json")
+    assert (code, json.loads(out)["texts"], json.loads(out)["failed"]) == (0, 1, 1)
+
+
 def test_a_table_resumes_and_follows_its_edits(command, vlm, tmp_path, monkeypatch):
     checked, check = [], foreign.Checker.check
     monkeypatch.setattr(foreign.Checker, "check", lambda *args: checked.extend(args[2]) or check(*args))

@@ -23,10 +23,16 @@ _POINTING_BACK = re.compile(
 )
 _CONNECTIVE = re.compile(r"(?:Additionally|Also|Furthermore|However|In addition|Moreover|Meanwhile), (\w)")
 _SECOND = ("other", "another", "second")
+_BOUNDS = {
+    "about", "almost", "approximately", "at least", "at most", "exactly", "fewer than", "just", "less than",
+    "more than", "nearly", "only", "roughly", "up to",
+}  # fmt: skip
+_NEEDS_A_PAIR = ("between", "both", "either", "neither")
 _JOINERS = (",", "and", "or", "&")
 _ITEM = re.compile(r"[ \t]*(?:[-*\u2022]|\d{1,3}[.)])[ \t]")
 _BARE_LINE = re.compile(r"[\s#*_:.\u2022-]*(?:\d{1,3}[.)])?[\s*_:]*")
 _GONE = "\0"  # marks a cut until the text round it has been tidied
+_EMPHASIS = re.compile(r"\*+(?! )|(?<=\S)\*+|`|</?(?:b|i|u|em|strong|code)>")
 
 
 def _article(word: str) -> str:
@@ -45,15 +51,23 @@ def _without_modifier(words: Sequence[Word], phrase: Phrase, index: int, doubtfu
         or (not kept_after and words[first - 1].folded in _JOINERS)
     ):
         first -= 1
-    return words[first].start, words[stop].start, ""
+    if kept_after and stop - index > 2 and words[first - 1].text == ",":  # the middle one of "red, white, and blue"
+        return words[first - 1].start, words[index + 1].stop, ""
+    return (
+        words[first].start,
+        words[stop].start,
+        " " * (words[first].text == "," and phrase.modifiers[0] not in doubtful),
+    )
 
 
 def _without_count(words: Sequence[Word], phrase: Phrase, index: int) -> Edit:
-    if index > phrase.whole.start or (index and words[index - 1].tag == "AV0"):  # "the two dogs", "only two dogs"
-        return words[index - (index == phrase.whole.start)].start, words[index + 1].start, ""
-    if words[index].folded in ("one", "1"):
-        return words[index].start, words[index + 1].start, f"{_article(words[index + 1].text)} "
-    return words[index].start, words[index + 1].start, ""
+    """It takes any words that bound it with it: "only", "at least"."""
+    if index > phrase.whole.start:  # "the two dogs"
+        return words[index].start, words[index + 1].start, ""
+    before = [word.folded for word in words[:index]]
+    first = next((index - size for size in (2, 1) if " ".join(before[-size:]) in _BOUNDS and size <= index), index)
+    is_one = words[index].folded in ("one", "1")
+    return words[first].start, words[index + 1].start, f"{_article(words[index + 1].text)} " * is_one
 
 
 def _lists(sentence: prose.Sentence) -> Iterator[list[Phrase]]:
@@ -82,6 +96,16 @@ def _shorter_list(text: str, words: Sequence[Word], run: list[Phrase], kept: lis
     return words[run[0].whole.start].start, words[run[-1].whole[-1]].stop, listed
 
 
+def _agreeing(words: Sequence[Word], run: list[Phrase], kept: list[Phrase]) -> Iterator[Edit]:
+    """The verb of "there is" follows the list's new first item."""
+    verb, first = words[run[0].whole.start - 1], kept[0]
+    if first is not run[0] and run[0].whole.start > 1 and words[run[0].whole.start - 2].folded == "there":
+        is_plural = words[first.whole[-1]].tag == "NN2" or words[first.whole[-1]].folded == "people"
+        for forms in (("is", "are"), ("was", "were")):
+            if verb.folded in forms:
+                yield verb.start, verb.stop, forms[is_plural]
+
+
 def _edits(text: str, sentence: prose.Sentence, claims: Sequence[Claim]) -> list[Edit] | None:
     """What takes the doubtful `claims` out of a sentence. None if the sentence cannot do without one of them."""
     words, starts = sentence.words, [word.start for word in sentence.words]
@@ -98,8 +122,10 @@ def _edits(text: str, sentence: prose.Sentence, claims: Sequence[Claim]) -> list
             del left[index]
     for run in _lists(sentence):
         kept = [phrase for phrase in run if left.keys().isdisjoint(phrase.whole)]
-        if kept and kept != run:
+        opening = words[run[0].whole.start - 1 : run[0].named.start]
+        if kept and kept != run and not any(word.folded in _NEEDS_A_PAIR for word in opening):
             shorter = _shorter_list(text, words, run, kept, edits)
+            edits += _agreeing(words, run, kept)
             edits = [*(own for own in edits if not shorter[0] <= own[0] < shorter[1]), shorter]
             left = {index: kind for index, kind in left.items() if not run[0].whole.start <= index < run[-1].whole.stop}
     last = sentence.phrases[-1] if sentence.phrases else None
@@ -116,30 +142,37 @@ def _edits(text: str, sentence: prose.Sentence, claims: Sequence[Claim]) -> list
 
 
 def _introductions(sentence: prose.Sentence, lost: set[str], known: set[str]) -> Iterator[Edit]:
-    """ "The other man" and "the man" become "a man" once the sentence that brought in the first has gone."""
+    """ "The other man" and "the man" become "a man" once the sentence that brought in the first has gone.
+
+    `lost` and `known` hold the nouns of the sentences that went and that stayed. `lost` also has "a man"
+    if a man was brought in there, and `known` has "one man" if a single man is still spoken of.
+    """
     words = sentence.words
     for phrase in sentence.phrases:
         noun, first = phrase.name.rpartition(" ")[2], phrase.whole.start
-        if noun not in lost or noun in known:
+        if noun not in lost or f"one {noun}" in known:
             continue
         stop = first + (words[first].folded == "the")
         stop += words[stop].folded in _SECOND and stop < phrase.named.start
         is_one = words[phrase.named[-1]].tag == "NN1" and phrase.count is None
         is_new = any(word.folded in _SECOND for word in words[first:stop])
-        if stop > first and (is_new or (is_one and noun in lost and f"a {noun}" in lost)):
+        is_stranded = (is_new and is_one) if noun in known else is_new or (is_one and f"a {noun}" in lost)
+        if stop > first and is_stranded:
             yield words[first].start, words[stop].start, f"{_article(words[stop].text)} " * is_one
-        known.add(noun)
+        known |= _brought_in(sentence, phrase)
 
 
 def _edited(text: str, span: Range, edits: Sequence[Edit]) -> str:
     """`text[span]` after the edits inside it, with "a" or "an" and the first capital put right."""
-    pieces, at = [], span[0]
+    pieces, at, cuts_markup = [], span[0], False
     for start, stop, new in sorted(own for own in edits if span[0] <= own[0] < span[1]):
         pieces += [text[at:start], _GONE + new]
-        at = max(at, stop)
+        at, cuts_markup = max(at, stop), cuts_markup or _EMPHASIS.search(text, start, stop) is not None
     edited = "".join([*pieces, text[at : span[1]]])
+    edited = _EMPHASIS.sub("", edited) if cuts_markup else edited  # or half of a pair would be left
+    edited = re.sub(rf"({_GONE}\w+),( and \w+ \w)", r"\1\2", edited)  # two are left of "red, white, and blue"
     edited = re.sub(rf"\b([Aa])n? ({_GONE}+)(\w+)", lambda x: f"{x[1]}{_article(x[3])[1:]} {x[3]}", edited)
-    if edited.startswith(_GONE) and text[span[0]].isupper():
+    if edited.startswith(_GONE) and _EMPHASIS.sub("", text[slice(*span)])[:1].isupper():
         edited = edited.lstrip(_GONE)
         edited = edited[:1].upper() + edited[1:]
     return edited.replace(_GONE, "")
@@ -209,11 +242,16 @@ def cleaned(text: str, claims: Sequence[Claim], thinking: bool = False) -> str:
         if after_a_gap and (opening := _CONNECTIVE.match(new)):
             new = opening[1].upper() + new[opening.end() :]
         changes.append((start, stop, new))
-        known |= set(nouns.values())
+        known = known.union(*(_brought_in(sentence, own) for own in nouns))
         after_a_gap = False
     for start, stop, new in reversed(changes):
         text = text[:start] + new + text[stop:]
     return text[:first] + " " * bool(first) + _tidied(text[first:])
+
+
+def _brought_in(sentence: prose.Sentence, phrase: Phrase) -> set[str]:
+    noun = phrase.name.rpartition(" ")[2]
+    return {noun, f"one {noun}"} if sentence.words[phrase.named[-1]].tag == "NN1" else {noun}
 
 
 def _is_indefinite(sentence: prose.Sentence, phrase: Phrase) -> bool:

@@ -13,7 +13,10 @@ from uqkernels.text import Range, final_start, words
 
 SHORT_ANSWER_WORDS = 4
 # What a longer answer may open with, and which answers the question by itself: "No, there is..." or "B. a truck".
-_VERDICT = re.compile(r"[\s*]*(?:((?i:yes|no))(?=\**[,.!:;])|(?:Answer: )?\(?([A-F])[.)](?= ))")
+_VERDICT = re.compile(
+    r"[\s*]*(?:((?i:yes|no))(?=\**[,.!:;]| (?i:there|it|he|she|they|I|the|this|that)\b)"
+    r"|(?:Answer: )?\(?([A-F])[.)](?= ))"
+)
 _JSON_OPENING = re.compile(r'\s*(?:```\w*\s*)?\[?\s*\{\s*"')
 _NUMBER = re.compile(r"(?:(?<![\w-])-)?[A-Za-z]*\d+(?:[.,:/-]?[A-Za-z]*\d+)*[A-Za-z]*")  # 3.50, 10:30, 12/01/19, A380
 _SEVERAL_VALUES = re.compile(r"\d\S*(?:(?<![A-Za-z]{3} \d)(?<![A-Za-z]{3} \d\d), |; ?|\s+and\s+|\s*\n\s*)\D*\d|<\w|\|")
@@ -34,7 +37,7 @@ def is_english(text: str) -> bool:
 def _in_prose(text: str, first: int) -> Iterator[Mention]:
     """In order of precedence: a later one that overlaps an earlier one does not count."""
     plain = prose.without_markup(text, first)
-    for found in prose.QUOTED.finditer(plain):
+    for found in (*prose.QUOTED.finditer(plain), *prose.ADDRESS.finditer(plain)):
         start, stop = _trimmed(text, *found.span(found.lastindex or 0))
         yield Mention(start, stop, "quote", topic=text[start:stop])
     plain = prose.without_quotations(plain)  # quoted text may be in any language

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from uqkernels.claims import lexicon, rivals
-from uqkernels.claims.english import NOUNS, Word, name_of
+from uqkernels.claims.english import FINITE, NOUNS, Word, name_of
 
 ADJECTIVES = ("AJ0", "AJC", "AJS")
 _PARTICIPLES = ("VVG", "VVN")
@@ -14,6 +14,9 @@ _AUXILIARIES = ("VB", "VD", "VH", "VM", "TO", "AV0")
 _EVIDENCE = ("evidence", "indication", "kind", "presence", "sign", "sort", "trace", "type")  # "no sign of a dog"
 _NO_DENIAL = ("doubt", "fewer", "just", "less", "longer", "matter", "more", "only")  # after "no" or "not"
 _HEDGES = ("believe", "seem", "there", "think")
+_NEW_CLAUSE = (",", ";", ":", "although", "and", "as", "because", "but", "since", "so", "which", "while", "yet")
+_NOT_ASSERTING = ("instead of", "rather than", "shape of", "shaped like")
+_FREE = ("clear", "empty", "free")  # before "of"
 _ANYBODY = ("anybody", "anyone", "nobody")
 
 
@@ -52,6 +55,8 @@ def _describes(sentence: Sequence[Word], index: int, floor: int) -> bool:
     if word.tag in _PARTICIPLES:
         return before in ("AT0", "DPS", "CRD", "PRP", "PRF", *ADJECTIVES) or (before == "AV0" and word.tag == "VVN")
     if word.folded in (",", "and", "&", "-", "/"):
+        if word.folded == "and" and index - 1 > floor and sentence[index - 1].folded == ",":  # "red, white, and blue"
+            before = sentence[index - 2].tag
         return before in ADJECTIVES and sentence[index + 1].tag in (*ADJECTIVES, "CJC") and _opens(sentence, index)
     if word.tag == "AV0":
         return sentence[index + 1].tag in (*ADJECTIVES, "VVN") and before in (*_OPENERS, *ADJECTIVES, "PRP")
@@ -115,7 +120,7 @@ def _denier(sentence: Sequence[Word], phrase: Phrase) -> int | None:
         if sentence[index].folded in ("no", "neither", "zero") and sentence[index + 1].folded not in _NO_DENIAL:
             return None if index > first and sentence[index - 1].tag in _OPENERS else index  # "a no parking sign"
     at = first - 1 - (first > 1 and sentence[first - 1].tag == "PRF")
-    if at >= 0 and (sentence[at].folded in lexicon.DENYING_WORDS or (at < first - 1 and sentence[at].folded == "free")):
+    if at >= 0 and (sentence[at].folded in lexicon.DENYING_WORDS or (at < first - 1 and sentence[at].folded in _FREE)):
         return at
     # "Cars are not visible", "people are absent"
     after = [word.folded for word in sentence[phrase.whole.stop : phrase.whole.stop + 4] if word.tag[:2] != "VB"]
@@ -144,6 +149,8 @@ def _continues(sentence: Sequence[Word], last: Phrase, phrase: Phrase) -> bool:
         return False
     if {"or", "nor"} & set(between):
         return True
+    if "and" in between and phrase.modifiers and not last.modifiers:  # "no shirt and blue shorts"
+        return False
     # After "and" or a comma, an article or a verb starts a new statement: "no cars, and a man walks by".
     following = sentence[phrase.whole.stop : phrase.whole.stop + 1]
     listed = between == [","] and any(word.folded in ("or", "nor") for word in sentence[phrase.whole.stop :][:8])
@@ -151,12 +158,43 @@ def _continues(sentence: Sequence[Word], last: Phrase, phrase: Phrase) -> bool:
     return not has_verb and (listed or sentence[phrase.whole.start].tag not in _OPENERS)
 
 
+def is_unasserted(sentence: Sequence[Word], phrase: Phrase) -> bool:
+    """Whether the sentence names the thing without saying that it is there, or that it is not.
+
+    So it is in "not playing with a ball", "instead of a bowl", "whether there is a dog" and "shaped like a train".
+    """
+    if _is_definite(sentence, phrase):
+        return False
+    for index in reversed(range(phrase.whole.start)):
+        word, following = sentence[index], sentence[index + 1].folded
+        if word.folded in _NEW_CLAUSE:
+            break
+        if word.folded in ("if", "whether"):
+            return True
+        if f"{word.folded} {following}" in _NOT_ASSERTING:
+            return index + 2 == phrase.whole.start or sentence[phrase.whole.start - 1].folded == "or"
+        if word.folded in (*lexicon.NEGATIONS, "none", "nobody") and following not in _NO_DENIAL:
+            # "a do not enter sign"
+            is_a_name = index > 1 and sentence[index - 2].tag == "AT0" and sentence[index - 1].folded == "do"
+            return not is_a_name and _is_object_of_a_verb(sentence[index + 1 : phrase.whole.start])
+    return sentence[0].tag in FINITE and sentence[-1].text == "?"
+
+
+def _is_object_of_a_verb(before: Sequence[Word]) -> bool:
+    """For the words between a negation and a thing. False for "far from" a tree, and "holding a cup on" a table."""
+    verb = next((index for index, word in enumerate(before) if word.tag.startswith(("VV", "VH"))), None)
+    if verb is None:
+        return False
+    return before[-1].folded == "or" or not any(word.tag in NOUNS for word in before[verb:])
+
+
 def noun_phrases(sentence: Sequence[Word]) -> list[Phrase]:
     found: list[Phrase] = []
     for run in _runs(sentence):
         phrase = _phrase(sentence, run, found[-1].whole.stop if found else 0)
         denial = _denier(sentence, phrase)
-        if denial is None and found and found[-1].denial is not None and _continues(sentence, found[-1], phrase):
+        may_continue = denial is None or sentence[denial].folded == "nor"
+        if may_continue and found and found[-1].denial is not None and _continues(sentence, found[-1], phrase):
             denial = found[-1].denial
             if sentence[phrase.whole.start - 1].tag == "PRF":  # it is the dog that is absent, and not the sign
                 found[-1] = replace(found[-1], name="")

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from uqkernels.claims import english
+from uqkernels.claims import english, lexicon
 from uqkernels.claims.english import Word
 from uqkernels.claims.phrases import Phrase, noun_phrases
 from uqkernels.text import sentences, words
@@ -14,6 +14,7 @@ QUOTED = re.compile(
     r"""(?<!\d)"([^"\n]{1,200})"|(?<!\w)'(\w[^'\n]{0,60})'(?!\w)"""
     r"|“([^”\n]{1,200})”|«([^»\n]{1,200})»|「([^」\n]{1,200})」|„([^“\n]{1,200})“"
 )
+ADDRESS = re.compile(r"(?<![\w.+-])(?:https?://|www\.|[\w.+-]{1,64}@(?=[\w-]+\.\w))[^\s<>\"]{0,500}[\w/]")
 LIST_MARKER = re.compile(r"^[ \t#*]*(\d{1,3})[.)](?=[ \t]+\S)", re.MULTILINE)
 _INLINE = re.compile(
     r"</?(?:a|b|i|u|em|strong|span|code|sub|sup)\b[^<>\n]{0,200}>|&#?\w{1,8};|(?<=\])\([^()\s]{1,500}\)"
@@ -37,8 +38,10 @@ def without_markup(text: str, first: int = 0) -> str:
 
 
 def without_quotations(plain: str) -> str:
-    """A quotation keeps its marks, so that the words on its two sides do not join."""
-    return QUOTED.sub(lambda found: f'"{" " * (len(found[0]) - 2)}"', plain)
+    """A quotation keeps its marks, so that the words on its two sides do not join. A web or mail address is one."""
+    for pattern in (QUOTED, ADDRESS):
+        plain = pattern.sub(lambda found: f'"{" " * (len(found[0]) - 2)}"', plain)
+    return plain
 
 
 @functools.lru_cache(maxsize=64)
@@ -63,6 +66,7 @@ def language(text: str) -> str:
     if all(map(str.isascii, foreign)) and not _has_foreign_function_words(foreign, len(spelled)):
         return "en"
     counts = {own: sum(word in known for word in spelled) for own, known in function_words().items()}
+    counts["en"] -= sum(word in lexicon.BORROWED and word in function_words()["en"] for word in spelled)
     best = max(counts, key=lambda own: (counts[own], own == "en"))
     return best if counts[best] else ""
 

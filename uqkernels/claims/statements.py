@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from uqkernels.claims import lexicon, questions, rivals
 from uqkernels.claims.claim import Mention
 from uqkernels.claims.english import Word
-from uqkernels.claims.phrases import ADJECTIVES, Phrase
+from uqkernels.claims.phrases import ADJECTIVES, Phrase, is_unasserted
 
 _PRONOUNS = {"he": "man", "she": "woman", "it": questions.UNNAMED, "they": questions.UNNAMED}
 _BEFORE_A_PREDICATE = ("appear", "appears", "look", "looks", "seem", "seems", "painted", "colored", "coloured", "made")
+_NO_ACTION = (*lexicon.NEGATIONS, "if", "neither", "no", "nobody", "none", "whether", "without")
 _OTHERS = ("other", "additional", "further", "extra", "another")
-_FIXED = ("wet suit", "wet suits", "orange juice", "orange slice", "orange slices", "orange tree", "little bit")
+_FIXED = (
+    "clear of", "empty of", "little bit", "orange juice", "orange slice", "orange slices", "orange tree", "wet suit",
+    "wet suits",
+)  # fmt: skip
 _COLOURED_PLACES = ("background", "backdrop", "surface", "top", "base", "light", "lights")
 
 
@@ -80,7 +84,7 @@ def _actions(sentence: Sequence[Word], phrases: Sequence[Phrase]) -> Iterator[Me
     for index, word in enumerate(sentence):
         if rivals.group_of(word.text) not in rivals.ACTIONS or index in inside or not word.tag.startswith("VV"):
             continue
-        if not any(other.folded in (*lexicon.NEGATIONS, "no", "nobody", "without") for other in sentence[:index]):
+        if not any(other.folded in _NO_ACTION for other in sentence[:index]):
             yield Mention(word.start, word.stop, "relation", word.folded)
 
 
@@ -137,9 +141,10 @@ def statements(sentence: Sequence[Word], phrases: Sequence[Phrase]) -> Iterator[
                 question = _refuting(sentence, phrases, phrase)
                 yield Mention(start, stop, "absence", phrase.name, question, question)
             continue
-        if phrase.name and not _is_no_object(
-            sentence, phrase
-        ):  # a "kitchen scene" does not speak for a later "kitchen"
+        if is_unasserted(sentence, phrase):
+            continue
+        if phrase.name and not _is_no_object(sentence, phrase):
+            # A "kitchen scene" does not speak for a later "kitchen".
             topic = f"{phrase.name} {_said(sentence, range(phrase.named.stop, phrase.whole.stop))}".strip()
             yield Mention(start, stop, "object", phrase.name, topic)
         if phrase.name or about in _COLOURED_PLACES:

@@ -45,7 +45,8 @@ def unchecked(text: str, claims: Sequence[Claim], thinking: bool = False) -> lis
     else:
         known = prose.function_words().get(prose.language(unquoted), set())
         spans = [span for span in words(unquoted) if text[slice(*span)].casefold() not in known]
-    spans += [(x.start() + a, x.start() + b) for x in prose.QUOTED.finditer(plain) for a, b in words(x[0])]
+    quoted = (*prose.QUOTED.finditer(plain), *prose.ADDRESS.finditer(plain))
+    spans += sorted({(x.start() + a, x.start() + b) for x in quoted for a, b in words(x[0])})
     covered = bytearray(len(text))
     for claim in claims:
         covered[claim.start : claim.stop] = b"\1" * (claim.stop - claim.start)

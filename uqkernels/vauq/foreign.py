@@ -1,5 +1,6 @@
 """Checking texts that somebody else wrote about an image. They answer no question, and their wording is no evidence."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +34,10 @@ def for_checking(plan: ScoringPlan) -> ScoringPlan:
     weights = plan.claims.weights
     if plan.calibration is not None and plan.calibration.rules:
         weights = plan.calibration.doubt_weights(weights, by_author=True)
-    return replace(plan, calibration=None, claims=replace(plan.claims, weights=weights, short=False, foreign=True))
+    # A JSON value is judged by its own probability, which says nothing when no question asked for it.
+    kinds = [kind for kind in plan.claims.kinds if kind != "field"]
+    claims = replace(plan.claims, weights=weights, short=False, kinds=kinds, foreign=True)
+    return replace(plan, calibration=None, claims=claims)
 
 
 class Checker:
@@ -52,6 +56,8 @@ class Checker:
     def token_ids(self, text: Any) -> list[int]:
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"the text to check must be some text, not {text!r}")
+        if re.search("[\ud800-\udfff]", text):
+            raise InputError("the text has half of a character (a lone surrogate), as when an emoji is cut in two")
         ids = [] if len(text) > 32 * MOST_TOKENS else self.loaded.for_answer("").answer_ids(self._question, text)
         if not 0 < len(ids) <= MOST_TOKENS:
             raise InputError(f"the text is too long: the limit is {MOST_TOKENS} tokens")
