@@ -16,7 +16,7 @@ _MOST_UNCHECKED = 12  # --json has them all
 
 
 def add_second_look_option(parser: Any) -> None:
-    meaning = "test each borderline object or field again on an enlarged crop; each crop takes as long as a photo"
+    meaning = "experimental: test borderline objects and fields again on enlarged crops, each as slow as a photo"
     parser.add_argument("--second-look", action="store_true", help=meaning)
 
 

@@ -51,7 +51,7 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--no-labels",
         action="store_true",
-        help="set the scales and the cut-off of an object's doubt for a new model, from unlabelled descriptions",
+        help="experimental: set the scales and the cut-off of an object's doubt from unlabelled descriptions",
     )
     parser.add_argument(
         "--max-error",

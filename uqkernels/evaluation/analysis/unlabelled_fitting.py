@@ -20,10 +20,10 @@ from uqkernels.vauq.calibration import Calibration, FittedRule, fitted_settings
 from uqkernels.vauq.config import VAUQConfig
 
 FEWEST_PHOTOS, FEWEST_OBJECTS = 12, 100
-# Of the distinct objects in SmolVLM-256M's descriptions of 16 development photos: each signal's standard deviation,
+# Of the 742 distinct objects in SmolVLM-256M's descriptions of 64 of COCO's photos: each signal's standard deviation,
 # and the share that is doubtful.
-_SPREADS = {"image_information": 0.68, "lens_contrast": 0.051, "logprob": 0.8, "attention": 0.72, "check": 3.7}
-DOUBTFUL = 0.35
+_SPREADS = {"image_information": 0.74, "lens_contrast": 0.052, "logprob": 0.79, "attention": 0.68, "check": 3.5}
+DOUBTFUL = 0.22
 
 
 def own_objects(row: Row) -> list[dict[str, float]]:
