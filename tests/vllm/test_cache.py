@@ -3,9 +3,11 @@
 import functools
 import math
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from vllm.v1.attention.backends.composite import create_composite_attention_backend
 
 from uqkernels.errors import UnsupportedError
 from uqkernels.vllm.cache import LayerCache
@@ -79,3 +81,16 @@ def test_an_unknown_layout_is_refused():
     values_first = make_layer("auto", lambda layer, key, value, *rest: write(layer, value, key, *rest))
     with pytest.raises(UnsupportedError, match="the layout of OTHER's cache"):
         LayerCache(values_first, 0, PAGE)
+
+
+def test_a_layer_whose_backend_wraps_two_others():
+    """As Gemma 3 has on an H100. The wrapper is vLLM's own class."""
+    layer = make_layer("auto")
+    inner = mock.Mock(**vars(layer.impl))
+    backends = [mock.MagicMock(forward_includes_kv_cache_update=False) for _ in range(2)]
+    for backend in backends:
+        backend.get_impl_cls.return_value = lambda: inner
+    made = create_composite_attention_backend(*backends, name="A", backend_name="A", module="a", routing_policy=None)
+    layer.impl = made.get_impl_cls()()
+    assert not hasattr(layer.impl, "logits_soft_cap")
+    assert_equals_float64(layer)

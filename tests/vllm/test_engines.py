@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -89,6 +90,15 @@ def test_a_pass_that_is_longer_than_a_step_leaves_the_model_its_buffers(checkpoi
 def test_half_precision(checkpoint):
     with engine(checkpoint("qwen3_vl"), dtype="float16") as llm:
         assert_near_transformers(assert_reads_as_it_generated(llm, 0.02), checkpoint("qwen3_vl"), 0.02)
+
+
+def test_a_position_that_is_off_by_one_is_caught_in_16_bits(checkpoint):
+    with engine(checkpoint("llava"), dtype="bfloat16") as llm:
+        chats = [engines.messages(parts) for parts in QUESTIONS]
+        assert all(answer.vauq is not None for answer in uqv.chat(llm, chats, sampling()))
+        (decoder,) = llm.collective_rpc(lambda worker: worker.scorer._decoder)
+        with mock.patch.object(decoder, "position_shift", return_value=1):
+            assert all("other keys" in str(x) for x in uqv.chat(llm, chats, sampling(), return_errors=True))
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,25 @@ def test_requests_that_end_together_share_two_passes(llm, folder, attention_call
     assert len(attention_calls) == 2 * 4  # the layers
 
 
+def test_requests_that_end_one_by_one_share_score_steps(llm):
+    scorer, params = worker(llm).scorer, [sampling(count, ignore_eos=True) for count in range(1, 65)]
+    with (
+        mock.patch.object(scorer, "_score", wraps=scorer._score) as spy,
+        mock.patch.object(engines.scheduler(llm), "_max_rows", 2048),
+    ):
+        answers = uqv.chat(llm, [CHATS[3]] * 64, params)
+    assert [len(answer.token_entropy) for answer in answers] == list(range(1, 65))
+    assert spy.call_count <= 16
+
+
+def test_a_score_does_not_wait_for_requests_that_want_none(llm):
+    engine, (order, _) = llm.llm_engine, Inbox.of(llm.llm_engine).order()
+    engine.add_request("other", prompt(llm, QUESTIONS[3]), sampling(12, ignore_eos=True))
+    engine.add_request("scored", prompt(llm, QUESTIONS[3]), sampling(2, ignore_eos=True, extra_args=order))
+    ended = [[output.request_id for output in engine.step() if output.finished] for _ in range(13)]
+    assert (ended[2], ended[12]) == (["scored"], ["other"])
+
+
 def test_no_pass_has_more_rows_than_the_cap(llm, folder, attention_calls):
     answers = uqv.chat(llm, CHATS, sampling(60, ignore_eos=True), claims=True)
     assert max(len(call.args[0]) for call in attention_calls) <= 220

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.vllm.refusals import FP8_CACHES, refuse
+from uqkernels.vllm.versions import attention_settings
 
 _Views = tuple[Tensor, Tensor]  # keys and values, each [pages, page_size, Hkv, D]
 
@@ -87,6 +88,7 @@ class LayerCache:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **segments: Any) -> Tensor:
         """[T, H, D], for rows with queries [T, H, D], and keys and values [T, Hkv, D]. Nothing is written."""
         layer, (key_scale, value_scale), scale = self.layer, self._scales, self.layer.impl.scale
+        settings = attention_settings(layer)
         if q.dtype == k.dtype and layer.query_quant is not None:  # the layer would have quantised the queries
             most = torch.finfo(torch.float8_e4m3fn).max
             q = (q.float() / layer._q_scale_float).clamp(-most, most).to(torch.float8_e4m3fn)
@@ -94,8 +96,8 @@ class LayerCache:
             q, scale = q.to(k.dtype), scale * layer._q_scale_float
         out = ops.packed_attention(
             q, *self._as_stored(k, v), *self._views(),
-            scale=scale * key_scale, window=layer.sliding_window, softcap=layer.impl.logits_soft_cap or None,
-            sinks=layer.impl.sinks if layer.has_sink else None, **segments,
+            scale=scale * key_scale, window=layer.sliding_window, softcap=settings.logits_soft_cap or None,
+            sinks=settings.sinks if layer.has_sink else None, **segments,
         )  # fmt: skip
         return out if value_scale == 1 else out * value_scale
 

@@ -28,8 +28,10 @@ class Checkpoint:
         self._cache_dtype = vllm_config.cache_config.cache_dtype
         self.fp8_cache = self._cache_dtype.startswith("fp8")
         self.rounds_more = engine.quantization is not None or self.fp8_cache
-        # How far a key that is computed again may be from the cached one, as a share of its length.
-        self.key_tolerance = 0.25 if self.rounds_more or engine.dtype != torch.float32 else 0.002
+        # How far a key that is computed again may be from the cached one, as a share of its length, in the first
+        # layer and in the last. Rounding builds up over the layers, so only the first can show a small fault.
+        in_float32 = engine.dtype == torch.float32
+        self.key_tolerances = (0.1, 0.25) if self.rounds_more else (0.002, 0.002) if in_float32 else (0.05, 0.25)
 
     @functools.cached_property
     def generation_config(self) -> Any:

@@ -41,12 +41,13 @@ class VllmEngine:
     def reread(self, segments: Sequence[Segment], options: PassOptions) -> list[Reading]:
         """`run` for segments that start with cached tokens, which must get the keys that they have in the cache.
 
-        The last layer's keys depend on all that came before. So this one comparison catches wrong positions, a
-        wrong block table, and any form of attention that we did not know the model to have.
+        The last layer's keys depend on all that came before. So comparing them catches wrong positions, a
+        wrong block table, and any form of attention that we did not know the model to have. The first layer's are
+        compared too, since there 16-bit rounding is too small to hide a position that is off by one.
         """
-        drifts: list[Tensor] = []
+        drifts: list[Tensor] = []  # each as a share of what is allowed
         readings = self._run(segments, options, drifts)
-        if not torch.stack(drifts).max() <= self.anatomy.model.key_tolerance:
+        if not torch.stack(drifts).max() <= 1:
             raise UnsupportedError("cannot score this request: its tokens get other keys when they are computed again")
         return readings
 
@@ -86,6 +87,8 @@ class VllmEngine:
         heads = (len(options.mass_layers), decoder.heads) if options.mass_by_head else ()
         mass = torch.zeros((len(packed.mass_rows), *heads, slots), dtype=torch.float32, device=decoder.device)
 
+        tolerances = dict(zip((0, len(decoder.caches) - 1), self.anatomy.model.key_tolerances, strict=True))
+
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache, summing = decoder.caches[layer], {}
             table = tables[cache.group]
@@ -93,8 +96,8 @@ class VllmEngine:
             if layer in options.mass_layers and mass.numel():
                 own = mass[:, options.mass_layers.index(layer)] if options.mass_by_head else mass
                 summing = {"mass": own[..., :count], "mass_rows": packed.mass_rows}
-            if drifts is not None and cache is decoder.caches[-1]:
-                drifts.extend(self._drifts(cache, table, packed, k))
+            if drifts is not None and layer in tolerances:
+                drifts.extend(drift / tolerances[layer] for drift in self._drifts(cache, table, packed, k))
             return cache.attend(
                 q, k, v, block_table=table, row_starts=packed.row_starts, sequence=packed.sequence,
                 prefix_len=packed.prefix_len, max_rows=packed.max_rows,

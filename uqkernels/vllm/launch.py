@@ -38,6 +38,7 @@ def _image_options(args: argparse.Namespace, resolution: int | str | None) -> di
 def _complete(args: argparse.Namespace, ours: Mapping[str, Any], settings: EngineSettings) -> None:
     """Adds our options to vLLM's `args`. Where the user gave vLLM's own option for something, that one stays."""
     versions.check()
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork fails once any import has touched CUDA
     vars(args).update({name: x for name, x in ours.items() if x is not None})
     if ours.get("dtype") is None and current_platform.is_cpu():
         args.dtype = "float32"
@@ -47,6 +48,8 @@ def _complete(args: argparse.Namespace, ours: Mapping[str, Any], settings: Engin
     args.worker_cls = options["worker_cls"] if args.worker_cls == "auto" else args.worker_cls
     if args.disable_hybrid_kv_cache_manager is None:
         args.disable_hybrid_kv_cache_manager = True
+    # Without that manager, a model with sliding windows may have no room for its whole context. -1 is all that fits.
+    args.max_model_len = args.max_model_len or -1
     args.mm_processor_kwargs = args.mm_processor_kwargs or _image_options(args, settings.resolution) or None
 
 
@@ -78,7 +81,6 @@ def serve(
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
     _enable_endpoint()
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as vLLM's own command does
     command = ServeSubcommand()
     parser = command.subparser_init(_Parser().add_subparsers())
     parser.set_defaults(**defaults)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from uqkernels.errors import UnsupportedError
+from uqkernels.vllm.versions import attention_settings
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 _PLAIN_CACHES = ("auto", "float16", "bfloat16")
@@ -45,7 +46,7 @@ def check_layer(layer: Any) -> None:
     _refuse_any({
         f"attention of the kind {type(layer).__name__}": type(layer).__name__ != "Attention",
         "layers that share another layer's keys": layer.kv_sharing_target_layer_name is not None,
-        "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
+        "ALiBi": getattr(attention_settings(layer), "alibi_slopes", None) is not None,
         "keys and values of different sizes": layer.head_size != layer.head_size_v,
         f"a cache of type {layer.kv_cache_dtype}": quantised and layer.kv_cache_dtype not in FP8_CACHES,
         "an FP8 cache with a scale for each head": quantised and layer._k_scale.numel() > 1,

@@ -1,6 +1,6 @@
 """vLLM's scheduler, with one more kind of step: scoring the requests that have just ended.
 
-A request that wants a score keeps its blocks when it ends, and its last output waits. The next step then holds no
+A request that wants a score keeps its blocks when it ends, and its last output waits. A step soon after holds no
 tokens, only jobs for our worker. When their results are back, the blocks are freed and the outputs go on their way.
 """
 
@@ -26,6 +26,7 @@ from uqkernels.vllm.jobs import Job, Order, Result, reason
 from uqkernels.vllm.settings import KEY, EngineSettings, require_plugins
 
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_REPETITION)
+_MOST_STEPS_WAITED = 4
 
 
 class ScoreStep(SchedulerOutput):
@@ -100,6 +101,7 @@ class _Scoring(SyncScheduler):
         self._scored: dict[str, _Scored] = {}
         self._ended: list[str] = []  # those whose last output is being made
         self._jobs: dict[str, Job] = {}  # those that wait for a score step
+        self._steps_waited = 0  # by the first of those
 
     def add_request(self, request: Any) -> None:
         if request.request_id not in self.requests and (order := _order_of(request)) is not None:
@@ -173,13 +175,24 @@ class _Scoring(SyncScheduler):
     def has_requests(self) -> bool:
         return bool(self._jobs) or super().has_requests()
 
+    def _should_score(self) -> bool:
+        """Jobs wait a few steps for others to join them, but only while a request that wants a score is running."""
+        return bool(self._jobs) and (
+            self._steps_waited >= _MOST_STEPS_WAITED
+            or sum(job.rows for job in self._jobs.values()) >= self._max_rows
+            or not any(request.request_id in self._scored for request in self.running)
+        )
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        if not self._jobs:
+        if not self._should_score():
+            self._steps_waited += bool(self._jobs)
             return super().schedule(*args, **kwargs)
         totals = itertools.accumulate(job.rows for job in self._jobs.values())
         taken = [name for name, rows in zip(self._jobs, totals, strict=True) if rows <= self._max_rows]
         step = ScoreStep.make_empty()
         step.jobs = {name: self._jobs.pop(name) for name in taken}
+        if not self._jobs:
+            self._steps_waited = 0
         return step
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, EngineCoreOutputs]:

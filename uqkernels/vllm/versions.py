@@ -121,3 +121,8 @@ def keeping_old_keys(specs: dict[str, Any]) -> dict[str, Any]:
         layer: interface.FullAttentionSpec(**{name: getattr(spec, name) for name in shared})
         for layer, spec in specs.items()
     }
+
+
+def attention_settings(layer: Any) -> Any:
+    """What holds a layer's soft cap, sinks and slopes. For Gemma 3 on an H100, its `impl` only wraps two others."""
+    return getattr(layer.impl, "general_impl", layer.impl)
