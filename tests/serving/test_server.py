@@ -85,8 +85,8 @@ def test_the_guides_examples(server, tmp_path, monkeypatch, capsys):
     Path("examples/photos").mkdir(parents=True)
     photo().save("examples/photos/chelsea.png")
     exec(example.replace("http://127.0.0.1:8000", server.url).replace('"none"', '"secret"'), {})
-    _, score, parsed, field = capsys.readouterr().out.rsplit("\n", 4)[:4]
-    assert "'vauq': " in score and parsed.startswith("species=") and "'doubt': " in field
+    printed = capsys.readouterr().out
+    assert re.search(r"'vauq': .*\nspecies=.*\n.*'doubt': .*\n-?\d+\.\d+ ", printed)
 
 
 def test_models_and_the_key(server, folder):

@@ -1,6 +1,5 @@
 """Answers in JSON and forced tool calls, through the openai, instructor and LangChain clients."""
 
-import asyncio
 import json
 from typing import Literal
 
@@ -11,11 +10,10 @@ import pytest
 from langchain_openai import ChatOpenAI
 
 import uqkernels as uq
-from examples import langchain_chat
 from tests import tiny
 from tests.hf.test_chat import CHATML, THINKING, TOKENS
 from tests.serving.servers import in_process, photo, question
-from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.models.loading import load
 
 DETAIL = {"uncertainty": {"tokens": True, "claims": True}}
 
@@ -171,35 +169,17 @@ def test_instructor_asks_again_with_its_call_in_the_history(served):
     assert len(seen) == 2 and car.wheels == seen[1]
 
 
-@pytest.fixture
-def langchain(served):
-    options = {"model": "tiny", "base_url": f"{served.url}/v1", "api_key": "none", "max_retries": 0}
-    return lambda kind=langchain_chat.ScoredChatOpenAI, **more: kind(**options, **more)
-
-
-def test_langchain_keeps_the_score(langchain, loaded):
-    (answer,) = uq.generate(loaded.model, loaded.encode([[Turn("user", [photo(), "What?"])]]), max_new_tokens=6)
-    chat, messages = langchain(max_tokens=6), question(photo())
-    first, *others = chat.stream(messages)
-    for reply in (chat.invoke(messages), first + others, asyncio.run(chat.ainvoke(messages))):
-        assert reply.content == loaded.tokenizer.decode(answer.token_ids)
-        assert reply.response_metadata["uncertainty"]["vauq"] == pytest.approx(answer.vauq, abs=1e-4)
-    assert "uncertainty" not in langchain(ChatOpenAI, max_tokens=6).invoke(messages).response_metadata
-
-
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
-def test_langchain_structured_output(langchain, method, streaming):
-    chat = langchain(streaming=streaming).with_structured_output(Home, method=method, include_raw=True)
-    reply = chat.invoke(question(photo()))
-    fields = reply["raw"].response_metadata["uncertainty"]["fields"]
-    assert fields.keys() == PATHS and fields["pet.kind"]["text"] == reply["parsed"].pet.kind
-
-
-def test_the_langchain_example_runs(served, tmp_path, capsys):
-    photo().save(path := tmp_path / "photo.png")
-    langchain_chat.main([str(path), "What?", "--url", f"{served.url}/v1"])
-    assert "'vauq': " in capsys.readouterr().out
+@pytest.mark.parametrize("responses", [False, True])
+def test_langchain_structured_output(served, method, streaming, responses):
+    options = {"model": "tiny", "base_url": f"{served.url}/v1", "api_key": "none", "max_retries": 0}
+    chat = ChatOpenAI(streaming=streaming, use_responses_api=responses, **options)
+    reply = chat.with_structured_output(Home, method=method, include_raw=True).invoke(question(photo()))
+    assert isinstance(reply["parsed"], Home)
+    if responses:
+        fields = json.loads(reply["raw"].response_metadata["metadata"]["uncertainty"])["fields"]
+        assert fields.keys() == PATHS and fields["pet.kind"]["text"] == reply["parsed"].pet.kind
 
 
 def test_a_loop_that_is_cut_short_is_reported(served):

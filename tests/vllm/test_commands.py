@@ -75,7 +75,9 @@ def test_a_calibration_from_that_run_serves_the_same_risks_and_abstains(runs, ch
     threshold = sum(sorted(risks)[3:5]) / 2
     path.write_text(json.dumps({**json.loads(path.read_text()), "threshold": threshold}))
 
-    with servers.serving(servers.OURS, model, "--calibration", str(path), *servers.SMALL) as server:
+    own = ("--dtype", "float32", "--enforce-eager", "--block-size", "32", "--served-model-name", "prod")  # no length
+    with servers.serving(servers.OURS, model, "--calibration", str(path), *own) as server:
+        model = "prod"
         for parts, risk in zip(questions, risks, strict=True):
             options = {"model": model, "messages": engines.messages(parts), "max_tokens": 6}
             options["extra_body"] = {"uncertainty": {"abstain": True}}
@@ -85,6 +87,12 @@ def test_a_calibration_from_that_run_serves_the_same_risks_and_abstains(runs, ch
             assert message.uncertainty["abstained"] == deltas[-1].uncertainty["abstained"] == (risk > threshold)
             assert (message.content is None) == (message.refusal is not None) == (risk > threshold)
             assert "".join(own.content or "" for own in deltas) == (message.content or "")
+            image = {"type": "input_image", "image_url": engines.data_url(parts[0])}
+            asked = [{"role": "user", "content": [image, {"type": "input_text", "text": parts[1]}]}]
+            response = server.client.responses.create(
+                model=model, input=asked, max_output_tokens=6, extra_body=options["extra_body"]
+            )
+            assert (response.output[0].content[0].type == "refusal") == (risk > threshold)
         options["messages"].insert(0, {"role": "system", "content": "Be brief."})
         with pytest.raises(openai.BadRequestError, match="system"):
             server.client.chat.completions.create(**options)

@@ -138,3 +138,44 @@ def test_a_client_cannot_order_from_the_scheduler(server, forged):
     extra = {"vllm_xargs": {"uqkernels": forged}}
     reply = server.client.completions.create(model=MODEL, prompt="Hello", max_tokens=2, extra_body=extra)
     assert reply.usage.completion_tokens == 2 and server.healthy()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_responses_route_is_scored(server, stream):
+    content = [{"type": "input_image", "image_url": engines.data_url(PHOTO)}, {"type": "input_text", "text": PARTS[1]}]
+    options = {"model": MODEL, "input": [{"role": "user", "content": content}], "temperature": 0, "stream": stream}
+    options |= {"max_output_tokens": 12, "extra_body": {"uncertainty": {"tokens": True}}}
+    before = server.metric("uqkernels_doubt_count")
+    raw = server.client.responses.with_raw_response.create(**options, extra_headers={"x-request-id": "a-1"})
+    response = list(raw.parse())[-1].response if stream else raw.parse()
+    assert response.output_text.strip() == "".join(response.uncertainty["token_text"]).strip()
+    assert_scored(response.uncertainty)
+    assert response.usage.output_tokens == 12 and raw.headers["x-request-id"] == "a-1"
+    assert server.metric("uqkernels_doubt_count") == before + 1
+
+
+def test_a_response_can_be_an_allowed_call(server):
+    tools = [{"type": "function", "name": name, "parameters": SCHEMA, "strict": True} for name in ("note", "other")]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "note"}]}
+    options = {"model": MODEL, "tools": tools, "temperature": 0, "max_output_tokens": 70}
+    call = server.client.responses.create(input="Note it.", tool_choice=choice, **options).output[0]
+    assert (call.name, json.loads(call.arguments).keys()) == ("note", {"colour", "people"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Done."}
+    history = [{"role": "user", "content": "Note it."}, call, result]
+    assert server.client.responses.create(model=MODEL, input=history, max_output_tokens=2).uncertainty["entropy"] > 0
+
+
+def test_no_route_skips_a_score_without_saying_so(server):
+    def post(route, **body):
+        return httpx.post(f"{server.url}/v1/{route}", json=body, headers={"Authorization": "Bearer none"}, timeout=120)
+
+    prompt, asked = {"model": MODEL, "prompt": "A", "max_tokens": 1}, {"input": "Hi", "max_output_tokens": 1}
+    for reply in (post("completions", **prompt), post("responses", **asked, uncertainty=False)):
+        assert reply.is_success and reply.headers["x-uncertainty"] == "unscored"
+    for reply, param in (
+        (post("completions", **prompt, uncertainty={"abstain": True}), "uncertainty"),
+        (post("responses", **asked, uncertainty={"abstain": True}), "uncertainty.abstain"),
+        (post("responses", **asked, previous_response_id="resp_1"), "previous_response_id"),
+    ):
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+    assert httpx.post(f"{server.url}/v1/responses", json=asked).status_code == 401

@@ -22,6 +22,9 @@ def register(subparsers: Any) -> None:
         "--api-key", metavar="KEY", help="require this key from clients (default: $UQKERNELS_API_KEY, or none)"
     )
     parser.add_argument(
+        "--served-model-name", nargs="+", metavar="NAME", help="what clients call the model (default: as for --model)"
+    )
+    parser.add_argument(
         "--image-host",
         action="append",
         default=[],
@@ -60,6 +63,8 @@ def register(subparsers: Any) -> None:
 def _settings(args: argparse.Namespace) -> Settings:
     if args.upstream is not None and urlsplit(args.upstream).scheme not in ("http", "https"):
         raise InputError(f"--upstream must start with http:// or https://, unlike {args.upstream}")
+    if args.upstream is not None and args.served_model_name:
+        raise InputError("--served-model-name is not for --upstream, whose own names for its models are used")
     for host in args.image_host:
         if "/" in host or not host:
             raise InputError(f"--image-host takes a host, with its port if that is not the usual one, not {host!r}")
@@ -78,6 +83,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         tuple(args.methods),
         _methods.options(args),
         args.claims,
+        tuple(args.served_model_name or ()),
     )
 
 
@@ -104,8 +110,9 @@ def _serve_with_vllm(args: argparse.Namespace) -> None:
     if key := args.api_key or os.environ.get("UQKERNELS_API_KEY"):
         os.environ["VLLM_API_KEY"] = key  # vLLM would log it if it were an option
     _announce(args, address["port"])
-    drain = {"shutdown_timeout": args.drain}
-    launch.serve({**_engine.model_options(args), **address}, settings, args.engine_arguments, drain)
+    ours = {**_engine.model_options(args), **address, "served_model_name": args.served_model_name}
+    defaults = {"shutdown_timeout": args.drain, "enable_request_id_headers": True}
+    launch.serve(ours, settings, args.engine_arguments, defaults)
 
 
 def _announce(args: argparse.Namespace, port: int) -> None:

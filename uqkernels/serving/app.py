@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
@@ -11,12 +12,15 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from uqkernels.errors import UQKernelsError
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving import completions
-from uqkernels.serving.gate import EXCHANGE, Gate
+from uqkernels.serving.gate import EXCHANGE, Exchange, Gate
 from uqkernels.serving.intake import Prompt
 from uqkernels.serving.protocol import ApiError, ChatRequest, CheckRequest, RelayedRequest, ScoreRequest, parse
 from uqkernels.serving.proxy import Proxy
+from uqkernels.serving.responses.request import ResponsesRequest
+from uqkernels.serving.responses.sending import Translated
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
@@ -49,10 +53,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         headers = {"Content-Security-Policy": f"{policy}; frame-ancestors 'none'", "X-Content-Type-Options": "nosniff"}
         return HTMLResponse(html, headers=headers)
 
-    @app.post("/v1/chat/completions")
-    async def chat(http: Request) -> Response:
-        exchange = http.scope[EXCHANGE]
-        request = await asyncio.to_thread(parse, RelayedRequest if proxy else ChatRequest, exchange.body, limits)
+    async def complete(request: RelayedRequest, exchange: Exchange) -> Response:
         request.uncertainty = service.scoring.policy.resolve(request.uncertainty, request.body)
         if request.n > limits.max_batch:
             raise ApiError(400, f"n is {request.n}, and the limit is {limits.max_batch}", "n")
@@ -60,6 +61,23 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
             return await completions.complete(service, request, exchange)
         assert proxy is not None
         return await proxy.complete(request, exchange)
+
+    chat_kind = RelayedRequest if proxy else ChatRequest
+
+    @app.post("/v1/chat/completions")
+    async def chat(http: Request) -> Response:
+        exchange = http.scope[EXCHANGE]
+        return await complete(await asyncio.to_thread(parse, chat_kind, exchange.body, limits), exchange)
+
+    @app.post("/v1/responses")
+    async def responses(http: Request) -> Response:
+        exchange = http.scope[EXCHANGE]
+        request = await asyncio.to_thread(parse, ResponsesRequest, exchange.body, limits)
+        try:
+            as_chat = await asyncio.to_thread(lambda: parse(chat_kind, json.dumps(request.as_chat()).encode(), limits))
+            return Translated(request, await complete(as_chat, exchange))
+        except (ApiError, UQKernelsError) as error:
+            return Translated(request, ApiError.of(error).response())
 
     async def given(model: str | None, prompt: Prompt, foreign: bool) -> Response:
         """Scores `prompt.answer`."""
@@ -94,18 +112,18 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         wanted = service.scoring.policy.resolve(asked, second_look=True)
         return await given(request.model, Prompt(request.as_messages(), {}, wanted, request.text), foreign=True)
 
-    own_model = {"id": service.name, "object": "model", "created": created, "owned_by": "uqkernels"}
+    listed = {x: {"id": x, "object": "model", "created": created, "owned_by": "uqkernels"} for x in service.names}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return await proxy.models() if proxy else JSONResponse({"object": "list", "data": [own_model]})
+        return await proxy.models() if proxy else JSONResponse({"object": "list", "data": list(listed.values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if proxy:
             return await proxy.model(name)
         service.check_model(name)
-        return JSONResponse(own_model)
+        return JSONResponse(listed[name])
 
     def probe(holds: Callable[[], bool]) -> Callable[[], Awaitable[Any]]:
         async def route() -> Response:

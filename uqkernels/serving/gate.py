@@ -6,10 +6,12 @@ That is one whose client has left or stopped reading, or one that is still runni
 import asyncio
 import contextlib
 import hmac
+import re
+import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -19,6 +21,7 @@ from uqkernels.serving.settings import Settings
 
 EXCHANGE = "uqkernels.exchange"
 _CLIENT_LEFT = 499
+_REQUEST_ID = re.compile(r"[ -~]{1,512}")
 
 
 class Exchange(NamedTuple):
@@ -62,12 +65,14 @@ class Drain:
 class _Sender:
     """Sends one response, and notes how far it got. A client that takes nothing for `seconds` counts as gone."""
 
-    def __init__(self, send: Send, seconds: int) -> None:
-        self._send, self._seconds = send, seconds
+    def __init__(self, send: Send, seconds: int, request_id: str) -> None:
+        self._send, self._seconds, self._request_id = send, seconds, request_id
         self.status: int | None = None
         self.is_stream = self.ended = self.stalled = False
 
     async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message)["x-request-id"] = self._request_id
         try:
             async with asyncio.timeout(self._seconds):
                 await self._send(message)
@@ -100,7 +105,9 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].removeprefix(scope.get("root_path", "")).startswith("/v1"):
             return await self._app(scope, receive, send)
-        sender = _Sender(send, self._limits.write_timeout)
+        given_id = Headers(scope=scope).get("x-request-id", "")
+        request_id = given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex
+        sender = _Sender(send, self._limits.write_timeout, request_id)
         try:
             self._admit(Headers(scope=scope))
             async with contextlib.AsyncExitStack() as cleanup, self._drain.deadline():

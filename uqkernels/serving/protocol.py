@@ -13,6 +13,7 @@ from uqkernels.claims.questions import CAPTION
 from uqkernels.errors import UQKernelsError
 from uqkernels.serving.messages import Message, OpenObject
 from uqkernels.serving.settings import Limits
+from uqkernels.serving.tool_choice import without_allowed_tools
 from uqkernels.serving.uncertainty import ParameterError, RequestObject, Wanted, WantedField, asks_for_json
 
 # Parameters that we do not implement, with their default values, which are accepted.
@@ -23,12 +24,13 @@ _NEUTRAL: dict[str, list[Any]] = {
     "ignore_eos": [False],
     "min_tokens": [0],
     "modalities": [["text"]],
-    "store": [False],
-    "service_tier": ["auto", "default"],
     "verbosity": ["medium"],
 }
 # These do not bear on the answer. A reply has at most one tool call, which suits either value of the last.
-_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"}
+_LABELS = {
+    "user", "metadata", "safety_identifier", "store", "service_tier", "prompt_cache_key", "prompt_cache_options",
+    "prompt_cache_retention", "parallel_tool_calls",
+}  # fmt: skip
 _STRUCTURE_MARKS = 100_000  # the commas and opening brackets that a request may have, besides those in its prompt
 
 
@@ -80,13 +82,18 @@ def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
     return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
-class _Body(RequestObject):
+class Body(RequestObject):
     model: str | None = None
     uncertainty: WantedField = Wanted()
     _body: dict[str, Any] = PrivateAttr({})
 
+    @property
+    def body(self) -> dict[str, Any]:
+        """The request's JSON, as it came."""
+        return self._body
 
-class CheckRequest(_Body):
+
+class CheckRequest(Body):
     """A text that somebody wrote about an `image`, or about several `images`. Each is an address or a data URL."""
 
     text: str = Field(pattern=r"\S")
@@ -101,15 +108,10 @@ class CheckRequest(_Body):
         return [Message.model_validate({"role": "user", "content": [*parts, {"type": "text", "text": CAPTION}]})]
 
 
-class _Request(_Body):
+class _Request(Body):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-    @property
-    def body(self) -> dict[str, Any]:
-        """The request's JSON, as it came."""
-        return self._body
 
     def template_args(self) -> dict[str, Any]:
         """For the chat template, which takes those that it knows. One with no levels of effort may have a switch."""
@@ -198,7 +200,7 @@ class ChatRequest(RelayedRequest):
         return [name for name, x in extras if name not in _LABELS and x not in _NEUTRAL.get(name, ())]
 
 
-R = TypeVar("R", bound=_Body)
+R = TypeVar("R", bound=Body)
 
 
 def parse(kind: type[R], body: bytes, limits: Limits) -> R:
@@ -215,6 +217,10 @@ def parse(kind: type[R], body: bytes, limits: Limits) -> R:
     messages = given.get("messages") if isinstance(given, dict) else None
     if isinstance(messages, list) and len(messages) > limits.max_messages:
         raise ApiError(400, f"there are {len(messages)} messages, and the limit is {limits.max_messages}", "messages")
+    return validated(kind, without_allowed_tools(given) if issubclass(kind, RelayedRequest) else given)
+
+
+def validated(kind: type[R], given: Any) -> R:
     try:
         request = kind.model_validate(given)
     except ValidationError as invalid:

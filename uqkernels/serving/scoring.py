@@ -22,7 +22,7 @@ from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
-from uqkernels.serving.uncertainty import SCORES, Policy, Uncertainty, Wanted, failed, with_warnings
+from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
 from uqkernels.vauq import api
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.claiming import with_claims
@@ -139,8 +139,7 @@ class Scoring:
 
     def failed(self, error: Exception, wanted: Wanted) -> Uncertainty:
         """Null scores, with the reason."""
-        self._metrics.unscored.inc()
-        return failed(str(report(error, "scoring failed")), wanted)
+        return self._metrics.scores.count(failed(str(report(error, "scoring failed")), wanted))
 
     def _vauq(self, make_trace: MakeTrace, answers: Mapping[int, Unscored]) -> tuple[Trace, dict[int, Uncertainty]]:
         with self._metrics.seconds.labels("scoring").time():
@@ -205,6 +204,4 @@ class Scoring:
         found = self.policy.describe(
             answer, unscored.wanted, unscored.content, tokenizer, weights, view, unscored.shape, unscored.calls
         )
-        for name in found.keys() & {*SCORES, "risk"}:
-            self._metrics.scores.labels(name).observe(found[name])
-        return with_warnings(found, unscored.warnings(answer))
+        return with_warnings(self._metrics.scores.count(found), unscored.warnings(answer))

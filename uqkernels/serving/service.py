@@ -29,7 +29,8 @@ class Service:
     worker: Worker
 
     def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
-        self.loaded, self.settings, self.name = loaded, settings, settings.model["name"]
+        self.loaded, self.settings, self.names = loaded, settings, settings.names or (settings.model["name"],)
+        self.name = self.names[0]
         self.metrics = Metrics()
         self.scoring = Scoring(loaded, settings, self.metrics)
         self.special_tokens = tuple(x.content for x in loaded.tokenizer.added_tokens_decoder.values() if x.special)
@@ -73,7 +74,7 @@ class Service:
         return self.worker.thread.is_alive() and not self.broken
 
     def check_model(self, name: str | None) -> None:
-        if name is not None and name != self.name:
+        if name is not None and name not in self.names:
             raise ApiError(404, f"this server has only the model {self.name}", "model", "model_not_found")
 
     async def read(self, prompt: Prompt) -> Conversation:

@@ -44,3 +44,4 @@ class Settings:
     methods: tuple[str, ...] = ()  # those that a request may ask for, as `baselines.catalogue.select` takes them
     method_options: dict[str, Any] = field(default_factory=dict)
     claims: bool = True  # whether a reply has claims unless its request turns them off
+    names: tuple[str, ...] = ()  # what clients call the model, if not by its own name. Replies have the first.

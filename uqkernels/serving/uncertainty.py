@@ -9,11 +9,13 @@ Every engine serves these from this one module, which therefore imports no web f
     choice = with_score(choice, found)
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from uqkernels.claims.doubt import DoubtWeights
 from uqkernels.errors import InputError
@@ -34,6 +36,8 @@ _ABSTENTION = "The answer was withheld, because it is too likely to be wrong."
 _WITHHELD_UNSCORED = "The answer was withheld, because it could not be scored."
 # Options that change which token a greedy search picks, each with the value that changes nothing.
 _PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "logit_bias": {}}
+# How pydantic labels a member of a union, in the path to an error.
+_TYPE_NAME = re.compile(r"_?[A-Z]\w*|[a-z-]+\[.*\]|bool|int|float|str")
 
 Uncertainty = dict[str, Any]
 
@@ -47,10 +51,20 @@ class ParameterError(InputError):
 
     @classmethod
     def of(cls, invalid: ValidationError, *within: str) -> "ParameterError":
-        """Names the first bad parameter, and does not repeat its value."""
-        error = invalid.errors(include_input=False)[0]
-        param = ".".join(map(str, (*within, *error["loc"])))[:200] or None
-        cause = "this parameter is not supported" if error["type"] == "extra_forbidden" else error["msg"][:200]
+        """Names the first bad parameter. It repeats neither its value nor the names of our types."""
+
+        def path(error: ErrorDetails) -> list[str]:
+            keys = [*within, *map(str, error["loc"])]
+            own = keys[-1:] if error["type"] == "extra_forbidden" else []  # the client's word, whatever it looks like
+            return [key for key in keys[: len(keys) - len(own)] if not _TYPE_NAME.fullmatch(key)] + own
+
+        errors = invalid.errors(include_input=False)
+        first = path(errors[0])
+        # Each member of a union has an error. The one that got furthest into the value is what the client meant.
+        error = max((x for x in errors if path(x)[: len(first)] == first), key=lambda x: len(path(x)))
+        param = ".".join(path(error))[:200] or None
+        causes = {"extra_forbidden": "this parameter is not supported", "model_type": "Input should be an object"}
+        cause = causes.get(error["type"], error["msg"][:200])
         return cls(f"{param}: {cause}" if param else cause, param)
 
 

@@ -2,14 +2,18 @@
 
 import asyncio
 import copy
+import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
+from prometheus_client import REGISTRY
+
 from uqkernels.fields.shape import Shape
 from uqkernels.images import read_pages
 from uqkernels.serving.calls import Received
+from uqkernels.serving.metrics import ScoreMetrics
 from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
 from uqkernels.vauq.answer import Answer
 from uqkernels.vauq.claiming import ClaimSettings
@@ -20,6 +24,12 @@ from uqkernels.vllm.inbox import Results
 from uqkernels.vllm.jobs import Result, reason, unpack
 
 _NO_SCORE = "it has no score for this answer"
+
+
+@functools.cache
+def _metrics() -> ScoreMetrics:
+    """In the registry that vLLM's `/metrics` shows."""
+    return ScoreMetrics(REGISTRY)
 
 
 class Asked(NamedTuple):
@@ -44,10 +54,14 @@ class Describer:
         if calibration is not None and calibration.rules:
             self._weights = calibration.doubt_weights(self._weights)
         self._thread = ThreadPoolExecutor(1, "uqkernels-replies")
+        _metrics()  # so that the counters are there, at zero, before the first answer
 
     async def choice(self, results: Results, asked: Asked, index: int, received: Received) -> Uncertainty:
         """The object for the choice `index`. A failure gives null scores with the reason."""
-        result, wanted = results[index], asked.wanted
+        return _metrics().count(await self._choice(results[index], asked, received))
+
+    async def _choice(self, result: Result, asked: Asked, received: Received) -> Uncertainty:
+        wanted = asked.wanted
         if "error" in result:
             return failed(result["error"], wanted)
         try:

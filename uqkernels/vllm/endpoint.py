@@ -1,4 +1,4 @@
-"""The plugin for vLLM's OpenAI server: `uncertainty` on the chat route, and the route `/v1/score`.
+"""The plugin for vLLM's OpenAI server: `uncertainty` on the chat and Responses routes, and the route `/v1/score`.
 
 vLLM loads it only if `VLLM_PLUGINS` names it.
 """
@@ -20,6 +20,7 @@ from uqkernels.serving.uncertainty import ParameterError, Wanted, read_wanted, r
 from uqkernels.vllm import replies
 from uqkernels.vllm.checkpoint import Checkpoint
 from uqkernels.vllm.describing import Asked, Describer
+from uqkernels.vllm.front import Front
 from uqkernels.vllm.inbox import Inbox
 from uqkernels.vllm.prompting import Prompter
 from uqkernels.vllm.settings import KEY
@@ -29,6 +30,8 @@ class Plugin:
     name, required_tasks = KEY, ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
+        app.add_middleware(Front)
+
         @app.post("/v1/score")
         async def score(http: Request) -> JSONResponse:
             reply = await self._routes.score(await http.body())

@@ -1,0 +1,87 @@
+"""Middleware for vLLM's server, which sees to it that no route skips a score without saying so."""
+
+import asyncio
+import contextlib
+import json
+from typing import Any
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from uqkernels.errors import UQKernelsError
+from uqkernels.serving.protocol import ApiError, validated
+from uqkernels.serving.responses.request import ResponsesRequest
+from uqkernels.serving.responses.sending import Translator
+from uqkernels.serving.tool_choice import without_allowed_tools
+from uqkernels.serving.uncertainty import ParameterError
+
+_CHAT, _RESPONSES = "/v1/chat/completions", "/v1/responses"
+# vLLM's other routes that write an answer.
+_UNSCORED = (
+    "/v1/completions",
+    "/v1/chat/completions/batch",
+    "/v1/messages",
+    "/cohere/v2/chat",
+    "/inference/v1/generate",
+)
+
+
+class Front:
+    """A Responses request goes to the chat route, which is the scored one, unless it wants no score.
+
+    The other routes refuse a request that asks for a score, and mark the rest with `x-uncertainty: unscored`.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope.get("method") != "POST" or path not in (_CHAT, _RESPONSES, *_UNSCORED):
+            return await self._app(scope, receive, send)
+        try:
+            body = await Request(scope, receive).body()
+            if path != _CHAT or b"allowed_tools" in body:  # so that a usual chat request is parsed only once
+                scope, body, send = await asyncio.to_thread(_redirected, path, scope, body, send)
+        except ClientDisconnect:
+            return None
+        except UQKernelsError as error:
+            return await ApiError.of(error).response()(scope, receive, send)
+        waiting: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def body_first() -> Message:
+            return waiting.pop() if waiting else await receive()
+
+        return await self._app(scope, body_first, send)
+
+
+def _redirected(path: str, scope: Scope, body: bytes, send: Send) -> tuple[Scope, bytes, Send]:
+    given: Any = None
+    with contextlib.suppress(ValueError, RecursionError):
+        given = json.loads(body)
+    if not isinstance(given, dict):  # vLLM says what is wrong with it
+        return scope, body, send
+    wanted = given.get("uncertainty")
+    if path in _UNSCORED and wanted is not None and wanted is not False:
+        raise ParameterError(f"{path} gives no score: use {_CHAT} or {_RESPONSES}", "uncertainty")
+    if path in _UNSCORED or (path == _RESPONSES and wanted is False):
+        return scope, body, _marking(send)
+    scope = dict(scope)
+    if path == _RESPONSES:
+        request = validated(ResponsesRequest, given)
+        given, send = request.as_chat(), Translator(request, send)
+        scope["path"] = scope["path"].removesuffix(_RESPONSES) + _CHAT
+        scope["raw_path"] = scope["path"].encode()
+    body = json.dumps(without_allowed_tools(given)).encode()
+    MutableHeaders(scope=scope)["content-length"] = str(len(body))
+    return scope, body, send
+
+
+def _marking(send: Send) -> Send:
+    async def marked(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message)["x-uncertainty"] = "unscored"
+        await send(message)
+
+    return marked
