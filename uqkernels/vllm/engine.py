@@ -47,7 +47,8 @@ class VllmEngine:
         """
         drifts: list[Tensor] = []  # each as a share of what is allowed
         readings = self._run(segments, options, drifts)
-        if not torch.stack(drifts).max() <= 1:
+        # Each rank has its own heads' keys. All must stop together, or the others would wait in the next pass.
+        if self._decoder.over_all_heads((~(torch.stack(drifts) <= 1)).float(), by_head=False).any():
             raise UnsupportedError("cannot score this request: its tokens get other keys when they are computed again")
         return readings
 
