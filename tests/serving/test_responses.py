@@ -17,6 +17,7 @@ from uqkernels.vauq.calibration import SETTINGS, Calibration
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 TOOLS = [{"type": "function", "name": x.__name__, "parameters": x.model_json_schema()} for x in (Home, Car)]
+NO_TEXT = {"delta": {}, "logprobs": {"content": [{"token": "", "logprob": -1}]}}
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -102,6 +103,12 @@ def test_a_forced_call_goes_back_as_history(served, loaded, prefer, monkeypatch,
     assert (again.output_text, again.usage.input_tokens) == (chat.choices[0].message.content, chat.usage.prompt_tokens)
 
 
+@both_ways
+def test_log_probabilities_add_no_empty_message_to_a_call(served, stream):
+    output = respond(served, stream, tools=TOOLS, tool_choice="required", top_logprobs=1, max_output_tokens=60).output
+    assert [item.type for item in output] == ["function_call"]
+
+
 def test_an_answer_that_is_too_risky_is_withheld(folder, loaded):
     (answer,) = uq.generate(loaded.model, loaded.prompts([[photo()]], ["What?"]), max_new_tokens=1)
     settings = {**dict.fromkeys(SETTINGS), "model": folder, **describe_model(loaded.model)}
@@ -122,7 +129,13 @@ def test_an_answer_that_is_too_risky_is_withheld(folder, loaded):
         ({"input": []}, "input"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input.0"),
         ({"input": "<image>"}, None),
-        ({"tools": [{"type": "web_search", "name": "a"}]}, "tools.0.type"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"input": [{"id": "msg_1"}]}, "input.0"),
+        ({"input": [{"type": None, "role": "me", "content": "Hi"}]}, "input.0.role"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0.image_url"),
+        ({"input": [1] * 200_000}, "input"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function"}}, "tool_choice.name"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "mode": "any", "tools": TOOLS}}, "tool_choice.mode"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"reasoning": {"effort": "much"}}, "reasoning.effort"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format"),
@@ -157,3 +170,55 @@ def test_an_upstreams_reasoning_calls_and_failure(folder):
         script.append({"error": {"message": "out of memory"}})
         with pytest.raises(openai.APIError, match="out of memory"):
             list(proxy.client().responses.create(model="tiny", input="Hi", stream=True))
+
+
+@pytest.fixture(scope="module")
+def relayed(folder):
+    """A proxy, and the list of what its upstream sends: a stream's choices, or one reply's bytes."""
+    script = []
+
+    def upstream(_, body):
+        if json.loads(body).get("stream"):
+            chunks = [f"data: {json.dumps({'choices': [x]})}\n\n".encode() for x in script]
+            return 200, {"content-type": "text/event-stream"}, chunks
+        return 200, {"content-type": "text/plain"}, script
+
+    with stand_in(upstream) as host, in_process(load(folder), upstream=f"http://{host}/v1") as proxy:
+        yield proxy, script
+
+
+def piece(index, arguments, name=None):
+    call = {"index": index, "id": name, "function": {"name": name, "arguments": arguments}}
+    return {"delta": {"tool_calls": [call]}}
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [piece(0, "[1", "a"), piece(1, "[2", "b"), piece(0, "]"), piece(1, "]")],
+        [piece(0, "[1]", "a"), piece(0, "[2]", "b")],
+        [piece(0, "[1", "a"), NO_TEXT, piece(0, "]"), piece(1, "[2]", "b")],
+    ],
+)
+def test_calls_stay_whole_however_an_upstream_streams_them(relayed, pieces):
+    proxy, script = relayed
+    script[:] = [*pieces, {"delta": {}, "finish_reason": "tool_calls"}]
+    output = respond(proxy, True, uncertainty=False).output
+    assert [(call.name, call.arguments) for call in output] == [("a", "[1]"), ("b", "[2]")]
+
+
+@pytest.mark.parametrize("body", [b"<html>", b"[]", b"{}", b'{"choices": [{"message": {"content": 1}}]}'])
+def test_a_reply_that_is_no_chat_completion_is_the_upstreams_fault(relayed, body):
+    proxy, script = relayed
+    script[:] = [body]
+    reply = post(proxy, uncertainty=False)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (502, "upstream_error")
+
+
+def test_a_filtered_answer_is_incomplete(relayed):
+    proxy, script = relayed
+    choice = {"message": {"content": "So"}, "finish_reason": "content_filter"}
+    script[:] = [json.dumps({"choices": [choice], "usage": {"prompt_tokens": 3, "completion_tokens": 1}}).encode()]
+    response = respond(proxy, uncertainty=False)
+    assert (response.status, response.incomplete_details.reason) == ("incomplete", "content_filter")
+    assert response.usage.total_tokens == 4

@@ -20,7 +20,7 @@ from uqkernels.serving.intake import Prompt
 from uqkernels.serving.protocol import ApiError, ChatRequest, CheckRequest, RelayedRequest, ScoreRequest, parse
 from uqkernels.serving.proxy import Proxy
 from uqkernels.serving.responses.request import ResponsesRequest
-from uqkernels.serving.responses.sending import Translated
+from uqkernels.serving.responses.sending import Translated, refusal
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
@@ -72,12 +72,12 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
     @app.post("/v1/responses")
     async def responses(http: Request) -> Response:
         exchange = http.scope[EXCHANGE]
-        request = await asyncio.to_thread(parse, ResponsesRequest, exchange.body, limits)
         try:
+            request = await asyncio.to_thread(parse, ResponsesRequest, exchange.body, limits)
             as_chat = await asyncio.to_thread(lambda: parse(chat_kind, json.dumps(request.as_chat()).encode(), limits))
             return Translated(request, await complete(as_chat, exchange))
         except (ApiError, UQKernelsError) as error:
-            return Translated(request, ApiError.of(error).response())
+            return refusal(error)
 
     async def given(model: str | None, prompt: Prompt, foreign: bool) -> Response:
         """Scores `prompt.answer`."""

@@ -210,14 +210,18 @@ def parse(kind: type[R], body: bytes, limits: Limits) -> R:
     if sum(map(body.count, (b",", b"[", b"{"))) > most:
         limit = f"the limit is {limits.max_messages} messages, and {most} commas and opening brackets in all"
         raise ApiError(400, f"the request has too many messages or other values: {limit}", "messages")
-    try:
-        given = from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the request is not JSON: {error}") from None
+    given = read_json(body)
     messages = given.get("messages") if isinstance(given, dict) else None
     if isinstance(messages, list) and len(messages) > limits.max_messages:
         raise ApiError(400, f"there are {len(messages)} messages, and the limit is {limits.max_messages}", "messages")
     return validated(kind, without_allowed_tools(given) if issubclass(kind, RelayedRequest) else given)
+
+
+def read_json(body: bytes) -> Any:
+    try:
+        return from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"the request is not JSON: {error}") from None
 
 
 def validated(kind: type[R], given: Any) -> R:

@@ -38,6 +38,7 @@ _WITHHELD_UNSCORED = "The answer was withheld, because it could not be scored."
 _PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "logit_bias": {}}
 # How pydantic labels a member of a union, in the path to an error.
 _TYPE_NAME = re.compile(r"_?[A-Z]\w*|[a-z-]+\[.*\]|bool|int|float|str")
+_TAGGED_LISTS = ("input", "content", "output")  # there, the label after an index is the member's `type`
 
 Uncertainty = dict[str, Any]
 
@@ -54,7 +55,9 @@ class ParameterError(InputError):
         """Names the first bad parameter. It repeats neither its value nor the names of our types."""
 
         def path(error: ErrorDetails) -> list[str]:
-            keys = [*within, *map(str, error["loc"])]
+            loc = error["loc"]
+            tags = {n + 2 for n, key in enumerate(loc[:-1]) if key in _TAGGED_LISTS and isinstance(loc[n + 1], int)}
+            keys = [*within, *(str(key) for n, key in enumerate(loc) if n not in tags)]
             own = keys[-1:] if error["type"] == "extra_forbidden" else []  # the client's word, whatever it looks like
             return [key for key in keys[: len(keys) - len(own)] if not _TYPE_NAME.fullmatch(key)] + own
 

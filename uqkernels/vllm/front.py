@@ -10,18 +10,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from uqkernels.errors import UQKernelsError
-from uqkernels.serving.protocol import ApiError, validated
+from uqkernels.serving.protocol import ApiError, read_json, validated
 from uqkernels.serving.responses.request import ResponsesRequest
-from uqkernels.serving.responses.sending import Translator
+from uqkernels.serving.responses.sending import Translator, refusal
 from uqkernels.serving.tool_choice import without_allowed_tools
 from uqkernels.serving.uncertainty import ParameterError
 
 _CHAT, _RESPONSES = "/v1/chat/completions", "/v1/responses"
+_INVOCATIONS = "/invocations"  # SageMaker's route, which is the chat route if the request has messages
 # vLLM's other routes that write an answer.
 _UNSCORED = (
     "/v1/completions",
     "/v1/chat/completions/batch",
     "/v1/messages",
+    "/v1/systemone",
     "/cohere/v2/chat",
     "/inference/v1/generate",
 )
@@ -38,7 +40,7 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope.get("method") != "POST" or path not in (_CHAT, _RESPONSES, *_UNSCORED):
+        if scope.get("method") != "POST" or path not in (_CHAT, _RESPONSES, _INVOCATIONS, *_UNSCORED):
             return await self._app(scope, receive, send)
         try:
             body = await Request(scope, receive).body()
@@ -46,8 +48,9 @@ class Front:
                 scope, body, send = await asyncio.to_thread(_redirected, path, scope, body, send)
         except ClientDisconnect:
             return None
-        except UQKernelsError as error:
-            return await ApiError.of(error).response()(scope, receive, send)
+        except (ApiError, UQKernelsError) as error:
+            response = refusal(error) if path == _RESPONSES else ApiError.of(error).response()
+            return await response(scope, receive, send)
         waiting: list[Message] = [{"type": "http.request", "body": body}]
 
         async def body_first() -> Message:
@@ -63,13 +66,14 @@ def _redirected(path: str, scope: Scope, body: bytes, send: Send) -> tuple[Scope
     if not isinstance(given, dict):  # vLLM says what is wrong with it
         return scope, body, send
     wanted = given.get("uncertainty")
-    if path in _UNSCORED and wanted is not None and wanted is not False:
+    unscored = path in _UNSCORED or (path == _INVOCATIONS and "messages" not in given)
+    if unscored and wanted is not None and wanted is not False:
         raise ParameterError(f"{path} gives no score: use {_CHAT} or {_RESPONSES}", "uncertainty")
-    if path in _UNSCORED or (path == _RESPONSES and wanted is False):
+    if unscored or (path == _RESPONSES and wanted is False):
         return scope, body, _marking(send)
     scope = dict(scope)
     if path == _RESPONSES:
-        request = validated(ResponsesRequest, given)
+        request = validated(ResponsesRequest, read_json(body))  # unlike `json`, it refuses NaN and deep nesting
         given, send = request.as_chat(), Translator(request, send)
         scope["path"] = scope["path"].removesuffix(_RESPONSES) + _CHAT
         scope["raw_path"] = scope["path"].encode()

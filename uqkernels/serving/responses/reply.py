@@ -15,6 +15,8 @@ _PARTS = {
     "output_text": ("message", "text", ("content",)),
     "refusal": ("message", "refusal", ("refusal",)),
 }
+# The chat API's reasons for an answer that is not whole, with this API's, which has none for a loop.
+_CUT_OFF = {"length": "max_output_tokens", "content_filter": "content_filter", "repetition": None}
 
 
 def _new_id(prefix: str) -> str:
@@ -53,15 +55,17 @@ class Reply:
         }
         self._numbers, self._started = itertools.count(), False
         self._finish_reason: str | None = None
-        self._open: str | int | None = None  # the kind of part, or the number of the call, that the last item holds
+        self._open: str | None = None  # the kind of part that the last item holds, unless that is a call
+        self._calls: dict[int, int] = {}  # from a call's number to its place in the output
+        self._logprobs: list[Json] = []  # of tokens that have given no text yet, such as half a character
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _item_event(self, kind: str, **fields: object) -> Json:
+    def _item_event(self, kind: str, place: int = -1, **fields: object) -> Json:
         items = self.response["output"]
-        place = {} if items[-1]["type"] == "function_call" else {"content_index": 0}
-        return self._event(kind, item_id=items[-1]["id"], output_index=len(items) - 1, **place, **fields)
+        part = {} if items[place]["type"] == "function_call" else {"content_index": 0}
+        return self._event(kind, item_id=items[place]["id"], output_index=place % len(items), **part, **fields)
 
     def add(self, chunk: Json) -> Iterator[Json]:
         self.response.update({name: chunk[name] for name in ("model", "warnings") if chunk.get(name)})
@@ -73,25 +77,28 @@ class Reply:
             self.response["usage"] = _usage(usage)
         for choice in chunk.get("choices") or ():
             message = choice.get("delta") or choice.get("message") or {}
-            logprobs = list(map(_logprob, (choice.get("logprobs") or {}).get("content") or ()))
+            self._logprobs += map(_logprob, (choice.get("logprobs") or {}).get("content") or ())
             for kind, (_, _, keys) in _PARTS.items():
-                text = next(filter(None, map(message.get, keys)), "")
-                # A token that holds only part of a character has a log-probability and no text.
-                if text or (kind == "output_text" and logprobs and not message.keys() - {"role", "content"}):
-                    yield from self._add_text(kind, text, logprobs)
+                if text := next(filter(None, map(message.get, keys)), ""):
+                    yield from self._add_text(kind, text)
+            if any(map(message.get, ("tool_calls", *_PARTS["reasoning_text"][2]))):
+                self._logprobs = []  # only text has a place for them
             for number, call in enumerate(message.get("tool_calls") or ()):
                 yield from self._add_call(call.get("index", number), call)
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
             if message.get("uncertainty"):
                 self.response["uncertainty"] = message["uncertainty"]
 
-    def _begin(self, holds: str | int, item: Json) -> Iterator[Json]:
-        yield from self._close("completed")
-        self._open, items = holds, self.response["output"]
+    def _begin(self, holds: str | None, item: Json) -> Iterator[Json]:
+        """Ends the text before it. A call stays open to the end, since the pieces of several may come in turns."""
+        items = self.response["output"]
+        if self._open is not None:
+            yield from self._close(len(items) - 1, "completed")
+        self._open = holds
         items.append({**item, "status": "in_progress"})
         yield self._event("output_item.added", output_index=len(items) - 1, item=items[-1])
 
-    def _add_text(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
+    def _add_text(self, kind: str, text: str) -> Iterator[Json]:
         (holder, key, _), is_output = _PARTS[kind], kind == "output_text"
         if self._open != kind:
             own = {"id": _new_id("rs"), "summary": []} if holder == "reasoning" else {"id": _new_id("msg")}
@@ -102,49 +109,55 @@ class Reply:
             yield self._item_event("content_part.added", part=new)
         (part,) = self.response["output"][-1]["content"]
         part[key] += text
+        beside = {}
         if is_output:
-            part["logprobs"] += logprobs
-        yield self._item_event(f"{kind}.delta", delta=text, **({"logprobs": logprobs} if is_output else {}))
+            part["logprobs"] += self._logprobs
+            beside["logprobs"], self._logprobs = self._logprobs, []
+        yield self._item_event(f"{kind}.delta", -1, delta=text, **beside)
 
     def _add_call(self, number: int, call: Json) -> Iterator[Json]:
-        function = call.get("function") or {}
-        if self._open != number:
-            names = {"id": _new_id("fc"), "call_id": call.get("id") or _new_id("call"), "name": function.get("name")}
-            yield from self._begin(number, {"type": "function_call", **names, "arguments": ""})
+        function, items, call_id = call.get("function") or {}, self.response["output"], call.get("id")
+        place = self._calls.get(number)
+        # Some engines give all their calls one number, or none.
+        if place is None or (function.get("name") and call_id and call_id != items[place]["call_id"]):
+            place = self._calls[number] = len(items)
+            names = {"id": _new_id("fc"), "call_id": call_id or _new_id("call"), "name": function.get("name")}
+            yield from self._begin(None, {"type": "function_call", **names, "arguments": ""})
         if arguments := function.get("arguments"):
-            self.response["output"][-1]["arguments"] += arguments
-            yield self._item_event("function_call_arguments.delta", delta=arguments)
+            items[place]["arguments"] += arguments
+            yield self._item_event("function_call_arguments.delta", place, delta=arguments)
 
-    def _close(self, status: str) -> Iterator[Json]:
-        if self._open is None:
-            return
-        items = self.response["output"]
-        item = items[-1]
-        if isinstance(self._open, int):
-            yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+    def _close(self, place: int, status: str) -> Iterator[Json]:
+        item = self.response["output"][place]
+        if item["type"] == "function_call":
+            call = {"name": item["name"], "arguments": item["arguments"]}
+            yield self._item_event("function_call_arguments.done", place, **call)
         else:
             (part,) = item["content"]
             whole = {name: x for name, x in part.items() if name not in ("type", "annotations")}
-            yield self._item_event(f"{self._open}.done", **whole)
-            yield self._item_event("content_part.done", part=part)
+            yield self._item_event(f"{part['type']}.done", place, **whole)
+            yield self._item_event("content_part.done", place, part=part)
         item["status"] = status
-        yield self._event("output_item.done", output_index=len(items) - 1, item=item)
+        yield self._event("output_item.done", output_index=place, item=item)
 
     def end(self) -> Iterator[Json]:
         if self._finish_reason in (None, "abort", "error"):
             yield self.fail({"message": "the answer broke off before its end"})
             return
-        if self._open is None:
-            yield from self._add_text("output_text", "", [])
+        items = self.response["output"]
+        if not items or (self._logprobs and self._open == "output_text"):
+            yield from self._add_text("output_text", "")
         if found := self.response.get("uncertainty"):
             # Clients drop the fields that they do not know. Some keep an item whole, and some the metadata.
             brief = {name: x for name, x in found.items() if name != "view"}
-            self.response["output"][-1]["uncertainty"] = brief
+            items[-1]["uncertainty"] = brief
             self.response["metadata"] = {**self.response["metadata"], "uncertainty": json.dumps(brief)}
-        cut_off = self._finish_reason == "length"
-        status = "incomplete" if cut_off else "completed"
-        yield from self._close(status)
-        self.response.update(status=status, incomplete_details={"reason": "max_output_tokens"} if cut_off else None)
+        details = {"reason": _CUT_OFF[self._finish_reason]} if self._finish_reason in _CUT_OFF else None
+        status = "incomplete" if details else "completed"
+        for place, item in enumerate(items):
+            if item["status"] == "in_progress":
+                yield from self._close(place, status if item is items[-1] else "completed")
+        self.response.update(status=status, incomplete_details=details)
         yield self._event(status, response=self.response)
 
     def fail(self, error: Json) -> Json:
@@ -156,10 +169,11 @@ class Reply:
 def _usage(usage: Json) -> Json:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    read, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
     return {
-        "input_tokens": usage["prompt_tokens"],
+        "input_tokens": read,
         "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-        "output_tokens": usage["completion_tokens"],
+        "output_tokens": written,
         "output_tokens_details": {"reasoning_tokens": reasoning},
-        "total_tokens": usage["total_tokens"],
+        "total_tokens": usage.get("total_tokens") or read + written,
     }

@@ -88,14 +88,25 @@ class _Reasoning(OpenObject):
     content: list[_Thought] = Field([], fail_fast=True)
 
 
+def _typed(item: Any) -> Any:
+    """A message and a reference to a stored item may both leave out their type."""
+    if not isinstance(item, dict) or item.get("type") is not None:
+        return item
+    return {**item, "type": "item_reference" if "id" in item and "content" not in item else "message"}
+
+
 _Item = Annotated[
-    Annotated[_Message | _Call | _CallResult | _Reasoning, Field(discriminator="type")],
-    BeforeValidator(lambda item: {"type": "message", **item} if isinstance(item, dict) else item),
+    Annotated[_Message | _Call | _CallResult | _Reasoning, Field(discriminator="type")], BeforeValidator(_typed)
 ]
 
 
-class _Tool(Function):
+class _OnlyFunctions(OpenObject):
     type: Literal["function"]
+
+
+class _Tool(Function, _OnlyFunctions):
+    """Its `type` is checked first, so that a built-in tool is refused for that, and not for having no name."""
+
     strict: bool | None = None
 
 
