@@ -1,11 +1,15 @@
 """What a gateway or a monitor in front of the server relies on."""
 
+import json
+
 import httpx
 import pytest
 
 from tests.serving.servers import data_url, in_process, photo, png, question
 from tests.serving.test_structured import TOOLS
 from uqkernels.hf.models.loading import load
+from uqkernels.serving.protocol import RelayedRequest, parse
+from uqkernels.serving.settings import Limits
 
 
 def post(server, headers=None, **options):
@@ -69,3 +73,10 @@ def test_served_names_and_the_metrics_of_doubt(folder):
         assert server.metric("uqkernels_flagged_answers_total") == flagged
         assert server.metric("uqkernels_claims_total", kind="object") == 3
         assert server.metric("uqkernels_claims_total", doubtful="true") == sum(x["doubtful"] for x in claims)
+
+
+def test_a_proxy_passes_on_allowed_tools_that_are_not_functions():
+    tools = [{"type": "custom", "custom": {"name": "a"}}]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools}}
+    body = {"messages": question(), "tools": tools, "tool_choice": choice}
+    assert parse(RelayedRequest, json.dumps(body).encode(), Limits()).body == body

@@ -214,7 +214,12 @@ def parse(kind: type[R], body: bytes, limits: Limits) -> R:
     messages = given.get("messages") if isinstance(given, dict) else None
     if isinstance(messages, list) and len(messages) > limits.max_messages:
         raise ApiError(400, f"there are {len(messages)} messages, and the limit is {limits.max_messages}", "messages")
-    return validated(kind, without_allowed_tools(given) if issubclass(kind, RelayedRequest) else given)
+    try:
+        given = without_allowed_tools(given) if issubclass(kind, RelayedRequest) else given
+    except ParameterError:
+        if kind is not RelayedRequest:  # an upstream may know tools that are not functions
+            raise
+    return validated(kind, given)
 
 
 def read_json(body: bytes) -> Any:
