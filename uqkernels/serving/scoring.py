@@ -10,7 +10,7 @@ from uqkernels.claims.mentions import find_mentions
 from uqkernels.fields.shape import Shape
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.hf.models.template import require_questions
+from uqkernels.hf.models.template import question_template, require_questions
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
@@ -95,7 +95,8 @@ class Scoring:
 
     def warm_up(self, inputs: Any, max_batch: int) -> None:
         api.generate(self._loaded.model, inputs, self._plan.config, max_new_tokens=3, num_beams=1, disable_compile=True)
-        if self.policy.claims:  # loads the tagger, which would delay the first reply
+        if self.policy.claims:  # these would delay the first reply
+            question_template(self._anatomy, self._loaded.processor)
             find_mentions("There are two cats on the red sofa.")
         compile_kernels(self._anatomy, inputs, max_batch)
 
