@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import rich.markup
@@ -45,6 +45,18 @@ def quiet_libraries() -> None:
 
 class Default(int):
     """A default that can be told from the same number given by the user."""
+
+
+def renaming(columns: Collection[str]) -> Callable[[str], tuple[str, str]]:
+    """The type of an option OURS=THEIRS, which gives a table's own name for one of `columns`."""
+
+    def parse(text: str) -> tuple[str, str]:
+        ours, _, theirs = text.partition("=")
+        if ours.strip().lower() not in columns or not theirs.strip():
+            raise argparse.ArgumentTypeError(f"{text!r} is not OURS=THEIRS, with OURS one of {', '.join(columns)}")
+        return ours.strip().lower(), theirs
+
+    return parse
 
 
 def positive(text: str) -> int:

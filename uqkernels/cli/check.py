@@ -25,13 +25,6 @@ if TYPE_CHECKING:
     from uqkernels.vauq.foreign import Checker
 
 
-def _renaming(text: str) -> tuple[str, str]:
-    ours, _, theirs = text.partition("=")
-    if ours.strip().lower() not in COLUMNS or not theirs.strip():
-        raise argparse.ArgumentTypeError(f"{text!r} is not OURS=THEIRS, with OURS one of {', '.join(COLUMNS)}")
-    return ours.strip().lower(), theirs
-
-
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "check",
@@ -49,7 +42,7 @@ def register(subparsers: Any) -> None:
     table = parser.add_argument_group("a table (JSON Lines, JSON, COCO's captions, CSV, Excel or Parquet)")
     table.add_argument("--out", type=Path, metavar="FILE", help="one JSON line for each text; run again to resume")
     table.add_argument(
-        "--column", type=_renaming, nargs="+", action="extend", default=[], metavar="OURS=THEIRS",
+        "--column", type=_common.renaming(COLUMNS), nargs="+", action="extend", default=[], metavar="OURS=THEIRS",
         help="use a column that has another name, such as text=alt",
     )  # fmt: skip
     table.add_argument("--images", type=Path, metavar="FOLDER", help="where image paths start (default: beside TABLE)")

@@ -34,13 +34,6 @@ if TYPE_CHECKING:
 _VLLM_BATCH = 128
 
 
-def _renaming(text: str) -> tuple[str, str]:
-    ours, _, theirs = text.partition("=")
-    if ours.strip().lower() not in COLUMNS or not theirs.strip():
-        raise argparse.ArgumentTypeError(f"{text!r} is not OURS=THEIRS, with OURS one of {', '.join(COLUMNS)}")
-    return ours.strip().lower(), theirs
-
-
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("run", help="answer and score a data set; run it again to resume or add methods")
     parser.add_argument(
@@ -72,7 +65,7 @@ def register(subparsers: Any) -> None:
     )
     group.add_argument(
         "--column",
-        type=_renaming,
+        type=_common.renaming(COLUMNS),
         metavar="OURS=THEIRS",
         help="use a column that has another name, such as image=photo",
         **several,
