@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -24,7 +25,12 @@ def read_text(path: Path) -> str:
     from bs4.dammit import UnicodeDammit
 
     with open_bytes(path) as file:
-        text = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+        decoded = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"])
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    # Almost any bytes are valid Windows-1252. Another alphabet shows as runs of different accented letters and signs.
+    garbled = encoding == "windows-1252" and any(len(set(run)) > 2 for run in re.findall("[\xa1-\xff]{4,}", text))
+    if garbled or not encoding.startswith(("utf", "windows-1252")):
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
     return io.StringIO(text, newline=None).read()
 
 
