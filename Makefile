@@ -6,7 +6,7 @@ PYTEST_OPTIONS ?=
 PYTEST = OMP_NUM_THREADS=1 $(1) -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
 OLDEST := transformers==5.17.0 triton==3.6.0
 # `make test-quick` leaves out the Triton interpreter, real models, tests marked slow, and these files.
-SLOW_FILES := tests/serving/test_ray.py tests/serving/test_load.py tests/serving/test_proxy.py tests/vauq/test_compile.py
+SLOW_FILES := tests/serving/test_ray.py tests/serving/test_load.py tests/serving/test_proxy.py tests/api/test_compile.py
 # The versions of the tools that check the code, so that a new release of one cannot fail an unchanged commit.
 TOOLS := .ci/tools.txt
 SOURCES := $(TOOLS) pyproject.toml setup.py $(wildcard csrc/*)

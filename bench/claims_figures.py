@@ -19,11 +19,12 @@ from bench.claims_foreign import foreign_texts
 from bench.claims_intervals import auroc, rate, share
 from bench.claims_truth import GRID, PIXELS, Named, Truth, cells
 from bench.timing import RESULTS
-from uqkernels.claims import doubt, heat
-from uqkernels.claims.claim import Claim
-from uqkernels.claims.mentions import find_mentions
 from uqkernels.evaluation.analysis import unlabelled_fitting
-from uqkernels.text import words
+from uqkernels.scoring.claims import doubt
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.claims.mentions import find_mentions
+from uqkernels.text.alignment import words
+from uqkernels.view import heat
 
 # Each signal alone, with the sign that makes a higher value more likely wrong.
 SIGNALS = {"entropy": 1, "logprob": -1, "image_information": -1, "attention": -1, "lens": -1, "check": -1}

@@ -9,8 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 from bench.claims_data import Row
-from uqkernels.claims.mentions import find_mentions
-from uqkernels.claims.unchecked import unchecked
+from uqkernels.scoring.claims.mentions import find_mentions
+from uqkernels.scoring.claims.unchecked import unchecked
 
 _MARK = re.compile(r"([!#@]?\{|<|\()([^}>)]*)[}>)]")
 _KINDS = {"{": "object", "!{": "absence", "#{": "number", "@{": "quote", "<": "attribute", "(": "relation"}

@@ -18,21 +18,22 @@ from torch import Tensor
 from bench.claims_data import ROWS, SMALL, split
 from bench.claims_texts import PROMPT
 from bench.claims_truth import GRID, Truth, cells
-from uqkernels.claims import fitted, gaze, heat
-from uqkernels.claims.mentions import find_mentions
-from uqkernels.claims.probes import Probes
-from uqkernels.claims.subject import Subject
-from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.engine.capture_spec import CaptureSpec
+from uqkernels.files.images import drawn_shapes, read_image
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.fingerprints import sign_fingerprint
 from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.hf.models.token_boxes import token_boxes
 from uqkernels.hf.observe import tracing
-from uqkernels.hf.observe.capture_spec import CaptureSpec
-from uqkernels.images import drawn_shapes, read_image
-from uqkernels.text import align
-from uqkernels.vauq.claiming import gaze_of, with_claims
+from uqkernels.hf.passes.engine import TransformersEngine
+from uqkernels.scoring.claiming import gaze_of, with_claims
+from uqkernels.scoring.claims import fitted, gaze
+from uqkernels.scoring.claims.mentions import find_mentions
+from uqkernels.scoring.claims.probes import Probes
+from uqkernels.scoring.claims.subject import Subject
+from uqkernels.text.alignment import align
+from uqkernels.view import heat
 
 FILE = Path(fitted.__file__).with_name("smolvlm-256m.json")
 HEAT_PENALTY = 4e-4

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from bench.claims_data import SEED, Row
 from bench.claims_intervals import auroc, rate
-from uqkernels.claims.claim import Claim
-from uqkernels.claims.doubt import DEFAULT
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.claims.doubt import DEFAULT
 
 
 def _claims(row: Row) -> list[Claim]:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from bench.claims_data import Row
 from bench.claims_intervals import rate
 from bench.timing import RESULTS
-from uqkernels.claims.unchecked import unchecked
+from uqkernels.scoring.claims.unchecked import unchecked
 
 
 def _span(text: str, label: str) -> tuple[int, int]:

@@ -18,27 +18,27 @@ from bench.claims_data import LARGER, ROWS, SMALL, Row, chosen_photos, command_l
 from bench.claims_planted import Statements
 from bench.claims_texts import BATCH, PROMPT, TOKENS
 from bench.claims_truth import Truth
-from uqkernels.claims import rivals
-from uqkernels.claims.doubt import DEFAULT
-from uqkernels.claims.in_place import InPlace
-from uqkernels.claims.mentions import find_mentions
-from uqkernels.claims.questions import CAPTION
-from uqkernels.claims.subject import Subject
+from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.evaluation.datasets.data import DataSet
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.labels import is_correct
-from uqkernels.hf.engine.engine import TransformersEngine
-from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
-from uqkernels.hf.observe.capture_spec import CaptureSpec
-from uqkernels.images import read_image
-from uqkernels.text import align
-from uqkernels.vauq.foreign import Checker
-from uqkernels.vauq.second_look import is_borderline, look_again
+from uqkernels.hf.passes.engine import TransformersEngine
+from uqkernels.hf.passes.linear import few_row_products
+from uqkernels.scoring.claims import rivals
+from uqkernels.scoring.claims.doubt import DEFAULT
+from uqkernels.scoring.claims.in_place import InPlace
+from uqkernels.scoring.claims.mentions import find_mentions
+from uqkernels.scoring.claims.questions import CAPTION
+from uqkernels.scoring.claims.subject import Subject
+from uqkernels.scoring.foreign import Checker
+from uqkernels.scoring.second_look import is_borderline, look_again
+from uqkernels.text.alignment import align
 
 CACHED = uq.VAUQConfig(replay="cached")
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.claims_data import SEED, Row, read
-from uqkernels.claims import rivals
-from uqkernels.claims.mentions import find_mentions
+from uqkernels.scoring.claims import rivals
+from uqkernels.scoring.claims.mentions import find_mentions
 
 PAIR_KINDS = ("add_obj", "replace_obj", "replace_att")
 _CAPTIONS, _MOST_COUNTED, _SMALLEST_AREA = 3, 5, 400  # a photo's true captions; objects; pixels of a counted object

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from bench.claims_data import SMALL, Row, chosen_photos, command_line, fill
-from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, end_tokens, load
-from uqkernels.images import read_image
+from uqkernels.hf.passes.linear import few_row_products
 
 PROMPT, TOKENS, BATCH = "Describe this image in detail.", 256, 16
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import uqkernels as uq
 from tests.serving.servers import question
 from tests.vllm import servers
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.loading import load
-from uqkernels.images import read_image
 
 MODEL, ASKED = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe this image."
 ENGINE = (

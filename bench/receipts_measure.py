@@ -22,21 +22,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.fields.constraint import JsonConstraint
-from uqkernels.fields.shape import Shape
-from uqkernels.hf.engine.linear import few_row_products
+from uqkernels.engine import planning
+from uqkernels.engine.trace import Trace
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import Trace
-from uqkernels.images import read_image
-from uqkernels.passes import planning
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.config import VAUQConfig
-from uqkernels.vauq.scoring import ScoringPlan
+from uqkernels.hf.passes.linear import few_row_products
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.config import VAUQConfig
+from uqkernels.scoring.fields.constraint import JsonConstraint
+from uqkernels.scoring.fields.shape import Shape
+from uqkernels.scoring.plan import ScoringPlan
 
 SEED = 0  # fixed before any result was seen
 SHAPE = Shape.of(["company", "date", "address", "total"])

@@ -21,10 +21,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from bench.markdown import table
-from uqkernels.claims.doubt import DEFAULT
 from uqkernels.evaluation.analysis import claim_fitting, compare, cut_offs, fitting, metrics
 from uqkernels.evaluation.datasets.values import same_value
-from uqkernels.fields.shape import DOCUMENT_RESOLUTION
+from uqkernels.scoring.claims.doubt import DEFAULT
+from uqkernels.scoring.fields.shape import DOCUMENT_RESOLUTION
 
 ROOT = Path(__file__).parents[1]
 FIELDS, FIGURES = (ROOT / "bench" / "results" / name for name in ("receipt_fields.jsonl", "receipts.json"))

@@ -10,8 +10,8 @@ import torch
 import uqkernels as uq
 from bench import timing
 from bench.kernel_profile import profiled
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.features import FeatureStore
-from uqkernels.images import read_image
 
 PHOTO = Path(__file__).parents[1] / "examples" / "photos" / "coffee.png"
 CACHED = uq.VAUQConfig(replay="cached")

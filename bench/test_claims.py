@@ -4,9 +4,9 @@ from pathlib import Path
 
 import uqkernels as uq
 from bench import timing
+from uqkernels.api.generating import start_scoring
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.loading import DEFAULT_MODEL
-from uqkernels.images import read_image
-from uqkernels.vauq.api import start_scoring
 
 PHOTOS = sorted((Path(__file__).parents[1] / "examples" / "photos").glob("*.png"))
 TOKENS = 96

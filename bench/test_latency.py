@@ -8,8 +8,8 @@ import pytest
 from bench import timing
 from uqkernels.evaluation.speed import latency
 from uqkernels.evaluation.speed.requests import Requests
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.loading import DEFAULT_MODEL
-from uqkernels.images import read_image
 
 PHOTO = Path(__file__).parents[1] / "examples" / "photos" / "coffee.png"
 

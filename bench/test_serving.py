@@ -11,8 +11,8 @@ import pytest
 
 from bench import timing
 from tests.serving.servers import question, serve, transformers_serve
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.loading import load
-from uqkernels.images import read_image
 
 PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")
 TOKENS = 32

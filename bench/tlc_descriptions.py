@@ -19,16 +19,17 @@ import torch
 
 from bench import timing, tlc_tables
 from bench.tlc_study import bootstrap
-from uqkernels import text, tlc
-from uqkernels.claims.mentions import find_mentions
+from uqkernels import tlc
 from uqkernels.evaluation.captions import chair, matching
 from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.evaluation.datasets.matching_data import read_cases
 from uqkernels.files import lines
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DESCRIPTION_INSTRUCTION
 from uqkernels.hf.models.features import FeatureStore
-from uqkernels.images import read_image
+from uqkernels.scoring.claims.mentions import find_mentions
+from uqkernels.text import alignment as text
 
 # Fixed before any test photo was described. The first 200 photos of the shuffle are for development.
 SEED, TEST = 0, slice(200, 350)

@@ -29,6 +29,7 @@ from uqkernels import tlc
 from uqkernels.evaluation.captions import chair, matching
 from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.evaluation.datasets.matching_data import read_cases
+from uqkernels.files.images import read_image
 from uqkernels.files.records import read_fields
 from uqkernels.hf.branches import beams
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
@@ -36,7 +37,6 @@ from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import DEFAULT_MODEL
-from uqkernels.images import read_image
 from uqkernels.tlc.captioning import rerank
 from uqkernels.tlc.config import ALGEBRAIC
 from uqkernels.tlc.items import TrainingItems

@@ -19,8 +19,8 @@ import psutil
 from bench import timing
 from tests.serving.servers import question
 from tests.vllm.servers import OURS, STOCK, Server, serving
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.loading import load
-from uqkernels.images import read_image
 
 PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")
 TOKENS = 64

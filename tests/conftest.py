@@ -13,7 +13,7 @@ class _ShimOnFirstUse:
     @staticmethod
     def find_spec(name, path=None, target=None):
         if name == "uqkernels.ops.triton":
-            from tests import interpreter
+            from tests.support import interpreter
 
             interpreter.install()
 
@@ -30,7 +30,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 def fused_or_not(request, monkeypatch):
     """Runs a test on the loop with plain layers, on the loop with fused ones, and through `generate()`."""
     import uqkernels as uq
-    from tests import tiny
+    from tests.support import tiny
 
     def build_fused(family="llava", attention="uqkernels", *args, build=tiny.build, **kwargs):
         model = build(family, attention, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import importlib
 import subprocess
 import sys
@@ -10,20 +11,22 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "uqkernels"
-# A module may import from its own level or a lower one.
-LEVELS = [
-    {"errors", "_lazy"},
-    {"text", "wording", "json_leaves", "tagged_leaves", "files", "images", "transfers", "_ray"},
-    {"ops"},
-    {"passes"},
+# A module may import from its own folder, and from those on the lines below it.
+ORDER = [
+    {"__main__"},
+    {"cli"},
+    {"vllm"},
+    {"serving", "evaluation"},
+    {"api"},
+    {"baselines", "tlc"},
+    {"scoring"},
+    {"hf", "view"},
     {"engine"},
-    {"hf"},
-    {"vauq", "tlc", "claims", "fields", "view"},
-    {"baselines"},
-    {"evaluation", "serving", "vllm"},
-    {"cli", "__main__"},
+    {"ops"},
+    {"files", "text"},
+    {"errors"},
 ]
-LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+LEVEL = {name: -line for line, names in enumerate(ORDER) for name in names}
 FILES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -69,34 +72,46 @@ def reached(module):
     return chains
 
 
-def level(module):
-    return LEVEL[module.split(".")[1]]
+def folder(module):
+    return module.split(".")[1]
 
 
-def test_imports_go_one_way():
+def test_imports_go_down():
     for module in OURS:
         for name, chain in reached(module).items():
-            assert name not in OURS or level(name) <= level(module), chain
+            if name in OURS and folder(name) != folder(module):
+                assert LEVEL[folder(name)] < LEVEL[folder(module)], chain
+                assert (folder(module), folder(name)) != ("vllm", "evaluation"), chain
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    """A package is loaded before its modules, so it only counts where a module takes a name from it."""
+    graph = {module: set() for module in FILES}
+    for module, path in FILES.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module in FILES:
+                named = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[module] |= {name if name in FILES else node.module for name in named}
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_errors_is_the_only_loose_module():
+    assert {path.stem for path in PACKAGE.glob("[!_]*.py")} | {path.stem for path in PACKAGE.glob("_[!_]*.py")} == {
+        "errors"
+    }
 
 
 def test_nothing_below_hf_reaches_transformers():
-    assert "transformers" in reached("uqkernels.vauq.api")
+    assert "transformers" in reached("uqkernels.api.generating")
     for module in OURS:
-        if level(module) < LEVEL["hf"]:
+        if LEVEL[folder(module)] < LEVEL["hf"] or folder(module) == "view":
             assert reached(module).get("transformers") is None
 
 
 @pytest.mark.parametrize("package", ["uqkernels", "uqkernels.tlc", "uqkernels.vllm"])
-def test_lazy_names_are_those_that_type_checkers_see(package):
+def test_every_lazy_name_loads(package):
     module = importlib.import_module(package)
-    declared = {
-        alias.name: getattr(importlib.import_module(node.module), alias.name)
-        for node in ast.walk(ast.parse(FILES[package].read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("uqkernels")
-        for alias in node.names
-    }
-    for name in module.__all__:
-        assert getattr(module, name) is declared[name]
+    assert module.__all__ and all(getattr(module, name) is not None for name in module.__all__)
     assert not hasattr(module, "misspelt")
 
 
@@ -145,7 +160,7 @@ sys.modules.update(dict.fromkeys({[*absent, "uqkernels.ops._C"]}))
 import uqkernels as uq
 import torch
 assert torch.ops.uqkernels.attention
-from tests import tiny
+from tests.support import tiny
 from uqkernels.cli import main
 for _ in range(2):
     uq.generate(tiny.build(), tiny.batch(), max_new_tokens=2)

@@ -28,7 +28,7 @@ GRACE = 2  # for an interrupted step to say how far it got
 _REHEARSAL_SLOWDOWN = 10
 # Rehearsed with kernels that do nothing: the interpreter has no variants to count, and is too slow for a warm-up.
 _NOT_INTERPRETED = {"server", "answers", "qwen", "against_compile"}
-_TESTS = {"families": ["tests/vauq/test_on_a_gpu.py"], "tests": ["tests/ops", "-k", "triton"]}
+_TESTS = {"families": ["tests/api/test_on_a_gpu.py"], "tests": ["tests/ops", "-k", "triton"]}
 
 
 def command(step: str, records: Path, rehearse: bool) -> list[str]:

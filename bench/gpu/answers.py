@@ -13,8 +13,8 @@ from bench.gpu.models import Inputs, Llava, RandomModel
 from bench.gpu.processor import DESCRIPTION, llava_processor
 from bench.gpu.rig import Measurements, Rig
 from bench.timing import now, seconds
+from uqkernels.api.generating import start_scoring
 from uqkernels.baselines.three_passes import three_passes
-from uqkernels.vauq.api import start_scoring
 
 Contestant = Callable[[Inputs], dict[str, float]]
 

@@ -15,8 +15,8 @@ from bench.gpu.processor import DESCRIPTION, llava_processor
 from bench.gpu.rig import Measurements, Rig
 from bench.gpu.variants import compilations
 from bench.timing import seconds
+from uqkernels.files.images import drawn_shapes
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.images import drawn_shapes
 
 
 def _ask(client: Any, words: int = 3, images: int = 1, **options: Any) -> list[dict[str, Any]]:

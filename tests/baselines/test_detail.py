@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests import tiny
-from uqkernels.baselines.method import EVERYTHING, capture_spec
+from tests.support import tiny
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.vauq.scoring import probe_features
+from uqkernels.scoring.batches.needs import EVERYTHING, capture_spec
+from uqkernels.scoring.plan import probe_features
 
 
 def stock_pass(family, seed, count, answer):

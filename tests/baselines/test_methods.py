@@ -11,16 +11,17 @@ import torch
 from PIL import Image
 
 import uqkernels as uq
-from tests import tiny
 from tests.evaluation.conftest import photo
+from tests.support import tiny
 from uqkernels.baselines import GROUPS, METHODS, Batch, Needs, Question, catalogue, helpers, samples
 from uqkernels.baselines.eigenscore import eigenscore
 from uqkernels.baselines.masking.blank_boxes import blank_boxes
-from uqkernels.baselines.method import capture_spec, needs_of, settings_of
+from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.hf.loop.sampling import sample
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import Turn, load
-from uqkernels.hf.observe.capture_spec import CaptureSpec
+from uqkernels.scoring.batches.method import needs_of, settings_of
+from uqkernels.scoring.batches.needs import capture_spec
 
 QUESTIONS = [Question([photo(0)], "What?", [(0, 0, 0.5, 0.5)], 1), Question([photo(1)], "And what is this?", (), 2)]
 ANSWERS = [[5, 9, 7, tiny.END], [11, 12]]

@@ -11,13 +11,13 @@ import torch
 from PIL import Image
 
 import uqkernels as uq
-from tests import tiny
-from uqkernels.claims.doubt import DoubtWeights
+from tests.support import tiny
 from uqkernels.cli import _answer_report, main
-from uqkernels.fields.constraint import JsonConstraint
+from uqkernels.files.images import read_image
 from uqkernels.hf.models.loading import LoadedModel, load
-from uqkernels.images import read_image
 from uqkernels.ops import cpu
+from uqkernels.scoring.claims.doubt import DoubtWeights
+from uqkernels.scoring.fields.constraint import JsonConstraint
 
 pytestmark = pytest.mark.smoke
 PHOTO = str(Path(__file__).parents[2] / "examples" / "photos" / "chelsea.png")

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import uqkernels as uq
-from tests import tiny
-from tests.vauq.checks import CONFIG
+from tests.support import tiny
+from tests.support.checks import CONFIG
 from uqkernels.baselines import METHODS
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.cli import main
+from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.evaluation.speed import latency, timing
 from uqkernels.evaluation.speed.requests import random_requests
 from uqkernels.hf.models import random_llava
-from uqkernels.hf.observe.capture_spec import CaptureSpec
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])

@@ -7,15 +7,15 @@ import random
 import pytest
 
 import uqkernels as uq
-from tests import tiny
-from tests.claims.test_signals import stock_odds
-from uqkernels.claims import questions
-from uqkernels.claims.doubt import DEFAULT, DoubtWeights
+from tests.scoring.claims.test_signals import stock_odds
+from tests.support import tiny
 from uqkernels.cli import main
 from uqkernels.evaluation.analysis import unlabelled_fitting
+from uqkernels.files.images import drawn_shapes
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.images import drawn_shapes
-from uqkernels.vauq import foreign, second_look
+from uqkernels.scoring import foreign, second_look
+from uqkernels.scoring.claims import questions
+from uqkernels.scoring.claims.doubt import DEFAULT, DoubtWeights
 
 TEXTS = ["A red cat naps by a <script> dog.", "Two owls, and no fox."]
 
@@ -125,7 +125,7 @@ def test_a_second_look_asks_about_the_enlarged_place_that_a_claim_points_to(vlm,
 
     x, y = photo.width / 2, photo.height / 2
     crop = photo.resize(photo.size, box=(x, y, photo.width, photo.height))
-    monkeypatch.setattr("tests.claims.test_signals.drawn_shapes", lambda: crop)
+    monkeypatch.setattr("tests.scoring.claims.test_signals.drawn_shapes", lambda: crop)
     assert cat.signals["second_look"] == pytest.approx(
         stock_odds(vlm.processor, questions.check("cat"), True), abs=1e-3
     )

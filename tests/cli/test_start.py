@@ -11,9 +11,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests import tiny
 from tests.evaluation.conftest import write_lines
 from tests.evaluation.test_fit import made_up
+from tests.support import tiny
 from uqkernels import cli
 
 ROOT = Path(__file__).parents[2]

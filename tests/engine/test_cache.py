@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.ops.harness import seeded
 from uqkernels.engine import buckets
 from uqkernels.engine.cache import CachedSequence, KeyCache, block_table
-from uqkernels.passes.segments import Segment
+from uqkernels.engine.segments import Segment
 
 MOVES = st.tuples(
     st.sampled_from(["write", "fork", "leave"]), st.integers(0, 99), st.integers(0, 99), st.integers(1, 9)

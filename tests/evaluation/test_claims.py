@@ -11,12 +11,12 @@ from sklearn.metrics import roc_auc_score
 import uqkernels as uq
 from tests.evaluation.conftest import photo, questions, write_lines
 from tests.evaluation.test_fit import coarser_search, made_up  # noqa: F401
-from uqkernels.claims.doubt import DEFAULT
 from uqkernels.evaluation.analysis import cut_offs
 from uqkernels.evaluation.datasets.data import DataSet
 from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import load
-from uqkernels.vauq.calibration import SETTINGS
+from uqkernels.scoring.calibration import SETTINGS
+from uqkernels.scoring.claims.doubt import DEFAULT
 
 TRUE = {"shop": "ABC", "sum.all": "9.50", "day": "09-01-2019", "note": None, "lost": "x"}
 SAID = '{"shop": "abd", "sum.all": "$9.5", "day": "2019-01-09", "note": ""}'

@@ -11,9 +11,9 @@ import uqkernels as uq
 from tests.evaluation.conftest import photo, questions, read_lines, write_lines
 from uqkernels.evaluation.analysis import fitting, labelled, metrics, risk_models
 from uqkernels.evaluation.datasets.data import DataSet
-from uqkernels.evaluation.run import results
+from uqkernels.files import arrays
 from uqkernels.hf.models.loading import load
-from uqkernels.vauq.calibration import SETTINGS
+from uqkernels.scoring.calibration import SETTINGS
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,7 @@ def made_up(count, signal):
             "images": [str(n // 2)],
             "seconds": {"vauq": 0.25},
             "masked_entropy": (entropy[n] + information[n]).tolist(),
-            "features": {"exact": [results.pack(random.random(4)), results.pack(states[n])]},
+            "features": {"exact": [arrays.pack(random.random(4)), arrays.pack(states[n])]},
             "settings": settings,
         }
         for n in range(count)

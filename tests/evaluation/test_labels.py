@@ -3,7 +3,7 @@ import pytest
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.labels import anls, is_correct
 from uqkernels.evaluation.datasets.verdicts import verdict
-from uqkernels.wording import chosen
+from uqkernels.text.wording import chosen
 
 SAME = [
     ("Yes.", "yes"), ("Two.", "2"), ("The answer is: a Cat!", "cat"), ("2.50", "2.5"), ("2.0", "2"), (".5", "0.5"),

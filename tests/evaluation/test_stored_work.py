@@ -17,9 +17,9 @@ from PIL import Image, ImageDraw
 
 from tests.evaluation.conftest import photo, questions, read_lines, write_lines
 from tests.evaluation.test_fit import made_up
-from uqkernels import images
 from uqkernels.baselines import Batch
-from uqkernels.images import pixel_hashes
+from uqkernels.files import images
+from uqkernels.files.images import pixel_hashes
 
 
 @contextlib.contextmanager

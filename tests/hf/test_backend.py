@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 from transformers import masking_utils as masks
 
-from tests import tiny
+from tests.support import tiny
 from uqkernels.hf import backend
 from uqkernels.hf.mask import Mask, make_mask
 from uqkernels.hf.models.anatomy import CACHE

@@ -8,15 +8,15 @@ import transformers as hf
 from PIL import Image
 
 import uqkernels as uq
-from tests import tiny
 from tests.cli.test_ask import PHOTO
+from tests.support import tiny
 from uqkernels.cli import main
+from uqkernels.files.images import read_image
 from uqkernels.hf.definition import definition
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel, Turn, end_tokens, load
 from uqkernels.hf.models.scaling import encode_within
 from uqkernels.hf.models.template import question_template
-from uqkernels.images import read_image
 
 pytestmark = pytest.mark.smoke
 TOKENS = {"words": ["<think>", "</think>", "\n\n"], "control": ["<start>", "<end>", "<done>"]}

@@ -14,8 +14,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import uqkernels as uq
-from tests import tiny
-from tests.vauq.checks import CONFIG, assert_defined
+from tests.support import tiny
+from tests.support.checks import CONFIG, assert_defined
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.fuse import api, memory

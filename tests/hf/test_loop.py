@@ -7,18 +7,18 @@ import torch
 import transformers as hf
 
 import uqkernels as uq
-from tests import tiny
-from tests.vauq.checks import CONFIG, assert_defined, assert_same, stop_after
+from tests.support import tiny
+from tests.support.checks import CONFIG, assert_defined, assert_same, stop_after
 from uqkernels.engine import layers, loop
+from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.hf.loop.generating import _AsGenerate
 from uqkernels.hf.loop.handover import Handover
 from uqkernels.hf.loop.kept_prompts import KeptPrompts
 from uqkernels.hf.loop.memory import kept_memory
 from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.models.anatomy import CACHE, examine
-from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.ops import cpu
-from uqkernels.vauq.scoring import score_trace
+from uqkernels.scoring.plan import score_trace
 
 pytestmark = pytest.mark.smoke
 FUSED = ["llava", "llava_next", "llava_onevision", "qwen2_5_vl", "qwen3_vl", "internvl", "idefics3", "smolvlm"]

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import uqkernels as uq
-from tests import tiny
-from tests.vauq.checks import CONFIG
+from tests.support import tiny
+from tests.support.checks import CONFIG
 from uqkernels.hf import patching
 from uqkernels.hf.models.features import FeatureStore
 

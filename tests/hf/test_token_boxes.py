@@ -9,10 +9,10 @@ import transformers as hf
 from PIL import Image, ImageDraw
 
 import uqkernels as uq
-from tests import tiny
+from tests.support import tiny
+from uqkernels.api.heatmap import draw
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
-from uqkernels.vauq.heatmap import draw
 
 pytestmark = pytest.mark.smoke
 SQUARE = {"height": 32, "width": 32}

@@ -14,7 +14,7 @@ import usage
 from PIL import Image
 
 import uqkernels
-from tests import tiny
+from tests.support import tiny
 from uqkernels import baselines
 
 HERE = Path(__file__).resolve().parent

@@ -15,7 +15,7 @@ import uqkernels as uq
 from tests.released import usage
 from tests.released.conftest import EXPECTED
 from tests.released.usage import command, rows
-from uqkernels.evaluation.run.results import unpack
+from uqkernels.files.arrays import unpack
 
 pytestmark = pytest.mark.usefixtures("stored")
 

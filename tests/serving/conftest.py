@@ -1,9 +1,9 @@
 import pytest
 import transformers as hf
 
-from tests import tiny
 from tests.hf.test_chat import CHATML, TOKENS
 from tests.serving.servers import in_process
+from tests.support import tiny
 from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.serving.decoding import Choice
 

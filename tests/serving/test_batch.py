@@ -6,19 +6,20 @@ import pytest
 import torch
 
 import uqkernels as uq
-from tests import tiny
 from tests.serving.servers import photo
-from tests.vauq.checks import CONFIG, assert_defined
+from tests.support import tiny
+from tests.support.checks import CONFIG, assert_defined
 from uqkernels.baselines import METHODS, Batch, Needs, Question
+from uqkernels.engine.capture_spec import CaptureSpec
+from uqkernels.engine.trace import Trace
 from uqkernels.hf.alterations import is_stock
-from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import Turn, load
-from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import Trace
 from uqkernels.hf.observe.tracing import trace_steps
+from uqkernels.hf.passes.engine import TransformersEngine
+from uqkernels.scoring.plan import score_trace
 from uqkernels.serving.answering import Delta, Finish, Served
 from uqkernels.serving.batch import answer_in_batches
 from uqkernels.serving.continuous import Continuous
@@ -29,7 +30,6 @@ from uqkernels.serving.scoring import Scoring
 from uqkernels.serving.settings import Limits, Settings
 from uqkernels.serving.uncertainty import Wanted
 from uqkernels.serving.worker import Generation
-from uqkernels.vauq.scoring import score_trace
 
 pytestmark = pytest.mark.smoke
 
@@ -220,7 +220,7 @@ def test_a_request_that_breaks_a_step_goes_on_alone(loaded, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "broken", ["uqkernels.hf.observe.trace.Trace.replay", "uqkernels.hf.observe.prefill.PrefillReader.prompt"]
+    "broken", ["uqkernels.engine.trace.Trace.replay", "uqkernels.hf.observe.prefill.PrefillReader.prompt"]
 )
 @pytest.mark.parametrize("on_the_loop", [False, True])
 def test_the_answer_arrives_when_scoring_fails(loaded, monkeypatch, broken, on_the_loop):

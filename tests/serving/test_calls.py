@@ -7,9 +7,9 @@ import pytest
 import uqkernels as uq
 from tests.serving.servers import photo
 from tests.serving.test_proxy import events, scripted  # noqa: F401  (a fixture)
-from tests.vauq.checks import CACHED
-from uqkernels.claims.doubt import DEFAULT
-from uqkernels.fields.shape import Shape
+from tests.support.checks import CACHED
+from uqkernels.scoring.claims.doubt import DEFAULT
+from uqkernels.scoring.fields.shape import Shape
 from uqkernels.serving.calls import Received
 from uqkernels.serving.uncertainty import Policy, Wanted
 

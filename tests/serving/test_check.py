@@ -6,7 +6,7 @@ import pytest
 import uqkernels as uq
 from tests.serving.servers import data_url, in_process, photo, png, question
 from uqkernels.hf.models.loading import load
-from uqkernels.vauq import second_look
+from uqkernels.scoring import second_look
 
 TEXT = "  A red cat naps, and there is no dog.\n"
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers as hf
 
-from tests import tiny
 from tests.hf.test_chat import CHATML, TOKENS
 from tests.serving.servers import photo
+from tests.support import tiny
 from uqkernels.hf.models.loading import LoadedModel, Turn
 from uqkernels.serving.joining import image_layout, join
 

@@ -11,8 +11,8 @@ import openai
 import pytest
 from PIL import Image
 
-from tests import tiny
 from tests.serving.servers import data_url, in_process, photo, png, question, wait_until
+from tests.support import tiny
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving import protocol
 from uqkernels.serving.continuous import Continuous

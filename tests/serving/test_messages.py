@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 import uqkernels as uq
-from tests import tiny
+from tests.files.test_images import animation, document, encoded, video
 from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.servers import data_url, in_process, photo, question
-from tests.test_images import animation, document, encoded, video
+from tests.support import tiny
+from uqkernels.files.images import read_pages
 from uqkernels.hf.models.loading import Turn, load
-from uqkernels.images import read_pages
 from uqkernels.serving.attachments import read_attachments
 from uqkernels.serving.settings import Limits
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import uqkernels as uq
-from tests import tiny
+from tests.files.test_images import document
 from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.servers import (
     data_url,
@@ -21,9 +21,9 @@ from tests.serving.servers import (
     wait_until,
     without_claims,
 )
-from tests.test_images import document
+from tests.support import tiny
+from uqkernels.files.images import read_image, read_pages
 from uqkernels.hf.models.loading import load
-from uqkernels.images import read_image, read_pages
 from uqkernels.serving import resizing
 
 SCORES = ("vauq", "entropy", "image_information")

@@ -13,8 +13,7 @@ import pytest
 
 import uqkernels as uq
 from tests.serving.servers import photo, question, serve
-from uqkernels import _ray
-from uqkernels.cli import main
+from uqkernels.cli import _ray, main
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tests.serving.servers import data_url, in_process, photo, png, question, st
 from tests.serving.test_structured import HOME, PATHS, Car, Home
 from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import load
-from uqkernels.vauq.calibration import SETTINGS, Calibration
+from uqkernels.scoring.calibration import SETTINGS, Calibration
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 TOOLS = [{"type": "function", "name": x.__name__, "parameters": x.model_json_schema()} for x in (Home, Car)]

@@ -9,14 +9,14 @@ import tokenizers
 import torch
 import transformers as hf
 
-from tests import tiny
 from tests.serving.servers import in_process, photo
+from tests.support import tiny
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import load
+from uqkernels.scoring.calibration import SETTINGS, Calibration
+from uqkernels.scoring.config import resolve
 from uqkernels.serving import decoding
-from uqkernels.vauq.calibration import SETTINGS, Calibration
-from uqkernels.vauq.config import resolve
 
 
 def ids_of(server, extra=None, **options):

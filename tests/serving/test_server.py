@@ -12,11 +12,11 @@ import pytest
 from PIL import Image
 
 import uqkernels as uq
-from tests import tiny
 from tests.serving.servers import data_url, photo, png, question, serve, stand_in, wait_until, without_claims
+from tests.support import tiny
 from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import Turn
-from uqkernels.vauq.calibration import SETTINGS, Calibration
+from uqkernels.scoring.calibration import SETTINGS, Calibration
 
 SCORES = ("vauq", "entropy", "image_information")
 KEY = {"Authorization": "Bearer secret"}

@@ -10,9 +10,9 @@ import pytest
 from langchain_openai import ChatOpenAI
 
 import uqkernels as uq
-from tests import tiny
 from tests.hf.test_chat import CHATML, THINKING, TOKENS
 from tests.serving.servers import in_process, photo, question
+from tests.support import tiny
 from uqkernels.hf.models.loading import load
 
 DETAIL = {"uncertainty": {"tokens": True, "claims": True}}

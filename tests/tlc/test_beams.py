@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tests import tiny
-from tests.tlc import captioners
+from tests.support import captioners, tiny
 from uqkernels import InputError, UnsupportedError
 from uqkernels.hf.branches import beams, given_captions
 from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import uqkernels as uq
-from tests import tiny
-from tests.tlc import captioners
+from tests.support import captioners, tiny
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.fingerprints import sign_fingerprint
 from uqkernels.tlc import Estimator

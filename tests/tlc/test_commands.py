@@ -9,8 +9,7 @@ import pytest
 import torch
 import transformers as hf
 
-from tests import tiny
-from tests.tlc import captioners
+from tests.support import captioners, tiny
 from tests.tlc.test_evaluation import SVO
 from uqkernels.cli import main
 from uqkernels.hf.branches import given_captions

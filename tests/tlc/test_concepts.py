@@ -2,8 +2,7 @@ import pytest
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests import tiny
-from tests.tlc import captioners
+from tests.support import captioners, tiny
 from uqkernels import InputError
 from uqkernels.tlc import Concepts, TLCConfig, span_ids, token_confidence
 from uqkernels.tlc.spans import decode

@@ -7,16 +7,15 @@ import torch
 import transformers as hf
 
 import uqkernels as uq
-from tests import tiny
-from tests.tlc import captioners
-from uqkernels.claims import doubt
+from tests.support import captioners, tiny
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.definition import with_answer
 from uqkernels.hf.loop.drafts import Drafts, Prefix
 from uqkernels.hf.models.loading import LoadedModel
+from uqkernels.scoring import config as vauq_config
+from uqkernels.scoring.claims import doubt
 from uqkernels.tlc import doubts
 from uqkernels.tlc.checking import check_captions
-from uqkernels.vauq import config as vauq_config
 
 CACHED = uq.VAUQConfig(replay="cached")
 SHARING = [family for family in [*tiny.FAMILIES, "vipllava"] if family != "qwen3_5"]

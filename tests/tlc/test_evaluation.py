@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tlc import captioners
+from tests.support import captioners
 from uqkernels import InputError
 from uqkernels.evaluation.captions import chair, matching
 from uqkernels.evaluation.datasets.caption_data import Annotations, read_captions

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from tests import tiny
-from tests.tlc import captioners
+from tests.support import captioners, tiny
 from uqkernels import UnsupportedError
 from uqkernels.hf.models.features import FeatureStore
 

@@ -6,7 +6,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import uqkernels as uq
-from tests.tlc import captioners
+from tests.support import captioners
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.tlc import Estimator, training
 from uqkernels.tlc.items import Example, TrainingItems, is_correct, sample_steps

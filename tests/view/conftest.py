@@ -3,8 +3,8 @@ from playwright.sync_api import expect
 
 import uqkernels as uq
 from bench import browser as browsers
-from tests import tiny
 from tests.serving.servers import photo
+from tests.support import tiny
 from uqkernels.hf.models.loading import load
 
 TEXT = 'A cat sees 2 owls by a sign that says "GO".'

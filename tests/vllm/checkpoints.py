@@ -1,6 +1,6 @@
 """Tiny random checkpoints with real processors, which both vLLM and transformers load.
 
-They are wider than those of `tests/tiny.py`, since vLLM's CPU attention takes no heads of fewer than 32 values.
+They are wider than those of `tests/support/tiny.py`, since vLLM's CPU attention takes no heads of fewer than 32 values.
 """
 
 import re
@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from tests import tiny
+from tests.support import tiny
 
 _MARKS = [
     "<pad>", "<s>", "</s>", "<image>", "<video>", "<img>", "</img>", "<IMG_CONTEXT>", "<|image_pad|>", "<|video_pad|>",

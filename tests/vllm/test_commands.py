@@ -11,7 +11,7 @@ import pytest
 
 from tests.vllm import engines, servers
 from uqkernels.cli import main
-from uqkernels.vauq.calibration import Calibration
+from uqkernels.scoring.calibration import Calibration
 
 GRID = ["--layers", "1:4", "0:2", "--mask-ratio", "0.5", "0.25", "--max-new-tokens", "6", "--claims"]
 VLLM = ["--engine", "vllm", *servers.SMALL]

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 import uqkernels as uq
+from tests.files.test_images import document
 from tests.serving.servers import data_url, in_process, photo, question, without_claims
-from tests.test_images import document
 from tests.vllm import checkpoints, servers
+from uqkernels.files.images import read_pages
 from uqkernels.hf.models.loading import Turn, load
-from uqkernels.images import read_pages
 
 SCORES = ("vauq", "entropy", "image_information")
 # Of the special tokens, a random model may write only the one that a test asks for.

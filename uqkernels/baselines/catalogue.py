@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from uqkernels.baselines import first_release
 from uqkernels.baselines.chain_of_embeddings import ChainOfEmbeddings
 from uqkernels.baselines.contextual_lens import ContextualLens
 from uqkernels.baselines.eigenscore import EigenScore
@@ -15,7 +14,6 @@ from uqkernels.baselines.masking.blank_boxes import BlankBoxes
 from uqkernels.baselines.masking.blank_image import BlankImage
 from uqkernels.baselines.masking.knockout import Knockout
 from uqkernels.baselines.masking.random_mask import RandomMask
-from uqkernels.baselines.method import Method
 from uqkernels.baselines.perplexity import Perplexity
 from uqkernels.baselines.reask import Reask
 from uqkernels.baselines.semantic_entropy import SemanticEntropy
@@ -23,6 +21,8 @@ from uqkernels.baselines.svar import SVAR
 from uqkernels.baselines.verbalised import Verbalised
 from uqkernels.baselines.vl_uncertainty import VLUncertainty
 from uqkernels.errors import InputError
+from uqkernels.files import older_formats
+from uqkernels.scoring.batches.method import Method
 
 GROUPS: dict[str, tuple[Any, ...]] = {
     "single_pass": (Perplexity, SVAR, ContextualLens, ChainOfEmbeddings),
@@ -80,5 +80,5 @@ def select(
             for kind in kinds:
                 fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
                 given = {option: x for option, x in (options or {}).items() if option in fields}
-                methods.append(kind(**first_release.defaults(kind.name, (stored or {}).get(kind.name)) | given))
+                methods.append(kind(**older_formats.defaults(kind.name, (stored or {}).get(kind.name)) | given))
     return list({method.name: method for method in methods}.values())

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.baselines.batch import Batch
-from uqkernels.baselines.method import Needs
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 def _steps(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.baselines.batch import Batch
-from uqkernels.baselines.method import Needs
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 def contextual_lens(answer: Tensor, prompt: Tensor, is_image: Tensor) -> Tensor:

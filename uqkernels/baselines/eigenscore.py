@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uqkernels.baselines.batch import Batch
-from uqkernels.baselines.method import Needs
 from uqkernels.baselines.samples import SamplingMethod
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 def eigenscore(states: Tensor, ridge: float = 1e-3) -> Tensor:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from uqkernels.baselines import helpers
-from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.helpers import Entails
-from uqkernels.wording import chosen, listed_choices
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.text.wording import chosen, listed_choices
 
 
 def cluster(questions: Sequence[str], answers: Sequence[Sequence[str]], entails: Entails) -> list[list[int]]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from uqkernels.baselines.batch import Batch, token_mean
-from uqkernels.baselines.method import Needs
+from uqkernels.scoring.batches.batch import Batch, token_mean
+from uqkernels.scoring.batches.needs import Needs
 
 
 def perplexity(logprob: Tensor, lengths: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ after each wording, as a branch from the cached image.
 
 from dataclasses import dataclass
 
-from uqkernels.baselines.batch import Batch
-from uqkernels.baselines.method import Needs
-from uqkernels.vauq.reasking import reask_scores
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
+from uqkernels.scoring.reasking import reask_scores
 
 
 @dataclass(frozen=True)
@@ -19,4 +19,4 @@ class Reask:
     needs = Needs(trace=True)
 
     def __call__(self, batch: Batch) -> list[float | None]:
-        return batch.shared("reask", lambda: reask_scores(batch.trace, batch.loaded.processor))
+        return batch.shared("reask", lambda: reask_scores(batch.trace, batch.anatomy, batch.loaded.processor))

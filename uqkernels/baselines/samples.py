@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from uqkernels.baselines.batch import Batch
 from uqkernels.hf.loop.sampling import Samples, sample
+from uqkernels.scoring.batches.batch import Batch
 
 
 @dataclass(frozen=True, kw_only=True)

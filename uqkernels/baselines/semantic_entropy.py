@@ -6,11 +6,11 @@ Kuhn et al. (2023), https://arxiv.org/abs/2302.09664
 from dataclasses import dataclass
 
 from uqkernels.baselines import helpers
-from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.meanings import cluster_entropy, cluster_samples
-from uqkernels.baselines.method import Needs
 from uqkernels.baselines.samples import SamplingMethod
 from uqkernels.hf.models.defaults import ENTAILMENT_MODEL
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 @dataclass(frozen=True, kw_only=True)

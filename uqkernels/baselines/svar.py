@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from uqkernels.baselines.batch import Batch
-from uqkernels.baselines.method import Needs
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 def svar_layers(depth: int) -> range:
@@ -27,5 +27,5 @@ class SVAR:
     needs = Needs(attention=svar_layers)
 
     def __call__(self, batch: Batch) -> list[float]:
-        attention = batch.attention(svar_layers(batch.trace.anatomy.depth))
+        attention = batch.attention(svar_layers(batch.anatomy.depth))
         return svar(attention, batch.trace.prompt.is_image, batch.lengths).tolist()

@@ -6,9 +6,9 @@ Kadavath et al. (2022), https://arxiv.org/abs/2207.05221
 import re
 from dataclasses import dataclass
 
-from uqkernels.baselines.batch import Batch
-from uqkernels.baselines.method import Needs
 from uqkernels.hf.loop.generating import generate_unscored
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 PROMPT = (
     "{question}\nProposed answer: {answer}\n"

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from PIL import ImageFilter
 
 from uqkernels.baselines import helpers
-from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.meanings import cluster_entropy, cluster_samples
-from uqkernels.baselines.method import Needs
 from uqkernels.baselines.samples import SamplingMethod
 from uqkernels.hf.models.defaults import ENTAILMENT_MODEL, REPHRASING_MODEL
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 BLUR_RADII = (0.6, 0.8, 1.0, 1.2, 1.4)
 REPHRASING_TEMPERATURES = (0.1, 0.2, 0.3, 0.4, 0.5)

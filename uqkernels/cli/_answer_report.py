@@ -5,11 +5,11 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from uqkernels.claims.claim import Claim
 from uqkernels.cli import _common
 from uqkernels.cli._terminal import printable
-from uqkernels.fields.loops import looped_fields
-from uqkernels.vauq.answer import Answer
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.fields.loops import looped_fields
 
 _DOUBTFUL = "bold red"
 _MOST_UNCHECKED = 12  # --json has them all

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from uqkernels.hf.models.defaults import DEFAULT_MODEL
-from uqkernels.vauq.calibration import OPTIONAL_SETTINGS, Calibration
+from uqkernels.scoring.calibration import OPTIONAL_SETTINGS, Calibration
 
 
 def add_option(parser: Any) -> None:

@@ -21,8 +21,8 @@ from uqkernels.cli._common import (
 )
 from uqkernels.errors import InputError, InputWarning
 from uqkernels.files import require_file
+from uqkernels.files.images import COMMON_SUFFIXES
 from uqkernels.hf.models.defaults import CAPTION_INSTRUCTION
-from uqkernels.images import COMMON_SUFFIXES
 from uqkernels.tlc import Concepts, TLCConfig
 from uqkernels.tlc.config import CONFIDENCES, MAX_NEW_TOKENS, REDUCTIONS
 

@@ -20,8 +20,8 @@ from PIL import Image
 from uqkernels.cli._terminal import console as console
 from uqkernels.cli._terminal import printable
 from uqkernels.errors import InputError
+from uqkernels.files.images import Pages, parse_pages
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS
-from uqkernels.images import Pages, parse_pages
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.loading import LoadedModel

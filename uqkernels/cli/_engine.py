@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from uqkernels.errors import InputError, UnsupportedError
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.scoring.config import VAUQConfig
 
 if TYPE_CHECKING:
     from uqkernels.vllm.settings import EngineSettings

@@ -12,7 +12,7 @@ from uqkernels.cli import _common, _outputs
 from uqkernels.cli._terminal import printable, say
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
-from uqkernels.vauq.calibration import UNITS
+from uqkernels.scoring.calibration import UNITS
 
 
 def share(text: str) -> float:

@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.scoring.config import VAUQConfig
 
 
 def layer_range(text: str) -> range:

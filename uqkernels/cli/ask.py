@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import ExifTags, Image
 
-from uqkernels.claims.claim import Claim
 from uqkernels.cli import _answer_report, _calibration, _common, _outputs, _vauq
 from uqkernels.cli._terminal import printable
 from uqkernels.cli._unmarked_heat_map import is_unmarked_heat_map
 from uqkernels.errors import InputError
-from uqkernels.fields.shape import Shape, document_resolution
+from uqkernels.files.images import COMMON_SUFFIXES, read_pages
 from uqkernels.files.writing import write_file
 from uqkernels.hf.models.defaults import ANSWER_TOKENS, SHORT_ANSWER_TOKENS
-from uqkernels.images import COMMON_SUFFIXES, read_pages
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.calibration import Calibration
-from uqkernels.vauq.config import check_depth
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.calibration import Calibration
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.config import check_depth
+from uqkernels.scoring.fields.shape import Shape, document_resolution
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.loading import LoadedModel
@@ -146,8 +146,8 @@ def _answer(
     """The scored answer, and the seconds that each phase took."""
     import torch
 
-    from uqkernels.fields.constraint import generate_options
-    from uqkernels.vauq import api
+    from uqkernels.api import generating as api
+    from uqkernels.scoring.fields.constraint import generate_options
 
     config, start = _vauq.vauq_config(args), time.perf_counter()
     scoring: dict[str, Any] = {"calibration": calibration, "processor": loaded.processor, "claims": True}
@@ -208,8 +208,8 @@ def _print(
 
 
 def _draw(args: argparse.Namespace, loaded: LoadedModel, images: list[Image.Image], answer: Answer) -> None:
-    from uqkernels.vauq import heatmap
-    from uqkernels.view.api import view_of
+    from uqkernels.api import heatmap
+    from uqkernels.api.showing import view_of
 
     if args.html is not None:
         view_of(loaded, images, answer, args.question).save(args.html)
@@ -235,7 +235,7 @@ def run(args: argparse.Namespace) -> None:
     loaded = _common.load_model(args)
     if shape is not None and args.resolution is None and calibration is None:  # a calibration has its own resolution
         loaded = replace(loaded, resolution=document_resolution(loaded.processor))
-    from uqkernels.vauq import second_look
+    from uqkernels.scoring import second_look
 
     if args.second_look:
         second_look.require_second_look(loaded, calibration)

@@ -9,8 +9,8 @@ from rich.table import Table
 from uqkernels.cli import _common, _methods, _vauq
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
+from uqkernels.files.images import drawn_shapes, read_pages
 from uqkernels.hf.models import defaults
-from uqkernels.images import drawn_shapes, read_pages
 
 if TYPE_CHECKING:
     from uqkernels.evaluation.speed.requests import Requests

@@ -17,8 +17,8 @@ from uqkernels.cli._terminal import console, say
 from uqkernels.errors import InputError
 from uqkernels.evaluation.captions import store
 from uqkernels.files import lines
+from uqkernels.files.images import measure_pages, read_pages
 from uqkernels.hf.models.defaults import DESCRIPTION_INSTRUCTION
-from uqkernels.images import measure_pages, read_pages
 from uqkernels.tlc.config import DESCRIPTION_TOKENS, SOFTMAX_THRESHOLD, threshold_of
 
 Record = dict[str, Any]

@@ -18,11 +18,11 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.checking import report, store
 from uqkernels.evaluation.checking.texts import COLUMNS, Texts
 from uqkernels.evaluation.datasets.items import Item
-from uqkernels.images import COMMON_SUFFIXES, file_hash, read_pages
-from uqkernels.vauq.answer import Answer
+from uqkernels.files.images import COMMON_SUFFIXES, file_hash, read_pages
+from uqkernels.scoring.answer import Answer
 
 if TYPE_CHECKING:
-    from uqkernels.vauq.foreign import Checker
+    from uqkernels.scoring.foreign import Checker
 
 
 def register(subparsers: Any) -> None:
@@ -58,7 +58,7 @@ def register(subparsers: Any) -> None:
 
 def _checker(args: argparse.Namespace) -> Checker:
     calibration, loaded = _calibration.adopt(args), _common.load_model(args)
-    from uqkernels.vauq.foreign import Checker
+    from uqkernels.scoring.foreign import Checker
 
     return Checker(loaded, calibration, args.second_look)
 
@@ -82,7 +82,7 @@ def _one(args: argparse.Namespace) -> None:
     else:
         _answer_report.show_claims(answer)
     if args.html is not None:
-        from uqkernels.view.api import view_of
+        from uqkernels.api.showing import view_of
 
         view_of(loaded, images, answer).save(args.html)
 

@@ -93,7 +93,7 @@ def _check_model(args: argparse.Namespace) -> list[dict[str, Any]]:
         from uqkernels.vllm.check import check_engine
 
         return check_engine(llm)
-    from uqkernels.vauq.check import check_model
+    from uqkernels.api.self_check import check_model
 
     loaded = _common.load_model(args)
     with _common.status("Checking the model"):

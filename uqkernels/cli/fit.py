@@ -17,7 +17,7 @@ from uqkernels.cli._results import (
 from uqkernels.cli._terminal import say
 from uqkernels.errors import InputError
 from uqkernels.evaluation._extra import require
-from uqkernels.vauq.calibration import FORMAT, Calibration, fitted_settings
+from uqkernels.scoring.calibration import FORMAT, Calibration, fitted_settings
 
 _DEFAULT_OUT = Path("calibration.json")
 _NAMES = {

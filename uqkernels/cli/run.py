@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels.cli import _calibration, _captioning, _common, _engine, _methods, _outputs, _vauq
+from uqkernels.cli import _calibration, _captioning, _common, _engine, _methods, _outputs, _ray, _vauq
 from uqkernels.cli._terminal import complain, say
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import labels, layouts
@@ -20,11 +21,11 @@ from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
 from uqkernels.evaluation.datasets.quantities import DATE_ORDERS
 from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.runner import Run, Summary, stored_methods
-from uqkernels.fields.shape import answer_tokens, document_resolution
 from uqkernels.files import require_file
 from uqkernels.hf.models.defaults import ANSWER_TOKENS, SHORT_ANSWER_TOKENS
-from uqkernels.vauq.calibration import Calibration
-from uqkernels.vauq.config import DATASETS, VAUQConfig, check_depth, preset
+from uqkernels.scoring.calibration import Calibration
+from uqkernels.scoring.config import DATASETS, VAUQConfig, check_depth, preset
+from uqkernels.scoring.fields.shape import answer_tokens, document_resolution
 
 if TYPE_CHECKING:
     from uqkernels.evaluation.datasets.truth import Truth
@@ -212,8 +213,9 @@ def build_scorer(args: argparse.Namespace) -> Scorer:
 
 def _vllm_scorer(args: argparse.Namespace) -> Scorer:
     _engine.quiet_vllm()
+    from uqkernels.evaluation.run.scorer import Scorer
     from uqkernels.vllm import launch, methods
-    from uqkernels.vllm.scorer import VllmScorer
+    from uqkernels.vllm.data_sets import VllmAnswers
 
     calibration = _calibration.adopt(args)
     options = replace(_options(args, calibration), replays=["cached"])
@@ -227,18 +229,22 @@ def _vllm_scorer(args: argparse.Namespace) -> Scorer:
         stored_methods=args.stored_methods, grid_layers=[(own.start, own.stop) for own in options.layers],
         grid_ratios=options.mask_ratios,
     )  # fmt: skip
-    return VllmScorer(_engine.start_llm(args, settings), options)
+    engine = VllmAnswers(_engine.start_llm(args, settings))
+    own = engine.checkpoint
+    return Scorer(own.loaded, options, methods.select(own.settings), own.calibration, engine=engine)
 
 
-def _scoring(args: argparse.Namespace) -> contextlib.AbstractContextManager[ray_data.Scoring]:
-    if args.ray:
-        from uqkernels.evaluation.run import ray_data
+@contextlib.contextmanager
+def _scoring(args: argparse.Namespace) -> Iterator[ray_data.Scoring]:
+    if not args.ray:
+        scorer = _vllm_scorer(args) if args.engine == "vllm" else build_scorer(args)
+        yield lambda jobs: (scorer(*job) for job in jobs), scorer.settings, scorer.method_settings
+        return
+    from uqkernels.evaluation.run import ray_data
 
-        return ray_data.spread(functools.partial(build_scorer, args), args.ray, args.copies, args.device)
-    scorer = _vllm_scorer(args) if args.engine == "vllm" else build_scorer(args)
-    return contextlib.nullcontext(
-        (lambda jobs: (scorer(*job) for job in jobs), scorer.settings, scorer.method_settings)
-    )
+    with _ray.connected(args.ray) as ray:
+        resources = _ray.resources(ray, args.copies, args.device)
+        yield ray_data.spread(functools.partial(build_scorer, args), args.copies, resources)
 
 
 def _stored_limit(out: Path) -> int | None:

@@ -8,10 +8,10 @@ import socket
 from typing import Any
 from urllib.parse import urlsplit
 
-from uqkernels.cli import _calibration, _common, _engine, _methods, _vauq
+from uqkernels.cli import _calibration, _common, _engine, _methods, _ray, _vauq
 from uqkernels.errors import InputError
+from uqkernels.scoring.config import VAUQConfig
 from uqkernels.serving.settings import Limits, Settings
-from uqkernels.vauq.config import VAUQConfig
 
 
 def register(subparsers: Any) -> None:
@@ -136,4 +136,5 @@ def run(args: argparse.Namespace) -> None:
         if not args.ray:
             listening.serve(app.create_app(_common.load_model(args), settings), listener, args.drain)
             return
-    ray_serve.run(settings, args.host, port, args.ray, args.copies, args.drain)
+    with _ray.connected(args.ray) as ray:
+        ray_serve.run(settings, args.host, port, args.copies, _ray.resources(ray, args.copies, args.device), args.drain)

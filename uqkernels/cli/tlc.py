@@ -13,7 +13,7 @@ from uqkernels.cli._common import positive, print_json, progress
 from uqkernels.cli._terminal import say
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import Annotations
-from uqkernels.images import read_pages
+from uqkernels.files.images import read_pages
 from uqkernels.tlc.recipe import Recipe
 
 # The fields of `Recipe` that are options, each with its type and help.

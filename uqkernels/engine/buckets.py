@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from uqkernels.passes.segments import Segment
+from uqkernels.engine.segments import Segment
 
 _ROWS = (32, 64, 96, 128, 192, 256, 384, 512)  # A longer pass keeps a GPU busy for longer than its launches take.
 _FEWEST_COLUMNS = 1024  # The kernels read only the columns that are filled, so spare ones cost little.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from uqkernels.transfers import to_host
+from uqkernels.engine.transfers import to_host
 
 Result = TypeVar("Result")
 

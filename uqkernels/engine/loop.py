@@ -17,8 +17,8 @@ from torch import Tensor
 
 from uqkernels import ops
 from uqkernels.engine.cache import CachedSequence
-from uqkernels.passes.segments import PassOptions
-from uqkernels.transfers import Fetch, to_device
+from uqkernels.engine.segments import PassOptions
+from uqkernels.engine.transfers import Fetch, to_device
 
 # Takes the ids so far [B, n] and scores [B, V]. One whose `reads_on_host` is true gets its ids on the CPU.
 Processor = Callable[[Tensor, Tensor], Tensor]

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils import is_tracing
 
+from uqkernels.engine.transfers import to_host
 from uqkernels.ops import _dispatch
 from uqkernels.ops._decoding import DecodeStep
 from uqkernels.ops.flash import FEWEST_ROWS
-from uqkernels.transfers import to_host
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,10 +19,10 @@ from uqkernels.engine.cache import KeyCache
 from uqkernels.engine.rows import Rows
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import TAP, Call, has_kernels
-from uqkernels.hf.engine.head import plain_head
 from uqkernels.hf.loop.examining import loop_knows
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.passes.head import plain_head
 from uqkernels.ops import _dispatch, flash
 from uqkernels.ops._options import AttentionOptions
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from uqkernels.engine.loop import Processor
-from uqkernels.fields.constraint import JsonConstraint
 from uqkernels.hf.models.loading import LoadedModel, end_tokens
+from uqkernels.scoring.fields.constraint import JsonConstraint
 from uqkernels.serving.logprobs import Speller, likeliest
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.scoring import MakeTrace, Scoring, Unscored

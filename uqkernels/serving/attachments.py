@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from uqkernels import images
+from uqkernels.files import images
 from uqkernels.serving.protocol import ApiError
 from uqkernels.serving.settings import Limits
 

@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from uqkernels.claims.claim import Claim
-from uqkernels.claims.doubt import DoubtWeights, overall
 from uqkernels.errors import InputError
-from uqkernels.fields.shape import Shape
-from uqkernels.json_leaves import Leaf, find_leaves
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.parts import Part
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.claims.doubt import DoubtWeights, overall
+from uqkernels.scoring.fields.shape import Shape
+from uqkernels.scoring.parts import Part
+from uqkernels.text.json_leaves import Leaf, find_leaves
 
 _BARE = re.compile(r"(?:\[\d+\])?")
 _WRAPPED = re.compile(_BARE.pattern + r"\.?(?:arguments|parameters)(?=[.\[])")

@@ -7,12 +7,12 @@ from itertools import accumulate
 
 from rapidfuzz.distance import Levenshtein
 
-from uqkernels.claims import signals
-from uqkernels.claims.claim import Claim
-from uqkernels.claims.doubt import DoubtWeights
-from uqkernels.text import REASONING
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.parts import Part
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.claims import signals
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.claims.doubt import DoubtWeights
+from uqkernels.scoring.parts import Part
+from uqkernels.text.alignment import REASONING
 
 
 def _edits(old: str, new: str) -> Iterator[tuple[str, int, int, int, int]]:

@@ -19,7 +19,7 @@ from uqkernels.serving.service import Service
 from uqkernels.serving.structured import Structure, Writer
 from uqkernels.serving.uncertainty import with_score, with_warnings
 from uqkernels.serving.worker import Generation
-from uqkernels.text import REASONING
+from uqkernels.text.alignment import REASONING
 
 _TOOLS_UNUSED = 'the model was not shown the tools: it calls one only if tool_choice is "required" or names one'
 

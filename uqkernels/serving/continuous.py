@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from uqkernels.engine import loop
+from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.hf.loop.handover import Handover, Prefilled
 from uqkernels.hf.loop.kept_prompts import KeptPrompts
 from uqkernels.hf.loop.memory import kept_memory
 from uqkernels.hf.loop.warming import capture_ahead, set_aside
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.serving.answering import OPTIONS, Answering, Served
 from uqkernels.serving.batch import answer_in_batches
 from uqkernels.serving.settings import Limits

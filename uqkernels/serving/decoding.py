@@ -10,7 +10,7 @@ from torch import Tensor
 from uqkernels.hf.loop.sampling import draw_tokens, seeded_uniforms
 from uqkernels.serving.sampling import Penalties, token_filters
 from uqkernels.serving.uncertainty import GREEDY_BELOW
-from uqkernels.text import TextStream, align
+from uqkernels.text.alignment import TextStream, align
 
 
 @dataclass(frozen=True)

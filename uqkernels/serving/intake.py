@@ -14,9 +14,9 @@ from PIL import Image
 from torch import Tensor
 
 from uqkernels.errors import InputError
+from uqkernels.files.images import is_plain
 from uqkernels.hf.models.loading import LoadedModel, Turn
 from uqkernels.hf.models.scaling import FittedPrompt, encode_within
-from uqkernels.images import is_plain
 from uqkernels.serving.attachments import Attached, read_attachments
 from uqkernels.serving.fetching import Fetcher
 from uqkernels.serving.messages import ImagePart, Message, tools_as_text
@@ -24,7 +24,7 @@ from uqkernels.serving.protocol import ApiError
 from uqkernels.serving.settings import Settings
 from uqkernels.serving.threads import end_own_team
 from uqkernels.serving.uncertainty import Policy, Wanted
-from uqkernels.text import opens_reasoning
+from uqkernels.text.alignment import opens_reasoning
 
 _READ_BY_ALL = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8")  # how JPEG, PNG, WebP and GIF files start
 _CHARACTERS_PER_TOKEN = 32  # more than any real text averages, so longer text is refused without tokenising it

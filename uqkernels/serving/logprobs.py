@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from uqkernels.fields.constraint import vocabulary_of
+from uqkernels.scoring.fields.constraint import vocabulary_of
 
 _BROKEN = "\ufffd"  # what a tokenizer writes for bytes that are not a whole character
 

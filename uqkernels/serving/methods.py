@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from uqkernels.baselines import Batch, Method, Needs, catalogue
-from uqkernels.baselines.method import checked_scores, load_methods, needs_of
+from uqkernels.baselines import Batch, Method, catalogue
+from uqkernels.scoring.batches.method import checked_scores, load_methods, needs_of
+from uqkernels.scoring.batches.scorer import isolating
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
 from uqkernels.serving.uncertainty import Wanted
@@ -19,20 +20,17 @@ class OfferedMethods:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._methods = {one.name: one for one in catalogue.select(settings.methods, settings.method_options)}
-        self.offered = tuple(self._methods)
-        load_methods(self._methods.values(), device)
+        self.offered, self.all = tuple(self._methods), list(self._methods.values())
+        load_methods(self.all, device)
 
     def names(self, wanted: Wanted | None) -> tuple[str, ...]:
         """The methods that a request asks for."""
         asked = False if wanted is None else wanted.methods
         return tuple(name for name in self._methods if asked is True or name in (asked or ()))
 
-    def needs(self, wanted: Wanted | None) -> list[Needs]:
-        return [needs_of(self._methods[name]) for name in self.names(wanted)]
-
     def run_the_model(self, wanted: Wanted | None) -> bool:
         """Whether any of a request's methods does, which cannot happen while a batch is being generated."""
-        return any(own.model for own in self.needs(wanted))
+        return any(needs_of(self._methods[name]).model for name in self.names(wanted))
 
     def score(
         self, names: Sequence[str], make_batch: Callable[[Sequence[int]], Batch], rows: Sequence[int]
@@ -52,10 +50,11 @@ def _results(
     method: Method, batch: Batch, make_batch: Callable[[Sequence[int]], Batch], rows: Sequence[int]
 ) -> list[float | str]:
     """Each row's score, or the reason that it has none. If the method fails on several rows, each is tried alone."""
-    try:
-        with torch.no_grad():
-            return [_NO_SCORE if score is None else score for score in checked_scores(method, batch)]
-    except Exception as error:
-        if len(rows) == 1:
-            return [str(report(error, f"the method {method.name} failed"))]
-    return [result for row in rows for result in _results(method, make_batch([row]), make_batch, [row])]
+
+    @torch.no_grad()
+    def score(own: Sequence[int]) -> list[float | str]:
+        return [
+            _NO_SCORE if x is None else x for x in checked_scores(method, batch if own is rows else make_batch(own))
+        ]
+
+    return isolating(score, rows, lambda _, error: str(report(error, f"the method {method.name} failed")))

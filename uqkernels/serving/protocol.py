@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic_core import from_json
 
-from uqkernels.claims.questions import CAPTION
 from uqkernels.errors import UQKernelsError
+from uqkernels.scoring.claims.questions import CAPTION
 from uqkernels.serving.messages import Message, OpenObject
 from uqkernels.serving.settings import Limits
 from uqkernels.serving.tool_choice import without_allowed_tools

@@ -6,7 +6,6 @@ import signal
 import threading
 from typing import Any
 
-from uqkernels import _ray
 from uqkernels.hf.models import loading
 from uqkernels.serving.app import create_app
 from uqkernels.serving.settings import Settings
@@ -29,25 +28,24 @@ def _replica_app(settings: Settings) -> Any:
     return app
 
 
-def run(settings: Settings, host: str, port: int, address: str, replicas: int, drain: int) -> None:
-    """Serve until SIGTERM or SIGINT."""
-    with _ray.connected(address) as ray:
-        from ray import serve
+def run(settings: Settings, host: str, port: int, replicas: int, resources: dict[str, Any], drain: int) -> None:
+    """Serve until SIGTERM or SIGINT. Call it once Ray is connected."""
+    from ray import serve
 
-        deployment = serve.deployment(
-            name="uqkernels",
-            num_replicas=replicas,
-            # Twice our own bound, so that an overload meets the app's 429 and not Ray's queue.
-            max_ongoing_requests=2 * settings.limits.max_requests,
-            max_queued_requests=settings.limits.max_requests,
-            graceful_shutdown_timeout_s=drain,
-            ray_actor_options=_ray.resources(ray, replicas, settings.model.get("device")),
-        )
-        serve.start(http_options={"host": host, "port": port})
-        stop = threading.Event()
-        try:
-            serve.run(deployment(serve.ingress(lambda: _replica_app(settings))()).bind(), name="uqkernels")
-            signal.signal(signal.SIGTERM, lambda *_: stop.set())
-            stop.wait()
-        finally:
-            serve.delete("uqkernels")
+    deployment = serve.deployment(
+        name="uqkernels",
+        num_replicas=replicas,
+        # Twice our own bound, so that an overload meets the app's 429 and not Ray's queue.
+        max_ongoing_requests=2 * settings.limits.max_requests,
+        max_queued_requests=settings.limits.max_requests,
+        graceful_shutdown_timeout_s=drain,
+        ray_actor_options=resources,
+    )
+    serve.start(http_options={"host": host, "port": port})
+    stop = threading.Event()
+    try:
+        serve.run(deployment(serve.ingress(lambda: _replica_app(settings))()).bind(), name="uqkernels")
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        stop.wait()
+    finally:
+        serve.delete("uqkernels")

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from uqkernels.transfers import to_device
+from uqkernels.engine.transfers import to_device
 
 # Each setting that rules out unlikely tokens, with its class and the test of whether a value turns it on.
 _FILTERS = {

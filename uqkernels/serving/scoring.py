@@ -1,35 +1,33 @@
 """Makes the `uncertainty` object of each response. All of this runs on the model's thread."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from uqkernels.api import generating as api
+from uqkernels.api.showing import view_of
 from uqkernels.baselines import Batch, Question
-from uqkernels.baselines.method import capture_spec
-from uqkernels.claims.mentions import find_mentions
-from uqkernels.fields.shape import Shape
+from uqkernels.engine.capture_spec import CaptureSpec
+from uqkernels.engine.segments import PassOptions
+from uqkernels.engine.trace import Trace
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.hf.models.template import question_template, require_questions
+from uqkernels.hf.models.template import require_questions
 from uqkernels.hf.observe import tracing
-from uqkernels.hf.observe.capture_spec import CaptureSpec
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import Trace
 from uqkernels.hf.precompile import compile_kernels
-from uqkernels.passes.segments import PassOptions
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.batches.scorer import BatchScorer, ScoreRequest, isolating
+from uqkernels.scoring.fields.shape import Shape
+from uqkernels.scoring.foreign import for_checking
+from uqkernels.scoring.second_look import look_again, require_second_look
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
 from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
-from uqkernels.vauq import api
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.claiming import with_claims
-from uqkernels.vauq.foreign import for_checking
-from uqkernels.vauq.scoring import ScoringPlan
-from uqkernels.vauq.second_look import look_again, require_second_look
-from uqkernels.view.api import view_of
 
 _SAMPLE_TOKENS = 128  # the limit on a method's samples, where the request sets none
 
@@ -59,21 +57,20 @@ class Scoring:
         self._loaded, self._metrics, self.calibration = loaded, metrics, settings.calibration
         self._anatomy, self._max_tokens = examine(loaded.model), settings.limits.max_tokens
         self._anatomy.require_no_encoder("the server")
-        self._claiming = plan = ScoringPlan.make(
-            self._anatomy, settings.config, self.calibration, loaded.processor, claims=True
-        )
+        self.methods = OfferedMethods(settings, loaded.model.device)
+        self._scorer = BatchScorer(self._anatomy, loaded, [settings.config], self.calibration, self.methods.all)
+        self._claiming = plan = self._scorer.plan
         # For the requests that want no claims. It records nothing for them, and decodes no text that it does not need.
         processor = loaded.processor if self.calibration and self.calibration.reask else None
         self._plan = replace(plan, spec=replace(plan.spec, prompt_layer=None), processor=processor, claims=None)
-        self.methods = OfferedMethods(settings, loaded.model.device)
         penalty = loaded.model.generation_config.repetition_penalty or 1.0
         self.policy = Policy(self.calibration, self.methods.offered, repetition_penalty=penalty, claims=settings.claims)
 
+    def _request(self, wanted: Wanted, unsent: int = 0) -> ScoreRequest:
+        return ScoreRequest(claims=wanted.needs_claims, methods=self.methods.names(wanted), unsent=unsent)
+
     def _spec(self, wanted: Sequence[Wanted]) -> CaptureSpec:
-        """What must be recorded for VAUQ, and for the claims and methods that these requests ask for."""
-        needs = [own for one in wanted for own in self.methods.needs(one)]
-        spec = capture_spec(self._anatomy, needs, self._plan.spec) if needs else self._plan.spec
-        return with_claims(spec, self._anatomy) if any(one.needs_claims for one in wanted) else spec
+        return self._scorer.spec(list(map(self._request, wanted)))
 
     def spec(self, wanted: Wanted | None) -> CaptureSpec:
         return CaptureSpec(()) if wanted is None else self._spec([wanted])
@@ -88,28 +85,27 @@ class Scoring:
         plain, claims = PassOptions(), self._claiming.claims.gaze.options
         ratio = None if self.is_exact else self._plan.config.mask_ratio
         passes = dict.fromkeys([(plain, None), (plain, ratio), (claims, ratio)])
-        return [plain, self._plan.spec.pass_options(self._anatomy)], list(passes)
+        return [plain, self._plan.spec.pass_options(self._anatomy.depth)], list(passes)
 
     def recorder(self, wanted: Sequence[Wanted]) -> Recorder:
         return Recorder(self._loaded.model, self._anatomy, self._spec(wanted))
 
     def warm_up(self, inputs: Any, max_batch: int) -> None:
         api.generate(self._loaded.model, inputs, self._plan.config, max_new_tokens=3, num_beams=1, disable_compile=True)
-        if self.policy.claims:  # these would delay the first reply
-            question_template(self._anatomy, self._loaded.processor)
-            find_mentions("There are two cats on the red sofa.")
+        if self.policy.claims:
+            self._scorer.warm_up()
         compile_kernels(self._anatomy, inputs, max_batch)
 
-    def prefill(self, conversation: Conversation, wanted: Wanted) -> Recorder:
+    def prefill(self, conversation: Conversation, wanted: Wanted) -> tracing.Prefill:
         """Runs a prompt whose answer comes from elsewhere, for `given`."""
         with self._metrics.seconds.labels("prefill").time():
             return tracing.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._spec([wanted]))
 
-    def given(self, recorder: Recorder, answer: Unscored) -> Uncertainty:
+    def given(self, prefill: tracing.Prefill, answer: Unscored) -> Uncertainty:
         """The score of an answer to the prompt that `prefill` ran. A failure is raised."""
 
         def make_trace(rows: Sequence[int]) -> Trace:
-            return tracing.read_answers(recorder, [answer.token_ids])
+            return tracing.read_answers(prefill, [answer.token_ids])
 
         if answer.foreign:
             require_questions(self._loaded, "checking a text")
@@ -125,18 +121,14 @@ class Scoring:
 
         If the pass fails, each row is tried alone, and one that fails again gets null scores with the reason.
         """
-        try:
-            trace, found = self._vauq(make_trace, answers)
-        except Exception as error:
-            if len(answers) == 1:
-                ((row, answer),) = answers.items()
-                yield row, self.failed(error, answer.wanted)
-                return
-        else:
-            yield from self._with_methods(trace, make_trace, answers, found, model_is_free)
-            return
-        for row, answer in answers.items():
-            yield from self.together(make_trace, {row: answer}, model_is_free)
+
+        def score(rows: Sequence[int]) -> list[Iterable[tuple[int, Uncertainty]]]:
+            own = {row: answers[row] for row in rows}
+            trace, found = self._vauq(make_trace, own)
+            return [self._with_methods(trace, make_trace, own, found, model_is_free)]
+
+        scored = isolating(score, list(answers), lambda row, error: [(row, self.failed(error, answers[row].wanted))])
+        return itertools.chain.from_iterable(scored)
 
     def failed(self, error: Exception, wanted: Wanted) -> Uncertainty:
         """Null scores, with the reason."""
@@ -150,12 +142,14 @@ class Scoring:
 
     def _score(self, trace: Trace, answers: Sequence[Unscored]) -> list[Answer]:
         first = answers[0]  # a given answer is scored alone
-        if not any(asked := [answer.wanted.needs_claims for answer in answers]):
+        if not any(answer.wanted.needs_claims for answer in answers):
             return self._plan.score(trace, own_words=first.own_words)
         # The trace cannot tell an end token from a request's own limit or stop string.
         trace.truncated = [not answer.ended for answer in answers]
-        plan = for_checking(self._claiming) if first.foreign else self._claiming
-        scored = plan.score(trace, asked, [own.unsent for own in answers], first.own_words)
+        if first.foreign:
+            scored = for_checking(self._claiming).score(trace, own_words=first.own_words)
+        else:
+            scored = self._scorer.answers(trace, [self._request(x.wanted, x.unsent) for x in answers], first.own_words)
         if first.wanted.second_look:
             return [look_again(first.conversation.made_by(self._loaded), first.conversation.images, scored[0])]
         return scored
@@ -180,6 +174,7 @@ class Scoring:
                 min(own[0].max_tokens or _SAMPLE_TOKENS, self._max_tokens),
                 make_trace=lambda: trace if list(rows) == list(answers) else make_trace(rows),
                 model_is_free=model_is_free,
+                examined=self._anatomy,
             )
 
         # Rows that ask for the same methods share a batch. One whose methods run the model goes alone, under its own

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from uqkernels.vauq.calibration import Calibration
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.scoring.calibration import Calibration
+from uqkernels.scoring.config import VAUQConfig
 
 
 def _limit(default: int, meaning: str) -> Any:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.fields.loops import has_closed_loop
-from uqkernels.fields.shape import Shape
+from uqkernels.scoring.fields.loops import has_closed_loop
+from uqkernels.scoring.fields.shape import Shape
 from uqkernels.serving.protocol import ChatRequest, Function, NamedChoice
 from uqkernels.serving.uncertainty import ParameterError, Uncertainty
-from uqkernels.text import REASONING
+from uqkernels.text.alignment import REASONING
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _OTHER_KEYS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}  # these can allow some

@@ -17,17 +17,17 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from uqkernels.claims.doubt import DoubtWeights
+from uqkernels.api.generating import doubting_missing_fields
 from uqkernels.errors import InputError
-from uqkernels.fields.loops import ends_in_loop, looped_fields
-from uqkernels.fields.shape import Shape
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.calibration import Calibration
+from uqkernels.scoring.claims.doubt import DoubtWeights
+from uqkernels.scoring.fields.loops import ends_in_loop, looped_fields
+from uqkernels.scoring.fields.shape import Shape
+from uqkernels.scoring.parts import Parts
 from uqkernels.serving.calls import as_arguments, in_calls
 from uqkernels.serving.claims import field_claim, in_content
-from uqkernels.text import REASONING, TextStream
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.api import doubting_missing_fields
-from uqkernels.vauq.calibration import Calibration
-from uqkernels.vauq.parts import Parts
+from uqkernels.text.alignment import REASONING, TextStream
 
 SCORES = ("vauq", "entropy", "image_information")
 GREEDY_BELOW = 1e-4  # a lower temperature means greedy search

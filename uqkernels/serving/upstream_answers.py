@@ -10,6 +10,7 @@ import torch
 
 from uqkernels.errors import UnsupportedError
 from uqkernels.hf.observe.tracing import check_answers
+from uqkernels.scoring.answer import Answer
 from uqkernels.serving.calls import Received
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.protocol import RelayedRequest
@@ -17,8 +18,7 @@ from uqkernels.serving.resizing import ResizingCheck
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.uncertainty import Uncertainty, Wanted, asks_for_json, required_shape, token_texts, with_warnings
-from uqkernels.text import REASONING, align
-from uqkernels.vauq.answer import Answer
+from uqkernels.text.alignment import REASONING, align
 
 # With these the upstream builds a prompt that we cannot, unless they have the value given here.
 _CHANGE_THE_PROMPT: dict[str, Any] = {

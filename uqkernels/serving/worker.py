@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from uqkernels.fields.shape import Shape
 from uqkernels.hf.fuse.requests import same_request
+from uqkernels.scoring.fields.shape import Shape
 from uqkernels.serving.decoding import Choice
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from uqkernels.claims.asking import check_odds, check_segment
-from uqkernels.claims.questions import shows
 from uqkernels.errors import UnsupportedError
 from uqkernels.hf.branches.shared_prompts import SharedPrompts, require_side_passes
 from uqkernels.hf.models.template import QuestionTemplate, question_template
+from uqkernels.scoring.claims.asking import check_odds, check_segment
+from uqkernels.scoring.claims.questions import shows
 
 
 def require_template(model: Any, processor: Any) -> QuestionTemplate:

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from uqkernels.claims import english, lexicon
-from uqkernels.claims.mentions import is_english
 from uqkernels.errors import InputError
 from uqkernels.files.decoding import read_text
-from uqkernels.text import sentences
+from uqkernels.scoring.claims import english, lexicon
+from uqkernels.scoring.claims.mentions import is_english
+from uqkernels.text.alignment import sentences
 
 _COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant,
 stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe, backpack,

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from uqkernels.claims import doubt
 from uqkernels.errors import InputError
+from uqkernels.scoring.claims import doubt
 from uqkernels.tlc.concepts import Concepts
 
 if TYPE_CHECKING:

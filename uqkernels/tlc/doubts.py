@@ -7,28 +7,27 @@ module only arranges the passes, so that they start from the prompts that the se
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from uqkernels import ops
-from uqkernels.claims.claim import Claim
-from uqkernels.claims.mentions import Mention, find_mentions
-from uqkernels.claims.probes import Probes
-from uqkernels.claims.signals import TokenValues
-from uqkernels.claims.subject import Subject
+from uqkernels.engine import planning
+from uqkernels.engine.segments import PassOptions
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.loop.drafts import Drafts, Prefix
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
-from uqkernels.passes import planning
-from uqkernels.passes.segments import PassOptions
-from uqkernels.text import Aligned
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.claims.mentions import Mention, find_mentions
+from uqkernels.scoring.claims.probes import Probes
+from uqkernels.scoring.claims.signals import TokenValues
+from uqkernels.scoring.claims.subject import Subject
+from uqkernels.scoring.config import VAUQConfig
+from uqkernels.scoring.plan import ScoringPlan
+from uqkernels.text.alignment import Aligned
 from uqkernels.tlc.results import Span
-from uqkernels.vauq.config import VAUQConfig
-from uqkernels.vauq.scoring import ScoringPlan
 
 # Numbers and quoted text are left alone: the model's second choice of a number is no better than its first.
 _KINDS = ("object", "word")
@@ -50,12 +49,9 @@ def objects_in_captions(
     """The objects of each whole caption of each prompt. It takes two passes: one to read, and one to replay."""
     engine = prompts.require_engine()
     plan = scoring_plan(engine.anatomy, processor)
-    recorded: Any = SimpleNamespace(
-        anatomy=engine.anatomy, prompt=engine.prompt, spec=plan.spec,
-        first_logits=prompts.logits, prompt_states=prompts.states, altered=prompts.altered,
-    )  # fmt: skip
+    prefill = tracing.Prefill(engine, plan.spec, prompts.logits, prompts.states, prompts.altered)
     rows = [row for row, own in enumerate(captions) for _ in own]
-    trace = tracing.read_answers(recorded, [ids for own in captions for ids in own], rows)
+    trace = tracing.read_answers(prefill, [ids for own in captions for ids in own], rows)
     answers = iter(plan.score(trace))
     return [[[_span(claim) for claim in next(answers).claims or ()] for _ in own] for own in captions]
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from uqkernels.text import Aligned, sentences
+from uqkernels.text.alignment import Aligned, sentences
 from uqkernels.tlc import spans
 from uqkernels.tlc.confidence import algebraic, concept_spans
 from uqkernels.tlc.config import TLCConfig, threshold_of

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
+from uqkernels.files.images import picture_hash
 from uqkernels.files.records import read_json
 from uqkernels.files.writing import write_file
 from uqkernels.hf.branches import given_captions
@@ -25,7 +26,6 @@ from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.features import write_tensors
 from uqkernels.hf.models.fingerprints import digest, quantised_fingerprint, sign_fingerprint
-from uqkernels.images import picture_hash
 
 _VERSION = 1
 _HASHES = "photos.json"  # from an image's index to its hash, for the files that hold none or have been removed

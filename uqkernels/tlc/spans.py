@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from uqkernels.text import Aligned, Range, align
+from uqkernels.text.alignment import Aligned, Range, align
 from uqkernels.tlc.concepts import Concepts
 
 Offsets = list[Range]

@@ -8,16 +8,13 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jinja2
 import numpy as np
 from PIL import Image, ImageOps
 
-from uqkernels.claims.claim import Claim
-from uqkernels.errors import InputError
 from uqkernels.files.writing import write_file
-from uqkernels.vauq.answer import Answer
 from uqkernels.view.spotlight import spotlights
 
 _PHOTO_SIDE = 1280  # enough to read a receipt
@@ -89,6 +86,19 @@ def _data_url(image: Image.Image, kind: str, **options: Any) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+class ShownClaim(Protocol):
+    """What the code here reads of a `Claim`. The template also shows its text, its doubt and its signals."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def stop(self) -> int: ...
+
+    @property
+    def image_attention(self) -> Sequence[float]: ...
+
+
 @dataclass(frozen=True)
 class View:
     """What `uq.show` returns. A notebook displays it, and `save` writes it as a page that needs no other file.
@@ -97,7 +107,7 @@ class View:
     """
 
     text: str
-    claims: Sequence[Claim] = field(repr=False)
+    claims: Sequence[ShownClaim] = field(repr=False)
     weights: str | None = None
     truncated: bool = False
     question: str | None = None
@@ -105,15 +115,6 @@ class View:
     boxes: Sequence[np.ndarray] | None = field(default=None, repr=False, compare=False)
     no_maps: str | None = None
     unchecked: Sequence[tuple[int, int]] = field(default=(), repr=False)
-
-    @classmethod
-    def of(cls, answer: Answer) -> "View":
-        """With no photos."""
-        if answer.text is None or answer.claims is None:
-            raise InputError("this answer has no claims to show: make it with processor= and claims=True")
-        return cls(
-            answer.text, answer.claims, answer.doubt_weights, bool(answer.truncated), unchecked=answer.unchecked or ()
-        )
 
     def html(self) -> str:
         """The whole page."""

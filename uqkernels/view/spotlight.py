@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from uqkernels.claims.heat import Box, heat_map, pointed_box
+from uqkernels.view.heat import Box, heat_map, pointed_box
 
 _SIDE = 96  # the map is smooth, so a small one can be scaled up
 _DARKEST = 0.72

@@ -11,15 +11,7 @@ in which `worker.py` runs two side passes over them. The score leaves with the r
 hands it to `offline.py` or to the HTTP server's `endpoint.py`.
 """
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from uqkernels import _lazy
-
-if TYPE_CHECKING:
-    from uqkernels.vllm.offline import chat, generate, score
-    from uqkernels.vllm.settings import engine_options
-
-__all__ = ["chat", "engine_options", "generate", "score"]
-__getattr__, __dir__ = _lazy.attach(
-    __name__, {"offline": ("chat", "generate", "score"), "settings": ("engine_options",)}
-)
+# The names are listed in `__init__.pyi`, which type checkers read too.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

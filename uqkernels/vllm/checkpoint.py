@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 
 from uqkernels.errors import UnsupportedError
@@ -118,6 +117,3 @@ class VllmAnatomy(Anatomy):
     @property
     def engine_options(self) -> dict[str, Any]:
         return self.model.engine_options
-
-    def check_positions(self, prompt: Tensor, later: Tensor) -> None:
-        """vLLM's rotary frequencies are fixed when it starts."""

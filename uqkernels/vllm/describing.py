@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from prometheus_client import REGISTRY
 
-from uqkernels.fields.shape import Shape
-from uqkernels.images import read_pages
+from uqkernels.api.showing import view_of
+from uqkernels.files.images import read_pages
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.claiming import ClaimSettings
+from uqkernels.scoring.fields.shape import Shape
 from uqkernels.serving.calls import Received
 from uqkernels.serving.metrics import ScoreMetrics
 from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.claiming import ClaimSettings
-from uqkernels.view.api import view_of
 from uqkernels.vllm import methods
 from uqkernels.vllm.checkpoint import Checkpoint, VllmAnatomy
 from uqkernels.vllm.inbox import Results

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels import ops
+from uqkernels.engine.packing import PackedSegments
+from uqkernels.engine.planning import in_passes
+from uqkernels.engine.segments import PassOptions, Reading, Segment
 from uqkernels.errors import UnsupportedError
-from uqkernels.passes.packing import PackedSegments
-from uqkernels.passes.planning import in_passes
-from uqkernels.passes.segments import PassOptions, Reading, Segment
 from uqkernels.vllm.cache import LayerCache
 from uqkernels.vllm.checkpoint import VllmAnatomy
 from uqkernels.vllm.decoder import Decoder
@@ -23,7 +23,7 @@ _LOGIT_ROWS = 256  # logits lie outside the memory that vLLM has planned for, so
 
 
 class VllmEngine:
-    """A `passes.segments.Engine` whose cached sequences are `jobs`.
+    """An `Engine` whose cached sequences are `jobs`.
 
     Segments count columns as `prompt` does, with the prompts padded on the left to one length. vLLM pads nothing, so
     they are moved to its columns on the way in, and the mass is moved back on the way out.
@@ -31,6 +31,7 @@ class VllmEngine:
 
     def __init__(self, decoder: Decoder, anatomy: VllmAnatomy, jobs: Sequence[Job], max_rows: int) -> None:
         self.anatomy, self.prompt = anatomy, PaddedPrompts(jobs, decoder.device)
+        self.depth, self.refuse = anatomy.depth, anatomy.refuse
         self._decoder, self._jobs, self._max_rows = decoder, jobs, max_rows
         shifts = [decoder.position_shift(job.prompt, job.features) for job in jobs]
         self._shifts = torch.tensor(shifts, device=decoder.device)

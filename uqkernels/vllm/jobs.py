@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from uqkernels.claims.claim import Claim
 from uqkernels.errors import UQKernelsError
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.scoring.config import VAUQConfig
 
 # Plain data, as vLLM's messages need: an `answer` from `pack` with any `methods` and `grid`, or else an `error`.
 Result = dict[str, Any]

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from uqkernels.baselines import Method, catalogue
 from uqkernels.baselines.contextual_lens import ContextualLens
-from uqkernels.baselines.method import needs_of
 from uqkernels.errors import InputError
+from uqkernels.scoring.batches.method import needs_of
 from uqkernels.vllm.settings import EngineSettings
 
 WHY_NOT = "vLLM keeps neither the images nor their tokens' states, and a method cannot run its model again"

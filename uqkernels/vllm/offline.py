@@ -6,7 +6,7 @@ from typing import Any
 
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf.models.loading import LoadedModel, Turn
-from uqkernels.vauq.answer import Answer
+from uqkernels.scoring.answer import Answer
 from uqkernels.vllm.inbox import Inbox
 from uqkernels.vllm.jobs import Result, unpack
 

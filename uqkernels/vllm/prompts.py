@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from uqkernels.passes.planning import PromptLayout
+from uqkernels.engine.planning import PromptLayout
 from uqkernels.vllm.jobs import Job
 
 
@@ -22,7 +22,6 @@ class PaddedPrompts:
             self.layouts.append(PromptLayout(index, self.length, image_end, frozenset(range(count))))
         present = torch.arange(self.length) >= torch.tensor(self.padding)[:, None]
         self.ids, self.present, self.is_image = (x.to(device) for x in (ids, present, is_image))
-        self.positions = self.ids  # only checked against RoPE scaling that changes with the length, and vLLM's does not
 
     def cache_is_whole(self) -> bool:
         return True

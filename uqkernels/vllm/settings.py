@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from uqkernels.errors import InputError, UnsupportedError
-from uqkernels.vauq.calibration import Calibration
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.scoring.calibration import Calibration
+from uqkernels.scoring.config import VAUQConfig
 
 KEY = "uqkernels"  # in `additional_config`, in a request's `extra_args`, and as the endpoint plugin's name
 SCHEDULER, WORKER = "uqkernels.vllm.scheduler.Scheduler", "uqkernels.vllm.worker.Worker"

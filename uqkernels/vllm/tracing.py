@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from torch.nn.utils.rnn import pad_sequence
 
-from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
-from uqkernels.hf.observe.trace import Trace
+from uqkernels.engine.capture_spec import AnswerTotals, CaptureSpec
+from uqkernels.engine.trace import Trace
 from uqkernels.vllm.engine import VllmEngine
 from uqkernels.vllm.jobs import Job
 
@@ -20,12 +20,12 @@ def read_jobs(engine: VllmEngine, jobs: Sequence[Job], spec: CaptureSpec) -> Tra
         asked: dict[str, Any] = {"mass_rows": [own[:-1], own[-1:]], "state_rows": own if spec.detail else ()}
         segment = layout.segment(length - 1, length, job.answer)
         segments.append(replace(segment, predicting=range(len(own)), targets=job.answer, **asked))
-    readings = engine.reread(segments, spec.pass_options(engine.anatomy))
+    readings = engine.reread(segments, spec.pass_options(engine.anatomy.depth))
     return Trace(
-        cast(Any, engine), spec, layouts, [job.answer for job in jobs],
+        engine, spec, layouts, [job.answer for job in jobs],
         pad_sequence([own.entropy for own in readings], True), pad_sequence([own.logprob for own in readings], True),
         truncated=[job.truncated for job in jobs], prompt_states=None,
-        generated=all(job.order.answer is None for job in jobs), altered=False,
+        generated=all(job.order.answer is None for job in jobs), control_tolerance=None,
         _body=AnswerTotals.of(readings, 0, slice(-1), length),
         _last=AnswerTotals.of(readings, 1, slice(-1, None), length),
     )  # fmt: skip

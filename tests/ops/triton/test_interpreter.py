@@ -13,7 +13,7 @@ tl = pytest.importorskip("triton.language")
 
 @pytest.fixture(scope="module")
 def copy():
-    from tests import interpreter
+    from tests.support import interpreter
 
     interpreter.install()
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from PIL import Image
 from torch import Tensor
 
-from uqkernels.baselines.batch import Batch, token_mean
+from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.hf.observe import tracing
-from uqkernels.hf.observe.capture_spec import CaptureSpec
-from uqkernels.vauq import formula
+from uqkernels.scoring import formula
+from uqkernels.scoring.batches.batch import Batch, token_mean
 
 
 def vauq_with_hidden(batch: Batch, hidden: Tensor) -> list[float]:
@@ -25,8 +25,8 @@ def vauq_with_images(batch: Batch, images: Mapping[int, Sequence[Image.Image]]) 
     if not images:
         return [None] * len(batch.questions)
     inputs = batch.inputs([batch.questions[row]._replace(images=own) for row, own in images.items()])
-    recorder = tracing.record_prompts(batch.loaded.model, batch.trace.anatomy, inputs, CaptureSpec(()))
-    trace = tracing.read_answers(recorder, [batch.token_ids[row] for row in images])
+    prefill = tracing.record_prompts(batch.loaded.model, batch.anatomy, inputs, CaptureSpec(()))
+    trace = tracing.read_answers(prefill, [batch.token_ids[row] for row in images])
     entropy, masked = batch.mean(batch.trace.entropy)[list(images)], token_mean(trace.entropy, trace.lengths)
     scores = dict(zip(images, formula.vauq(entropy, masked, batch.config.alpha).tolist(), strict=True))
     return [scores.get(row) for row in range(len(batch.questions))]

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.masking import vauq_with_images
-from uqkernels.baselines.method import Needs
-from uqkernels.baselines.question import Box
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
+from uqkernels.scoring.batches.question import Box
 
 
 def blank_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:

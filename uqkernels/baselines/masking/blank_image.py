@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.masking import vauq_with_images
-from uqkernels.baselines.method import Needs
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ Section 5.3 of Park et al. (2026), https://arxiv.org/abs/2602.21054
 
 from dataclasses import dataclass
 
-from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.masking import vauq_with_hidden
-from uqkernels.baselines.method import Needs
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 @dataclass(frozen=True)

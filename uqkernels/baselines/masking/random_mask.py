@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from uqkernels import ops
-from uqkernels.baselines.batch import Batch
 from uqkernels.baselines.masking import vauq_with_hidden
-from uqkernels.baselines.method import Needs
+from uqkernels.scoring.batches.batch import Batch
+from uqkernels.scoring.batches.needs import Needs
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from uqkernels.claims.doubt import DEFAULT, Rule
 from uqkernels.errors import InputError
 from uqkernels.evaluation.analysis import abstention, compare, cut_offs, fitting, metrics
 from uqkernels.evaluation.analysis.labelled import Labelled
-from uqkernels.vauq.calibration import Calibration, FittedRule, fitted_settings
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.scoring.calibration import Calibration, FittedRule, fitted_settings
+from uqkernels.scoring.claims.doubt import DEFAULT, Rule
+from uqkernels.scoring.config import VAUQConfig
 
 # How far the other signals may move from the default rule. It multiplies their standardised values.
 _FREEDOMS = (0.0, 0.1, 0.3, 1.0)

@@ -14,10 +14,10 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.analysis import abstention, compare, cut_offs, metrics
 from uqkernels.evaluation.analysis.labelled import Labelled
 from uqkernels.evaluation.analysis.risk_models import Evidence, Trained, train
-from uqkernels.evaluation.run import results
-from uqkernels.vauq.calibration import Calibration, fitted_settings, reask_features
-from uqkernels.vauq.config import VAUQConfig
-from uqkernels.wording import normalise
+from uqkernels.files import arrays
+from uqkernels.scoring.calibration import Calibration, fitted_settings, reask_features
+from uqkernels.scoring.config import VAUQConfig
+from uqkernels.text.wording import normalise
 
 _MIN_ITEMS, _MIN_EACH = 50, 10
 _MOST_KINDS = 12
@@ -47,7 +47,7 @@ def gather(data: Labelled, replay: str | None) -> tuple[Evidence, list[list[Any]
         if not (columns := [index for index, point in enumerate(grid) if point[0] == replay]):
             raise InputError(f"the results have no {replay} replay: `uqkernels run --replay {replay}` records it")
         masked = np.array([row["masked_entropy"] for row in data.rows], dtype=float)[:, columns]
-        heads, states = (np.stack([results.unpack(row["features"][replay][i]) for row in data.rows]) for i in (0, 1))
+        heads, states = (np.stack([arrays.unpack(row["features"][replay][i]) for row in data.rows]) for i in (0, 1))
         reask = _reask(data)
     except InputError:
         raise

@@ -13,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from uqkernels.evaluation.analysis import metrics
-from uqkernels.vauq import formula
-from uqkernels.vauq.calibration import entropy_features
+from uqkernels.scoring import formula
+from uqkernels.scoring.calibration import entropy_features
 
 ALPHAS = np.arange(101) / 20
 _STRENGTHS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # scikit-learn's C: larger is less regularised

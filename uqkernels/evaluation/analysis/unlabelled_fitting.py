@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from uqkernels.claims.doubt import DEFAULT
 from uqkernels.errors import InputError
 from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.results import Row
-from uqkernels.vauq.calibration import Calibration, FittedRule, fitted_settings
-from uqkernels.vauq.config import VAUQConfig
+from uqkernels.scoring.calibration import Calibration, FittedRule, fitted_settings
+from uqkernels.scoring.claims.doubt import DEFAULT
+from uqkernels.scoring.config import VAUQConfig
 
 FEWEST_PHOTOS, FEWEST_OBJECTS = 12, 100
 # Of the 742 distinct objects in SmolVLM-256M's descriptions of 64 of COCO's photos: each signal's standard deviation,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from PIL import Image
 
 from uqkernels import tlc
-from uqkernels.images import read_image
+from uqkernels.files.images import read_image
 
 if TYPE_CHECKING:
     from uqkernels.hf.models.captioner import Captioner, MatchingHead

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from uqkernels.errors import InputError
 from uqkernels.files import lines
+from uqkernels.files.images import file_hash, picture_hash
 from uqkernels.files.lines import Row
 from uqkernels.files.writing import real_path, write_file
-from uqkernels.images import file_hash, picture_hash
 
 FORMAT = lines.LineFormat(
     "caption",

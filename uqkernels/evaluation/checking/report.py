@@ -14,7 +14,7 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.files.lines import Row
 from uqkernels.files.writing import write_file
-from uqkernels.text import words
+from uqkernels.text.alignment import words
 
 TITLE = "Checked texts"
 _MOST_NAMES, _MOST_TEXTS, _THUMBNAIL = 15, 48, (360, 360)

@@ -11,7 +11,7 @@ from uqkernels.evaluation.run.results import differences
 from uqkernels.files import lines
 from uqkernels.files.lines import Row
 from uqkernels.files.writing import write_file
-from uqkernels.vauq.answer import Answer
+from uqkernels.scoring.answer import Answer
 
 FORMAT = lines.LineFormat("check", "id", lambda row: row.keys() >= {"id", "checked", "settings"}, 1)
 _TEXTS_AT_ONCE = 16

@@ -9,8 +9,8 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import cells, tables
 from uqkernels.evaluation.datasets.caption_data import Annotations
 from uqkernels.evaluation.datasets.items import Item
+from uqkernels.files.images import Pages
 from uqkernels.files.records import Record, column_name, named_fields, read_json
-from uqkernels.images import Pages
 
 # Each of our columns, with the names under which it is found.
 COLUMNS = {

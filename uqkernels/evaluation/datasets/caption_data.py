@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from uqkernels.errors import InputError, InputWarning
 from uqkernels.files import require_file
+from uqkernels.files.images import read_image
 from uqkernels.files.records import Fields, column_name, read_fields, read_json
-from uqkernels.images import read_image
 from uqkernels.tlc.concepts import Concepts
 
 if TYPE_CHECKING:

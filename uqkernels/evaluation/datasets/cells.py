@@ -18,8 +18,8 @@ from typing import Any
 
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Box
-from uqkernels.fields.shape import Shape
-from uqkernels.wording import LETTERS, chosen
+from uqkernels.scoring.fields.shape import Shape
+from uqkernels.text.wording import LETTERS, chosen
 
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
 _SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!")

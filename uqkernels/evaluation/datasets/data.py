@@ -10,8 +10,8 @@ from typing import Any
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets import cells, layouts, tables
 from uqkernels.evaluation.datasets.items import Item
+from uqkernels.files.images import Pages
 from uqkernels.files.records import Record, column_name, named_fields
-from uqkernels.images import Pages
 
 COLUMNS = ("id", "image", "question", "answers", "choices", "boxes", "answer", "correct", "fields")
 _LONGEST_KEPT = 80  # characters, of another column's value

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from uqkernels.fields.shape import Shape
-from uqkernels.images import LAST_PAGE, Pages, file_hash, picture_hash, read_pages
-from uqkernels.wording import CHOICE_INSTRUCTION, LETTERS
+from uqkernels.files.images import LAST_PAGE, Pages, file_hash, picture_hash, read_pages
+from uqkernels.scoring.fields.shape import Shape
+from uqkernels.text.wording import CHOICE_INSTRUCTION, LETTERS
 
 if TYPE_CHECKING:
     from uqkernels.baselines import Question

@@ -2,10 +2,10 @@
 
 import re
 
-from uqkernels import wording
 from uqkernels.evaluation.datasets import quantities
 from uqkernels.evaluation.datasets.items import Item
-from uqkernels.text import final_text
+from uqkernels.text import wording
+from uqkernels.text.alignment import final_text
 
 MATCHES = ("exact", "anls", "contains", "pope")
 _UNITS = ("am", "pm", "mg", "g", "kg", "lb", "oz", "ml", "l", "mm", "cm", "m", "km", "ft", "c", "f")

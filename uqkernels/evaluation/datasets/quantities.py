@@ -7,7 +7,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-from uqkernels.wording import MINUS, fold
+from uqkernels.text.wording import MINUS, fold
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 MONTHS = {x[n].lower(): n for x in (calendar.month_name, calendar.month_abbr) for n in range(1, 13)} | {"sept": 9}

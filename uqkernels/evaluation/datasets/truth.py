@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from uqkernels.claims.claim import Claim
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import Annotations, read_id
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.files.records import Fields
+from uqkernels.scoring.claims.claim import Claim
 from uqkernels.tlc.concepts import Concepts
 
 

@@ -11,7 +11,7 @@ import unicodedata
 
 from uqkernels.evaluation.datasets.labels import matches
 from uqkernels.evaluation.datasets.quantities import is_quantity, same_quantity, with_minus
-from uqkernels.wording import MINUS, fold
+from uqkernels.text.wording import MINUS, fold
 
 # What the mark between digits means, where a number has just one. Those of a date or a phone number mean nothing.
 _MARKS = {".": "point", ",": "point", "/": "over"}

@@ -2,7 +2,7 @@
 
 import re
 
-from uqkernels.text import final_text
+from uqkernels.text.alignment import final_text
 
 _WORD = r"(?P<word>incorrect|correct|wrong)(?:ly)?"
 _CLAUSE = re.compile(r"((?:[^.,;:!?\n()\u2013\u2014]|[.,:]\d)+)([:?]?)")

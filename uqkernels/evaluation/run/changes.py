@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.run.results import Row
-from uqkernels.images import as_shown, open_source, pixel_hashes
+from uqkernels.files.images import as_shown, open_source, pixel_hashes
 
 
 class Change(enum.Enum):

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from uqkernels.claims.claim import Claim
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.truth import Truth
-from uqkernels.vauq.answer import Answer
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.claims.claim import Claim
 
 
 def _value(answer: Answer, claim: Claim) -> str:

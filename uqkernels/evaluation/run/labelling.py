@@ -9,8 +9,8 @@ from uqkernels.evaluation.datasets.labels import is_correct
 from uqkernels.evaluation.datasets.truth import Truth
 from uqkernels.evaluation.datasets.values import same_value
 from uqkernels.evaluation.run.results import Row
-from uqkernels.json_leaves import path_of
-from uqkernels.text import final_text
+from uqkernels.text.alignment import final_text
+from uqkernels.text.json_leaves import path_of
 
 
 @dataclass(frozen=True)

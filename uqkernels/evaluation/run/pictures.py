@@ -7,10 +7,12 @@ from uqkernels.baselines import Question
 from uqkernels.errors import UnsupportedError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.run import heat_maps
-from uqkernels.evaluation.run.grid import Recorded
-from uqkernels.evaluation.run.results import Row, unpack
+from uqkernels.evaluation.run.results import Row
+from uqkernels.files.arrays import unpack
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.batches.grid import Recorded
 
 
 def box_attention(mass: Tensor, tokens: Tensor, boxes: Tensor) -> dict[str, list[float]] | None:
@@ -29,7 +31,9 @@ def box_attention(mass: Tensor, tokens: Tensor, boxes: Tensor) -> dict[str, list
     return {side: [float(f"{x:.4g}") for x in mass @ w / w.sum()] for side, w in weights.items()}
 
 
-def pictures(loaded: LoadedModel, item: Item, question: Question, recorded: Recorded, with_heatmap: bool) -> Row:
+def pictures(
+    loaded: LoadedModel, item: Item, question: Question, answer: Answer, recorded: Recorded, with_heatmap: bool
+) -> Row:
     """The columns of one answer: `box_attention` if its question has boxes, and `attention_map`."""
     if not question.images or not (question.boxes or with_heatmap):
         return {}
@@ -40,7 +44,7 @@ def pictures(loaded: LoadedModel, item: Item, question: Question, recorded: Reco
             mass = torch.tensor(unpack(recorded.layer_attention)).view(len(recorded.layers), -1)
             found = box_attention(mass[:, : len(tokens[0])], tokens[0].float(), torch.tensor(question.boxes))
             row["box_attention"] = found and {"layers": recorded.layers, **found}
-        attention = recorded.answer.image_attention
+        attention = answer.image_attention
         if with_heatmap and sum(map(len, tokens)) == len(attention):
             row["attention_map"] = heat_maps.stored(item, [own.numpy() for own in tokens], attention, recorded.in_core)
     except UnsupportedError:  # a model whose tokens we cannot place in the image

@@ -1,11 +1,9 @@
 """`run`'s batches, spread over workers by Ray Data. Ray gives a dead worker's batch to another."""
 
-import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from uqkernels import _ray
 from uqkernels.errors import UQKernelsError
 from uqkernels.evaluation.run.results import Row
 from uqkernels.evaluation.run.runner import Job
@@ -37,24 +35,24 @@ class _Worker:
         return {"rows": _attempt(lambda: self._scorer(*pickle.loads(row["job"])))}
 
 
-@contextlib.contextmanager
-def spread(build: Callable[[], Scorer], address: str, workers: int, device: str | None) -> Iterator[Scoring]:
-    with _ray.connected(address) as ray:
-        from ray import data
+def spread(build: Callable[[], Scorer], workers: int, resources: dict[str, Any]) -> Scoring:
+    """Call it once Ray is connected. Each worker gets `resources`."""
+    import ray
+    from ray import data
 
-        resources, context = _ray.resources(ray, workers, device), data.DataContext.get_current()
-        context.execution_options.preserve_order = True
-        context.enable_progress_bars = context.print_on_execution_start = False
+    context = data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
 
-        def settings() -> bytes:
-            return _attempt(lambda: ((scorer := build()).settings, scorer.method_settings))
+    def settings() -> bytes:
+        return _attempt(lambda: ((scorer := build()).settings, scorer.method_settings))
 
-        def score(jobs: Iterator[Job]) -> Iterator[list[Row]]:
-            if blocks := [{"job": pickle.dumps(job)} for job in jobs]:
-                pool = data.ActorPoolStrategy(size=workers)
-                dataset = data.from_items(blocks, override_num_blocks=len(blocks))
-                scored = dataset.map(_Worker, fn_constructor_args=[build], compute=pool, **resources)
-                yield from (_result(row["rows"]) for row in scored.iter_rows())
+    def score(jobs: Iterator[Job]) -> Iterator[list[Row]]:
+        if blocks := [{"job": pickle.dumps(job)} for job in jobs]:
+            pool = data.ActorPoolStrategy(size=workers)
+            dataset = data.from_items(blocks, override_num_blocks=len(blocks))
+            scored = dataset.map(_Worker, fn_constructor_args=[build], compute=pool, **resources)
+            yield from (_result(row["rows"]) for row in scored.iter_rows())
 
-        own, by_method = _result(ray.get(ray.remote(max_calls=1, **resources)(settings).remote()))
-        yield score, own, by_method
+    own, by_method = _result(ray.get(ray.remote(max_calls=1, **resources)(settings).remote()))
+    return score, own, by_method

@@ -3,12 +3,9 @@
 Each row carries the settings that made it, so files can be joined or cut with ordinary tools.
 """
 
-import base64
 import json
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from uqkernels.files.lines import LineFormat
 from uqkernels.files.lines import Row as Row
@@ -18,15 +15,6 @@ FORMAT = LineFormat("run", "id", lambda row: "scores" in row or "error" in row, 
 read = FORMAT.read
 # `eval` takes rows made by hand too. `run` changes only a file whose every row has its own marks.
 RESUMABLE = replace(FORMAT, recognises=lambda row: FORMAT.recognises(row) and row.keys() >= {"id", "item", "settings"})
-
-
-def pack(values: np.ndarray) -> str:
-    """Encode an array as base64 of little-endian float32, which is exact and a third the size of decimals."""
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()
-
-
-def unpack(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<f4")
 
 
 def is_ambiguous(entry: dict[str, Any]) -> bool:

@@ -1,34 +1,34 @@
 """Answers and scores a batch of a data set's items, and makes each item's row of the results file."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from uqkernels.baselines import Batch, Method, Question
-from uqkernels.baselines.method import checked_scores, load_methods, settings_of
 from uqkernels.errors import InputError, UQKernelsError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.judge import Judge
 from uqkernels.evaluation.datasets.truth import Truth
 from uqkernels.evaluation.run import changes, claim_rows, results
-from uqkernels.evaluation.run.grid import Recorded, probe_layer, score_grid, settings_grid
 from uqkernels.evaluation.run.labelling import Labeller
 from uqkernels.evaluation.run.pictures import pictures
 from uqkernels.evaluation.run.results import Row
-from uqkernels.hf.models.anatomy import Anatomy, examine
+from uqkernels.files.images import pixel_hashes
+from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.fingerprints import describe_model, digest
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.images import pixel_hashes
-from uqkernels.text import final_text
-from uqkernels.vauq.answer import Answer
-from uqkernels.vauq.calibration import Calibration
-from uqkernels.vauq.scoring import ScoringPlan
+from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.batches.grid import probe_layer, settings_grid
+from uqkernels.scoring.batches.method import load_methods, settings_of
+from uqkernels.scoring.batches.scorer import BatchScorer, OtherEngine, Scored, ScoreRequest, isolating
+from uqkernels.scoring.calibration import Calibration
+from uqkernels.text.alignment import final_text
 
 Work = tuple[Item, Question, Sequence[int] | None, Row | None]  # the answer's ids, and an earlier row, if any
+_OF_AN_ITEM = (UQKernelsError, ValueError, RuntimeError, IndexError)  # one bad item, or a lack of memory
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,17 @@ class Scorer:
         calibration: Calibration | None = None,
         features: FeatureStore | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        engine: OtherEngine | None = None,
     ) -> None:
         self.loaded, self.methods, self.calibration, self.clock = loaded, methods, calibration, clock
+        self._engine = engine
         self.options = options = options or Options()
         self.labeller = Labeller(options.match, options.date_order, options.judge, options.truth)
         self.features = features or FeatureStore(max_bytes=32 << 20)
-        anatomy = self._examine()
-        for method in methods:
-            anatomy.require_no_encoder(f"the method {method.name}")
-        self.grid = settings_grid(anatomy, options.layers, options.mask_ratios, options.replays, options.alpha)
-        first = self.grid[0] if calibration is None else None
-        self.plan = ScoringPlan.make(anatomy, first, calibration, loaded.processor, claims=True)
-        if calibration is not None:
-            self.grid = [self.plan.config]
+        anatomy = engine.anatomy if engine else examine(loaded.model)
+        grid = settings_grid(anatomy, options.layers, options.mask_ratios, options.replays, options.alpha)
+        self._scorer = BatchScorer(anatomy, loaded, [None] if calibration else grid, calibration, methods)
+        self.grid = self._scorer.grid
         self.claims = options.claims or options.truth is not None or bool(calibration and calibration.unit == "claim")
         self.config = self.grid[0]
         self.state_layer = probe_layer(anatomy.depth)
@@ -95,17 +93,15 @@ class Scorer:
         # Only where they are in force, so that results from before these options resume.
         more: Row = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
         more |= {"template_args": loaded.template_args, "quantize": loaded.quantize}
-        more |= {"engine_options": anatomy.engine_options}
+        more |= {"engine_options": anatomy.engine_options, "engine": engine and engine.name}
         self.settings |= {name: x for name, x in (more | {"date_order": options.date_order}).items() if x}
         self.method_settings = {method.name: settings_of(method) for method in methods}
         load_methods(methods, loaded.model.device)
 
-    def _examine(self) -> Anatomy:
-        return examine(self.loaded.model)
-
     def _keeping_features(self) -> contextlib.AbstractContextManager[Any]:
         model = self.loaded.model
-        return self.features.attach(model) if self.features.supports(model) else contextlib.nullcontext()
+        keeps = self._engine is None and self.features.supports(model)
+        return self.features.attach(model) if keeps else contextlib.nullcontext()
 
     def __call__(self, items: Sequence[Item], earlier: Sequence[Row | None] | None = None) -> list[Row]:
         """One row for each item. An item with a row in `earlier` keeps its answer, and is brought up to date."""
@@ -127,7 +123,10 @@ class Scorer:
                 groups.setdefault(kind, {})[index] = work
         with self._keeping_features():
             for group in groups.values():
-                rows.update(zip(group, self._isolating(list(group.values())), strict=True))
+                found = isolating(
+                    self._score, list(group.values()), lambda x, e: self._failed(x[0], x[3], e), _OF_AN_ITEM
+                )
+                rows.update(zip(group, found, strict=True))
                 for index, (item, _, _, row) in group.items():
                     if row is None and "error" not in rows[index]:
                         self._judge(item, rows[index])
@@ -160,52 +159,39 @@ class Scorer:
             return {**row, "method_error": reason}
         return {"id": item.id, "error": reason, **self._stamp(item)}
 
-    def _isolating(self, work: Sequence[Work]) -> list[Row]:
-        """Scores the items together. If that fails, because of one bad item or a lack of memory, scores each alone."""
-        try:
-            return self._score(work)
-        except (UQKernelsError, ValueError, RuntimeError, IndexError) as error:
-            if len(work) == 1:
-                return [self._failed(work[0][0], work[0][3], error)]
-        return [row for one in work for row in self._isolating([one])]
+    def _request(self, item: Item, question: Question, row: Row | None) -> ScoreRequest:
+        methods = [name for name in self.method_settings if row is None or name not in row["methods"]]
+        if row is not None:
+            return ScoreRequest(vauq=False, methods=methods)
+        claims = self.claims or bool(item.fields)
+        return ScoreRequest(claims=claims, grid=True, by_layer=bool(question.boxes), methods=methods)
 
     def _score(self, work: Sequence[Work]) -> list[Row]:
         items, questions, token_ids, earlier = zip(*work, strict=True)
-        loaded = self._loaded_for(items[0])
-        batch = Batch(loaded, questions, self.config, token_ids, self.options.max_new_tokens, self.clock)
-        if earlier[0] is None:
-            rows = self._first_rows(items, batch)
+        loaded, limit = self._loaded_for(items[0]), self.options.max_new_tokens
+        requests = list(map(self._request, items, questions, earlier))
+        if self._engine is not None:
+            found = self._engine(loaded, questions, token_ids, requests, limit)
         else:
-            rows = [{name: x for name, x in row.items() if name != "method_error"} for row in earlier]
-        for method in self.methods:
-            if method.name in rows[0]["methods"]:
-                continue
-            scores, seconds = batch.timed(functools.partial(checked_scores, method))
-            for row, score in zip(rows, scores, strict=True):
-                self._add_score(row, method.name, score, seconds)
-        return rows
+            found = self._scorer.score(Batch(loaded, questions, self.config, token_ids, limit, self.clock), requests)
+        return list(map(self._row, items, questions, earlier, found))
 
-    def _add_score(self, row: Row, name: str, score: float | None, seconds: float) -> None:
-        row["scores"] = {**row["scores"], name: score}
-        row["seconds"] = {**row["seconds"], name: round(seconds, 6)}
-        row["methods"] = {**row["methods"], name: self.method_settings[name]}
+    def _row(self, item: Item, question: Question, row: Row | None, scored: Scored | Exception) -> Row:
+        if isinstance(scored, Exception):
+            return self._failed(item, row, scored)
+        row = {
+            name: x for name, x in (row or self._first_row(item, question, scored)).items() if name != "method_error"
+        }
+        for name, (score, seconds) in scored.methods.items():
+            row["scores"] = {**row["scores"], name: score}
+            row["seconds"] = {**row["seconds"], name: round(seconds, 6)}
+            row["methods"] = {**row["methods"], name: self.method_settings[name]}
+        return row
 
-    def _wants_claims(self, item: Item) -> bool:
-        return self.claims or bool(item.fields)
-
-    def _first_rows(self, items: Sequence[Item], batch: Batch) -> list[Row]:
-        start = self.clock()
-        if batch.token_ids[0] is None:
-            batch.generate()
-        batch.trace  # noqa: B018 (given answers are read here, so that it counts as answering)
-        seconds = (self.clock() - start) / len(items)
-        score = functools.partial(self.plan.score, claims=list(map(self._wants_claims, items)))
-        found = score_grid(batch, self.grid, score, [bool(question.boxes) for question in batch.questions])
-        return [self._first_row(*own, seconds) for own in zip(items, batch.questions, found, strict=True)]
-
-    def _first_row(self, item: Item, question: Question, recorded: Recorded, seconds: float) -> Row:
-        """The row of an item that has none yet: the answer, which took `seconds`, its label, and VAUQ's scores."""
-        answer, text = recorded.answer, item.answer
+    def _first_row(self, item: Item, question: Question, scored: Scored) -> Row:
+        """The row of an item that has none yet: the answer, its label, and VAUQ's scores."""
+        answer, recorded, seconds, text = scored.answer, scored.recorded, scored.seconds, item.answer
+        assert answer is not None and recorded is not None
         if self.claims and answer.text is not None:  # the text that the claims' offsets refer to
             text = answer.text
         elif text is None:
@@ -245,7 +231,7 @@ class Scorer:
         }
         self.labeller.label(item, row, judged=False)
         may_be_wrong = row["correct"] is False or bool(row["correct"] and self.options.judge is not None)
-        return row | pictures(self._loaded_for(item), item, question, recorded, with_heatmap=may_be_wrong)
+        return row | pictures(self._loaded_for(item), item, question, answer, recorded, with_heatmap=may_be_wrong)
 
     def _claims_and_fields(self, item: Item, answer: Answer) -> Row:
         if answer.claims is None:

@@ -15,15 +15,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from uqkernels.api import generating as api
 from uqkernels.baselines import Batch, Method, catalogue
-from uqkernels.baselines.method import checked_scores, load_methods, needs_of
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.evaluation.speed import timing
 from uqkernels.evaluation.speed.requests import Requests
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.vauq import api, formula
-from uqkernels.vauq.config import VAUQConfig, resolve
+from uqkernels.scoring import formula
+from uqkernels.scoring.batches.method import checked_scores, load_methods, needs_of
+from uqkernels.scoring.config import VAUQConfig, resolve
 
 # What is timed by default, with the titles that the docs give them.
 METHODS = {

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels import ops
+from uqkernels.engine import planning
+from uqkernels.engine.segments import PassOptions, Reading
 from uqkernels.errors import InputError
 from uqkernels.hf.branches.beams import Continuations
 from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts
-from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.observe.prompt import repeat
-from uqkernels.passes import planning
-from uqkernels.passes.segments import PassOptions, Reading
+from uqkernels.hf.passes.engine import TransformersEngine
 
 # A pass takes this many tokens, which bounds the logits that it holds.
 _TOKENS_PER_PASS = 512

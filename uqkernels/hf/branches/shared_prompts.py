@@ -22,7 +22,6 @@ from uqkernels.hf import patching
 from uqkernels.hf.alterations import Alterations
 from uqkernels.hf.backend import NAME, TAP
 from uqkernels.hf.branches.shared_cache import Probe, SharedCache, halves, holds_only_keys
-from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.fuse import requests
 from uqkernels.hf.loop.adopting import adopt
 from uqkernels.hf.loop.drafts import Drafts
@@ -34,6 +33,7 @@ from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.observe import hooks
 from uqkernels.hf.observe.prefill import read_prompt
 from uqkernels.hf.observe.prompt import repeat
+from uqkernels.hf.passes.engine import TransformersEngine
 
 GIT_RESUMES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 

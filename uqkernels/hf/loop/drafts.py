@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from uqkernels.hf.engine.engine import TransformersEngine
-from uqkernels.passes import planning
-from uqkernels.passes.segments import Segment
+from uqkernels.engine import planning
+from uqkernels.engine.segments import Segment
+from uqkernels.hf.passes.engine import TransformersEngine
 
 
 class Prefix(NamedTuple):

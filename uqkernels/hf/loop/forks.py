@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels.engine.segments import PassOptions
 from uqkernels.hf.observe.prompt import RecordedPrompt, repeat
-from uqkernels.passes.segments import PassOptions
 
 
 class Forks:

@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers import MaxLengthCriteria, MaxTimeCriteria
 
 from uqkernels.engine import loop
+from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.engine.graphs import CAPTURING
+from uqkernels.engine.trace import Trace
 from uqkernels.errors import UQKernelsError
 from uqkernels.hf.loop.handover import Handover, Prefilled
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.observe import tracing
-from uqkernels.hf.observe.capture_spec import CaptureSpec
-from uqkernels.hf.observe.trace import Trace
 
 
 class _AsGenerate:

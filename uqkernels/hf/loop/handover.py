@@ -15,9 +15,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.generation import GenerationMode, MaxLengthCriteria
 
+from uqkernels.engine.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.engine.loop import Chooser, Generation, Processor
+from uqkernels.engine.trace import PromptTokens, Trace
+from uqkernels.engine.transfers import to_device, to_host
 from uqkernels.hf import patching
-from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.loop.adopting import adopt
 from uqkernels.hf.loop.examining import loop_knows
 from uqkernels.hf.loop.kept_prompts import KeptPrompts
@@ -25,12 +27,10 @@ from uqkernels.hf.loop.memory import Memory
 from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.loop.towers import tower_in_a_graph
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
-from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.prefill import prompt_at_the_decoder
 from uqkernels.hf.observe.prompt import RecordedPrompt, repeat
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import PromptTokens, Trace
-from uqkernels.transfers import to_device, to_host
+from uqkernels.hf.passes.engine import TransformersEngine
 
 ROOM = 256  # tokens set aside for an answer at its start. A longer one takes more as it goes.
 _LEFT_TO_GENERATE = (CACHE, "past_key_values", "custom_generate", "compile_config", "synced_gpus")
@@ -105,10 +105,10 @@ class Prefilled:
             memory.reserve(room * len(prompt.ids))
             for sequence in prompt.cache.sequences:
                 sequence.reserve(room)
-        no_mass = prompt.ids.new_zeros(self.spec.mass_shape(self.anatomy, *prompt.ids.shape), dtype=torch.float32)
+        no_mass = prompt.ids.new_zeros(self.spec.mass_shape(self.anatomy.heads, *prompt.ids.shape), dtype=torch.float32)
         return Generation(
             prompt.cache.sequences, prompt.ids, self.host.ids, self.logits, chooser, self.processors, self.limit,
-            self.spec.pass_options(self.anatomy), no_mass, closes,
+            self.spec.pass_options(self.anatomy.depth), no_mass, closes,
         )  # fmt: skip
 
     def trace(self, generation: Generation, rows: Sequence[int] | None = None) -> Trace:
@@ -124,11 +124,12 @@ class Prefilled:
             for values in (generation.entropy, generation.logprob)
         )
         totals = AnswerTotals(generation.mass, generation.states)
+        engine = TransformersEngine(self.anatomy, self.prompt).for_answers(entropy.shape[1])
         trace = Trace(
-            TransformersEngine(self.anatomy, self.prompt), self.spec, [self.prompt.layouts[row] for row in rows],
+            engine, self.spec, [self.prompt.layouts[row] for row in rows],
             [generation.token_ids[row] for row in rows], entropy, logprob,
             truncated=[not generation.endings[row] for row in rows],
-            prompt_states=None if self.states is None else self.states[index], generated=True, altered=False,
+            prompt_states=None if self.states is None else self.states[index], generated=True, control_tolerance=None,
             _body=totals.select(index), _last=totals.select(index + count),
             _unfed=[number for number, row in enumerate(rows) if row not in generation.closed],
         )  # fmt: skip

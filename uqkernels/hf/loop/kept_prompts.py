@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels.engine.cache import CachedSequence
-from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.engine.segments import PassOptions
+from uqkernels.engine.transfers import to_device, to_host
 from uqkernels.hf.loop.adopting import offsets_of
 from uqkernels.hf.loop.own_layers import Calling
 from uqkernels.hf.loop.runner import Runner, RunnerBatch
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.observe.prompt import RecordedPrompt
-from uqkernels.passes.segments import PassOptions
-from uqkernels.transfers import to_device, to_host
+from uqkernels.hf.passes.engine import TransformersEngine
 
 # Less than this is not worth the loss of the prefill's own attention kernel.
 _FEWEST_TOKENS, _LEAST_SHARE = 16, 1 / 8

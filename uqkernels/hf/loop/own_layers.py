@@ -8,10 +8,10 @@ from torch import Tensor
 from uqkernels.engine.cache import KeyCache
 from uqkernels.engine.rows import Rows
 from uqkernels.hf.backend import TAP, Call
-from uqkernels.hf.engine.tap import NothingLeftToCompute
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.prompt import DEEPSTACK, RecordedPrompt
+from uqkernels.hf.passes.tap import NothingLeftToCompute
 
 
 class Calling(NamedTuple):

@@ -22,12 +22,11 @@ from uqkernels.engine.cache import NOWHERE, CachedBatch, CachedSequence, block_t
 from uqkernels.engine.graphs import Graphs
 from uqkernels.engine.layers import LayerCache
 from uqkernels.engine.loop import Stepped
+from uqkernels.engine.packing import Cores, PackedSegments
 from uqkernels.engine.rows import Rows
+from uqkernels.engine.segments import PassOptions, Segment
+from uqkernels.engine.transfers import to_device
 from uqkernels.hf import alterations
-from uqkernels.hf.engine import head
-from uqkernels.hf.engine.inputs import decoder_inputs
-from uqkernels.hf.engine.linear import few_row_products, multiply
-from uqkernels.hf.engine.tap import NothingLeftToCompute
 from uqkernels.hf.fuse.forward import is_suspended
 from uqkernels.hf.fuse.requests import same_request
 from uqkernels.hf.fuse.stack import Stack
@@ -37,10 +36,11 @@ from uqkernels.hf.loop.own_layers import Calling, RowsTap
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.embedding import embed
 from uqkernels.hf.observe.prompt import DEEPSTACK, RecordedPrompt
+from uqkernels.hf.passes import head
+from uqkernels.hf.passes.inputs import decoder_inputs
+from uqkernels.hf.passes.linear import few_row_products, multiply
+from uqkernels.hf.passes.tap import NothingLeftToCompute
 from uqkernels.ops import _library
-from uqkernels.passes.packing import Cores, PackedSegments
-from uqkernels.passes.segments import PassOptions, Segment
-from uqkernels.transfers import to_device
 
 _STEP, _SIDE_PASS = "the decode step", "the side pass"
 _MOST_CAPTURED_MASS = 256 << 20  # bytes, which a graph holds twice

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from uqkernels.engine import loop
-from uqkernels.hf.engine.engine import TransformersEngine
+from uqkernels.engine import loop, planning
+from uqkernels.engine.segments import PassOptions
+from uqkernels.engine.transfers import to_device
 from uqkernels.hf.loop.generating import unscored
 from uqkernels.hf.loop.handover import Prefilled
 from uqkernels.hf.loop.steering import steer
@@ -23,10 +24,8 @@ from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.models.loading import end_tokens
 from uqkernels.hf.models.placement import input_device
+from uqkernels.hf.passes.engine import TransformersEngine
 from uqkernels.hf.patching import override
-from uqkernels.passes import planning
-from uqkernels.passes.segments import PassOptions
-from uqkernels.transfers import to_device
 
 # Turns off the checkpoint's own sampling settings. Its repetition penalty stays, as it does in a greedy answer.
 _PLAIN = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0}

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from uqkernels.engine.loop import Chooser, Processor
+from uqkernels.engine.transfers import to_host
 from uqkernels.hf import patching
 from uqkernels.hf.models.anatomy import unwrap
-from uqkernels.transfers import to_host
 
 # The chooser picks every token, so `generate()` only runs the model and its logits processors.
 ONLY_THE_MODEL = {"do_sample": False, "num_beams": 1, "stop_strings": None}

@@ -14,12 +14,12 @@ from torch import Tensor
 from uqkernels.engine.cache import KeyCache
 from uqkernels.engine.layers import LayerCache
 from uqkernels.engine.rows import Rows
+from uqkernels.engine.transfers import to_device, to_host
 from uqkernels.hf import patching
 from uqkernels.hf.backend import Call
 from uqkernels.hf.fuse.stack import Stack
 from uqkernels.hf.loop.own_layers import Calling, RowsTap
 from uqkernels.hf.models.anatomy import Anatomy
-from uqkernels.transfers import to_device, to_host
 
 # The most by which a row may differ, as a share of what its layer adds to it.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -10,10 +10,10 @@ import torch
 
 from uqkernels.engine import buckets
 from uqkernels.engine.cache import NOWHERE
+from uqkernels.engine.packing import Cores
+from uqkernels.engine.segments import PassOptions, Segment
 from uqkernels.hf.loop.handover import Prefilled
 from uqkernels.hf.loop.memory import Memory
-from uqkernels.passes.packing import Cores
-from uqkernels.passes.segments import PassOptions, Segment
 
 _FREE_SHARE = 0.6  # The rest of the free memory is for prefills and side passes.
 

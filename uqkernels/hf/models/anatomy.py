@@ -155,6 +155,11 @@ class Anatomy:
                 "or run with no --methods"
             )
 
+    @property
+    def heads(self) -> int:
+        """The query heads of a decoder layer."""
+        return self.text_config.num_attention_heads
+
     def check_positions(self, prompt: Tensor, later: Tensor) -> None:
         """Refuse rotary frequencies that differ between the `prompt`'s positions and those of a `later` pass."""
         for one in self._rotations():

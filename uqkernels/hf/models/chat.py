@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.utils.chat_template_utils import _get_template_variables
 
 from uqkernels.errors import InputError, UnsupportedError
-from uqkernels.text import REASONING
+from uqkernels.text.alignment import REASONING
 
 _TEXT_OF = {"system": "system prompt", "user": "question", "assistant": "answer"}
 _OPENING, _CLOSING = REASONING

@@ -14,7 +14,7 @@ from uqkernels.errors import UnsupportedError, UQKernelsError
 from uqkernels.hf.models.anatomy import Anatomy, examine
 from uqkernels.hf.models.chat import control_tokens
 from uqkernels.hf.models.loading import LoadedModel
-from uqkernels.text import REASONING
+from uqkernels.text.alignment import REASONING
 
 _PLACEHOLDER = "QUESTION"
 _NO_REASONING = f"\n{REASONING[1]}\n\n"  # closes the reasoning that a prompt has opened

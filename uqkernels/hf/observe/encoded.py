@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels.engine.planning import PromptLayout
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.prompt import RecordedPrompt
-from uqkernels.passes.planning import PromptLayout
 
 
 def encoded_prompt(anatomy: Anatomy, source: Tensor, start: Tensor, kwargs: dict[str, Any]) -> RecordedPrompt:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_any
 
+from uqkernels.engine.planning import PromptLayout
 from uqkernels.errors import UnsupportedError
 from uqkernels.hf.backend import TAP
 from uqkernels.hf.mask import Mask
@@ -20,7 +21,6 @@ from uqkernels.hf.models.anatomy import CACHE, OWN_MASK_LAYERS, Anatomy
 from uqkernels.hf.observe import caches
 from uqkernels.hf.observe.embedding import PER_TOKEN, embed, named_arguments, token_inputs
 from uqkernels.hf.observe.prompt import DEEPSTACK, PrefillTap, RecordedPrompt
-from uqkernels.passes.planning import PromptLayout
 
 # Every pass sets these anew.
 _REBUILT = {

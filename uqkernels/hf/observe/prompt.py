@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from uqkernels.engine.cache import CachedBatch
+from uqkernels.engine.planning import PromptLayout
 from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.models.anatomy import Anatomy
-from uqkernels.passes.planning import PromptLayout
 
 # Qwen3-VL adds image features to the image rows after each of its first layers.
 DEEPSTACK = ("visual_pos_masks", "deepstack_visual_embeds")

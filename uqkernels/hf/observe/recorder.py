@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaList
 
+from uqkernels.engine.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.errors import InputError, UnsupportedError
 from uqkernels.hf import patching
 from uqkernels.hf.alterations import Alterations
@@ -17,7 +18,6 @@ from uqkernels.hf.backend import TAP, Call
 from uqkernels.hf.fuse import requests
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.observe import caches, compiled, hooks
-from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
 from uqkernels.hf.observe.encoded import encoded_prompt
 from uqkernels.hf.observe.prefill import PrefillReader, image_in_the_cache, prefill_in_parts
 from uqkernels.hf.observe.prompt import PrefillTap, RecordedPrompt
@@ -259,7 +259,7 @@ class Recorder:
             self._release_mass()
             layers = (self.prompt.cache.layers[self.anatomy.shared_keys.get(i, i)] for i in self.spec.layers)
             keys = max([columns, *(getattr(layer, "max_cache_len", 0) for layer in layers)])
-            shape = self.spec.mass_shape(self.anatomy, len(self.prompt.ids), keys + -keys % _MASS_STEP)
+            shape = self.spec.mass_shape(self.anatomy.heads, len(self.prompt.ids), keys + -keys % _MASS_STEP)
             device = self.prompt.ids.device
             self._mass = (self._buffers or compiled.Buffers()).take(shape, device)
         return self._mass
@@ -295,7 +295,7 @@ class Recorder:
             self._keep_prompt_states(outputs, reader)
         if self.prompt.cache is not None:
             self.guard = caches.CacheGuard(anatomy, self.prompt.cache, self.prompt.length)
-        shape = self.spec.mass_shape(anatomy, *self.prompt.ids.shape)
+        shape = self.spec.mass_shape(anatomy.heads, *self.prompt.ids.shape)
         self.steps = StepLog(torch.zeros(shape, dtype=torch.float32, device=anatomy.device))
         if self.beams > 1 or self.prefill_only:
             self.first_logits = outputs.logits[:, -1].to(anatomy.device, copy=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from uqkernels import ops
-from uqkernels.hf.observe.capture_spec import AnswerTotals
+from uqkernels.engine.capture_spec import AnswerTotals
 
 _MOST_WAITING_BYTES = 16 << 20
 _MOST_WAITING_STEPS = 32

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,19 +11,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels import ops
+from uqkernels.engine import planning
+from uqkernels.engine.capture_spec import AnswerTotals, CaptureSpec
+from uqkernels.engine.trace import PromptTokens, Trace, closing_segments
+from uqkernels.engine.transfers import to_device, to_host
 from uqkernels.errors import InputError
 from uqkernels.hf.backend import NAME
-from uqkernels.hf.engine.engine import TransformersEngine
 from uqkernels.hf.loop.adopting import adopt
 from uqkernels.hf.loop.examining import loop_knows
 from uqkernels.hf.loop.towers import tower_in_a_graph
 from uqkernels.hf.models.anatomy import CACHE, Anatomy
 from uqkernels.hf.models.inputs import for_generation
-from uqkernels.hf.observe.capture_spec import AnswerTotals, CaptureSpec
+from uqkernels.hf.observe.prompt import RecordedPrompt
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.observe.trace import PromptTokens, Trace, closing_step
-from uqkernels.passes import planning
-from uqkernels.transfers import to_device, to_host
+from uqkernels.hf.passes.engine import TransformersEngine
 
 # What turns `generate` into a bare prefill, whatever the checkpoint's own generation settings are.
 _PREFILL_ONLY = {
@@ -34,17 +35,38 @@ _PREFILL_ONLY = {
 _Check = tuple[Tensor, Exception]  # a condition that is still on the device, and what to raise if it is false
 
 
+@dataclass(frozen=True)
+class Prefill:
+    """B prompts that the model has read, with all that it takes to read answers after them."""
+
+    engine: TransformersEngine
+    spec: CaptureSpec
+    first_logits: Tensor  # [B, V], for each answer's first token
+    states: Tensor | None  # [B, P, hidden], after `spec.prompt_layer` layers
+    altered: bool  # whether the user's hooks or wrappers changed what the model computed
+
+    @classmethod
+    def of(cls, recorder: Recorder) -> "Prefill":
+        engine = TransformersEngine(recorder.anatomy, recorder.prompt)
+        return cls(engine, recorder.spec, recorder.first_logits, recorder.prompt_states, recorder.altered)
+
+    @property
+    def prompt(self) -> RecordedPrompt:
+        return self.engine.prompt
+
+
 @torch.no_grad()
 def read_answers(
-    recorder: Recorder,
+    prefill: Prefill,
     answers: Sequence[Sequence[int]],
     rows: Sequence[int] | None = None,
     truncated: Sequence[bool | None] | None = None,
 ) -> Trace:
     """Teacher-force `answers`, each after the recorded prompt in `rows` (by default, one for each)."""
-    prompt = recorder.prompt.reaching(recorder.anatomy, max(map(len, answers)))
-    spec, rows = recorder.spec, list(range(len(answers)) if rows is None else rows)
-    engine, layouts = TransformersEngine(recorder.anatomy, prompt), [prompt.layouts[row] for row in rows]
+    longest = max(map(len, answers))
+    prompt = prefill.prompt.reaching(prefill.engine.anatomy, longest)
+    spec, rows = prefill.spec, list(range(len(answers)) if rows is None else rows)
+    engine, layouts = replace(prefill.engine, prompt=prompt).for_answers(longest), [prompt.layouts[row] for row in rows]
     segments = []
     for layout, ids in zip(layouts, answers, strict=True):
         segment = planning.read(layout, ids)
@@ -52,12 +74,12 @@ def read_answers(
         if prompt.cache is None:  # the pass has the prompt's last row too
             segment = replace(segment, predicting=range(own.start - 1, own.stop - 1), targets=ids)
         segments.append(replace(segment, mass_rows=[own[:-1], own[-1:]], state_rows=own if spec.detail else ()))
-    readings = engine.run(segments, spec.pass_options(recorder.anatomy))
+    readings = engine.run(segments, spec.pass_options(engine.depth))
 
     index, first_tokens = to_device([rows, [ids[0] for ids in answers]], prompt.ids.device)
     entropy, logprob = (pad_sequence([getattr(x, name) for x in readings], True) for name in ("entropy", "logprob"))
     if prompt.cache is not None:
-        first = ops.token_stats(recorder.first_logits[index], first_tokens)
+        first = ops.token_stats(prefill.first_logits[index], first_tokens)
         assert first.logprob is not None
         entropy, logprob = (
             torch.cat([a[:, None], b], 1) for a, b in ((first.entropy, entropy), (first.logprob, logprob))
@@ -65,22 +87,22 @@ def read_answers(
     return Trace(
         engine, spec, layouts, list(map(list, answers)), entropy, logprob,
         truncated=list(truncated or [None] * len(answers)),
-        prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[index],
-        generated=False, altered=recorder.altered,
+        prompt_states=None if prefill.states is None else prefill.states[index],
+        generated=False, control_tolerance=engine.tolerance if prefill.altered else None,
         _body=AnswerTotals.of(readings, 0, slice(-1), prompt.length),
         _last=AnswerTotals.of(readings, 1, slice(-1, None), prompt.length),
     )  # fmt: skip
 
 
-def record_prompts(model: Any, anatomy: Anatomy, inputs: Mapping[str, Any], spec: CaptureSpec) -> Recorder:
+def record_prompts(model: Any, anatomy: Anatomy, inputs: Mapping[str, Any], spec: CaptureSpec) -> Prefill:
     """Run the prompts alone, for `read_answers`. `generate` does it, since it knows each model's positions."""
     recorder = Recorder(model, anatomy, spec, prefill_only=True)
     on_the_loop = recorder.is_stock and loop_knows(anatomy)
     with recorder.attached(), tower_in_a_graph(anatomy) if on_the_loop else contextlib.nullcontext():
         model.generate(**{**for_generation(anatomy, inputs), **_PREFILL_ONLY})
     if on_the_loop and recorder.prompt.cache is not None and inputs.get(CACHE) is None:
-        recorder.prompt, recorder.guard = adopt(anatomy, recorder.prompt), None
-    return recorder
+        recorder.prompt = adopt(anatomy, recorder.prompt)
+    return Prefill.of(recorder)
 
 
 def check_answers(anatomy: Anatomy, answer_ids: Any, prompts: int) -> list[list[int]]:
@@ -123,7 +145,8 @@ def _candidates_trace(recorder: Recorder, generated: Tensor) -> Trace:
             raise _not_ours()
         answers.append(found[1])
         truncated.append(not recorder.finished[found])
-    return read_answers(recorder, answers, [row // each * recorder.beams for row in range(len(answers))], truncated)
+    rows = [row // each * recorder.beams for row in range(len(answers))]
+    return read_answers(Prefill.of(recorder), answers, rows, truncated)
 
 
 @torch.no_grad()
@@ -187,13 +210,15 @@ def trace_steps(
     if prompt.cache is None:
         tokens, alive, ended = _fetch(checks, tokens, alive, ended & alive)
         answers = [ids[counted].tolist() for ids, counted in zip(tokens, alive, strict=True)]
-        return read_answers(recorder, answers, rows, (~ended.any(1)).tolist())
+        return read_answers(Prefill.of(recorder), answers, rows, (~ended.any(1)).tolist())
     body, last, unfed = steps.body.select(index), steps.last.select(index), count >= recorder.forwards
     # The host does not yet know which answers reach the last step, so each gets a row. On a CPU that would cost more
     # than asking, and a recurrent model would need a pass for each.
     ahead = exact is not None and not tokens.is_cpu and not recorder.anatomy.recurrent
     if ahead and unfed and (exact or count == 1):
-        closing = closing_step(engine, spec, layouts, [[0] * count] * len(layouts), tokens[:, -1])
+        segments = closing_segments(spec, layouts, [[0] * count] * len(layouts))  # only the lengths matter
+        readings = engine.feed(tokens[:, -1], segments, spec.pass_options(engine.depth))
+        closing = AnswerTotals.of(readings, 0, slice(1), prompt.length)
         last, unfed = last.plus(closing, alive[:, -1]), False
     wanted = [tokens, alive, ended & alive, *(x[index] for x in (prompt.ids, prompt.present, prompt.is_image))]
     ahead = ahead and not spec.detail  # That mass is megabytes.
@@ -202,10 +227,10 @@ def trace_steps(
     token_ids = [ids[: sum(counted)] for ids, counted in zip(fetched[0].tolist(), fetched[1].tolist(), strict=True)]
     longest = max(map(len, token_ids))
     trace = Trace(
-        engine, spec, layouts, token_ids, entropy[:, :longest], logprob[:, :longest],
+        engine.for_answers(longest), spec, layouts, token_ids, entropy[:, :longest], logprob[:, :longest],
         truncated=[not ending for ending in fetched[2].any(1).tolist()],
         prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[index],
-        generated=True, altered=recorder.altered, _body=body, _last=last,
+        generated=True, control_tolerance=engine.tolerance if recorder.altered else None, _body=body, _last=last,
         _unfed=[number for number, ids in enumerate(token_ids) if unfed and len(ids) >= recorder.forwards],
         _host_totals=(AnswerTotals(fetched[6]), AnswerTotals(fetched[7])) if ahead else None,
     )  # fmt: skip

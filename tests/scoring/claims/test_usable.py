@@ -1,0 +1,98 @@
+"""`unchecked` and `cleaned`, on claims whose verdicts are set here."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import uqkernels as uq
+from uqkernels.scoring.claims.mentions import find_mentions
+
+
+def judged(text, doubts=lambda said, number: False):
+    claims = [
+        uq.Claim(said := text[x.start : x.stop], x.start, x.stop, 0.5, doubts(said, i), x.kind, x.name, {}, [], [])
+        for i, x in enumerate(find_mentions(text))
+    ]
+    return uq.Answer([], 0, 0, 0, 0, [], [], [], [], [], [], None, uq.VAUQConfig(), text=text, claims=claims)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("The image shows a yellow taxi.", []),
+        ("A purple taxi is parked underneath a rusty bus.", ["parked underneath a rusty"]),
+        ("He is not carrying a bag.", []),
+        ("The car is not red.", ["not red"]),
+        ("The boy is not playing with a ball.", ["not playing with a ball"]),
+        ("It was taken in Paris.", ["taken in Paris"]),
+        ('The shop is busy. ```json\n{"name": "big cat"}\n```', ["shop", "busy"]),
+        ('{"a": cat', ["a", "cat"]),
+        ("<think>It is raining.</think> Yes.", []),
+    ],
+)
+def test_what_no_claim_covers(text, expected):
+    assert [text[start:stop] for start, stop in judged(text).unchecked] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "wrong", "expected"),
+    [
+        ("A red umbrella stands by an orange door.", "red orange", "An umbrella stands by a door."),
+        ("A black and white cat sleeps.", "white", "A black cat sleeps."),
+        ("Black and white cats sleep here.", "Black", "White cats sleep here."),
+        ("Two dogs run past the three boys.", "Two three", "Dogs run past the boys."),
+        ("The desk holds a lamp, a mug, and a pen.", "pen", "The desk holds a lamp and a mug."),
+        ("The desk holds a lamp and a red mug.", "lamp red", "The desk holds a mug."),
+        ("A lamp and a mug are on the desk. It is old.", "lamp", ""),
+        ("A man sits on a bench with a dog.", "dog", "A man sits on a bench."),
+        ("A cat naps. The sofa is green. A lamp glows.", "green", "A cat naps. A lamp glows."),
+        (
+            "A man holds a kite. He is smiling. The other man sits on a rock.",
+            "kite",
+            "A man sits on a rock.",
+        ),
+        ("A girl rides a horse. Additionally, the girl has a hat.", "horse", "A girl has a hat."),
+        ("The things are:\n1. A cup.\n2. A fork.\n3. A bowl.", "fork", "The things are:\n1. A cup.\n2. A bowl."),
+        (
+            "A cup is here.\n\n### Animals:\n- A **cat**.\n\n### Food:\n- A pie.",
+            "cat",
+            "A cup is here.\n\n### Food:\n- A pie.",
+        ),
+        ("A red, white, and blue flag hangs.", "red", "A white and blue flag hangs."),
+        ("A red, white, and blue flag hangs.", "white", "A red and blue flag hangs."),
+        ("A red, white, and blue flag hangs.", "blue", "A red, white flag hangs."),
+        ("A red, white, and blue flag hangs.", "red white blue", "A flag hangs."),
+        ("There is only one cat. At least five birds fly.", "one five", "There is a cat. Birds fly."),
+        ("There is a cat and two birds.", "cat", "There are two birds."),
+        ("It is calm. A man stands between a car and a bus.", "bus", "It is calm."),
+        ("A **red** bus waits. **Two** dogs run by a **tree**.", "red Two", "A bus waits. Dogs run by a tree."),
+        ("* The desk holds a **lamp**, a **mug**, and a **pen**.", "pen", "* The desk holds a lamp and a mug."),
+        ("Two men wait. One man has a bag. The other man sits.", "bag", "Two men wait. A man sits."),
+        ("Yes, there is a dog in the photo.", "Yes", ""),
+        ('{"a": "x", "b": 2, "c": "y"}', "x 2", '{"a": null, "b": null, "c": "y"}'),
+        ("一只猫坐在沙发上。旁边有杯子。", "杯子", "一只猫坐在沙发上。"),
+    ],
+)
+def test_cleaned_still_reads_well(text, wrong, expected):
+    assert judged(text, lambda said, _: said in wrong.split()).cleaned == expected
+    assert judged(text).cleaned == text
+
+
+def test_cleaned_json_is_json():
+    text = json.dumps({"a": "", "b": ['q"r', -1.5, None], "c": {"d": "<b>"}})
+    assert json.loads(judged(text, lambda *_: True).cleaned) == {"a": None, "b": [None] * 3, "c": {"d": None}}
+
+
+WORDS = "A the no not other two one red and or , . with is cat dogs man sits on He 's \" 1. \n - : ** <td> 3 only"
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(WORDS.split(" ")), max_size=16), st.integers(0, 255))
+def test_any_text_is_covered_once_and_cleaned(pieces, verdicts):
+    answer = judged(" ".join(pieces), lambda _, number: bool(verdicts >> number & 1))
+    edges = [edge for span in sorted([*answer.unchecked, *((x.start, x.stop) for x in answer.claims)]) for edge in span]
+    assert edges == sorted(edges)
+    assert "\0" not in answer.cleaned
+    assert answer.cleaned != answer.text or not any(claim.doubtful for claim in answer.claims)

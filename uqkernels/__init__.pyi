@@ -1,0 +1,29 @@
+from . import ops as ops
+from . import tlc as tlc
+from .api.configured import ConfiguredModel as ConfiguredModel
+from .api.configured import load as load
+from .api.generating import generate as generate
+from .api.generating import observe as observe
+from .api.generating import prepare as prepare
+from .api.generating import score as score
+from .api.heatmap import heatmap as heatmap
+from .api.showing import show as show
+from .errors import InputError as InputError
+from .errors import UnsupportedError as UnsupportedError
+from .errors import UQKernelsError as UQKernelsError
+from .hf.fuse.api import fuse as fuse
+from .hf.fuse.api import unfuse as unfuse
+from .scoring.answer import Answer as Answer
+from .scoring.calibration import Calibration as Calibration
+from .scoring.claims.claim import Claim as Claim
+from .scoring.config import VAUQConfig as VAUQConfig
+from .scoring.config import preset as preset
+from .scoring.fields.shape import fields_question as fields_question
+from .scoring.parts import Part as Part
+from .scoring.parts import Parts as Parts
+from .tlc import TLCConfig as TLCConfig
+from .tlc import caption as caption
+from .tlc import describe as describe
+from .tlc import token_confidence as token_confidence
+
+__version__: str

@@ -1,0 +1,75 @@
+"""An answer's prose: without its markup and quotations, in sentences, and in a known language."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from uqkernels.scoring.claims import english, lexicon
+from uqkernels.scoring.claims.english import Word
+from uqkernels.scoring.claims.phrases import Phrase, noun_phrases
+from uqkernels.text.alignment import sentences, words
+
+# A quotation mark after a digit means inches, and an apostrophe inside a word opens nothing.
+QUOTED = re.compile(
+    r"""(?<!\d)"([^"\n]{1,200})"|(?<!\w)'(\w[^'\n]{0,60})'(?!\w)"""
+    r"|“([^”\n]{1,200})”|«([^»\n]{1,200})»|「([^」\n]{1,200})」|„([^“\n]{1,200})“"
+)
+ADDRESS = re.compile(r"(?<![\w.+-])(?:https?://|www\.|[\w.+-]{1,64}@(?=[\w-]+\.\w))[^\s<>\"]{0,500}[\w/]")
+LIST_MARKER = re.compile(r"^[ \t#*]*(\d{1,3})[.)](?=[ \t]+\S)", re.MULTILINE)
+_INLINE = re.compile(
+    r"</?(?:a|b|i|u|em|strong|span|code|sub|sup)\b[^<>\n]{0,200}>|&#?\w{1,8};|(?<=\])\([^()\s]{1,500}\)"
+)
+_BREAKING = re.compile(r"</?[A-Za-z][\w:-]*(?:\s[^<>]{0,200})?/?>|^```\w*|\|", re.MULTILINE)
+
+
+class Sentence(NamedTuple):
+    words: list[Word]
+    phrases: list[Phrase]
+
+
+def _blanked(pattern: re.Pattern[str], text: str, blank: str = " ") -> str:
+    return pattern.sub(lambda found: blank * len(found[0]), text)
+
+
+def without_markup(text: str, first: int = 0) -> str:
+    """`text` with white space for its tags, its list numbers and all before `first`. Each table cell is a line."""
+    plain = _blanked(_BREAKING, _blanked(_INLINE, " " * first + text[first:]), "\n")
+    return _blanked(LIST_MARKER, plain)
+
+
+def without_quotations(plain: str) -> str:
+    """A quotation keeps its marks, so that the words on its two sides do not join. A web or mail address is one."""
+    for pattern in (QUOTED, ADDRESS):
+        plain = pattern.sub(lambda found: f'"{" " * (len(found[0]) - 2)}"', plain)
+    return plain
+
+
+@functools.lru_cache(maxsize=64)
+def parsed(plain: str) -> list[Sentence]:
+    """Claims, `unchecked` and `cleaned` all read the same text, which is tagged once."""
+    tagged = (part for own in sentences(plain) for part in english.tag_in_parts(plain, own))
+    return [Sentence(own, noun_phrases(own)) for own in tagged]
+
+
+@functools.cache
+def function_words() -> dict[str, set[str]]:
+    import stopwordsiso  # it reads all its lists as it is imported
+
+    return {language: stopwordsiso.stopwords(language) for language in sorted(stopwordsiso.langs())}
+
+
+def language(text: str) -> str:
+    """The language whose function words the text has most of, or "" if there is none."""
+    spelled = [word for start, stop in words(text) if (word := text[start:stop].casefold()).isalpha()]
+    # "Hat" and "man" are function words in German, so those that English has too count for English alone.
+    foreign = [word for word in spelled if not english.is_common(word)]
+    if all(map(str.isascii, foreign)) and not _has_foreign_function_words(foreign, len(spelled)):
+        return "en"
+    counts = {own: sum(word in known for word in spelled) for own, known in function_words().items()}
+    counts["en"] -= sum(word in lexicon.BORROWED and word in function_words()["en"] for word in spelled)
+    best = max(counts, key=lambda own: (counts[own], own == "en"))
+    return best if counts[best] else ""
+
+
+def _has_foreign_function_words(foreign: list[str], count: int) -> bool:
+    return any(8 * sum(word in known for word in foreign) >= max(count, 1) for known in function_words().values())

@@ -1,0 +1,58 @@
+"""The parts of an answer that state something which no claim covers. A low doubt does not vouch for them."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from uqkernels.scoring.claims import lexicon, prose
+from uqkernels.scoring.claims.claim import Claim
+from uqkernels.text.alignment import Range, final_start, words
+
+_STATING = ("NN", "NP", "AJ", "VV", "AV0", "AVP", "PRP", "CRD", "ORD", "UNC", "XX0")
+_AMOUNTS = ("another", "both", "few", "many", "several", "someone", "somebody")
+_ACTING = {("reads", "a"), ("reads", "the"), ("looks", "at"), ("look", "at"), ("photograph", "a")}  # and not framing
+_BRIDGE = re.compile(r"(?:[ \t,'\u2019-]|\b(?:a|an|and|as|by|for|from|its|of|or|the|to|s)\b)*", re.IGNORECASE)
+_JSON = re.compile(r'(?:```\w*\s*)?\[?\s*\{\s*".*(?:\}\s*\]?\s*(?:```)?|\Z)|</?s_.*>', re.DOTALL)
+
+
+def _stating(sentence: prose.Sentence, denied: set[int]) -> Iterator[Range]:
+    """The words that say something. `denied` has the places of the absences that are claims."""
+    words, said = sentence.words, set[int]()
+    for phrase in sentence.phrases:
+        if words[phrase.named[-1]].folded in lexicon.THE_PICTURE and not phrase.modifiers:  # "in the image"
+            said |= {phrase.whole.start - 1} if words[phrase.whole.start - 1].tag == "PRP" else set()
+        elif phrase.denial is not None and words[phrase.named.start].start in denied:  # "is not carrying a"
+            said |= set(range(phrase.denial, phrase.whole.stop))
+    for index, word in enumerate(words):
+        states = word.tag.startswith(_STATING) or word.folded in _AMOUNTS
+        following = words[index + 1].folded if index + 1 < len(words) else ""
+        acts = (word.folded, following) in _ACTING
+        if states and index not in said and (acts or word.folded not in lexicon.FRAMING | lexicon.LINKING):
+            yield word.start, word.stop
+
+
+def unchecked(text: str, claims: Sequence[Claim], thinking: bool = False) -> list[Range]:
+    """In order. They overlap neither each other nor a claim."""
+    if (first := final_start(text, thinking)) is None:
+        return []
+    plain = prose.without_markup(text, first)
+    if any(claim.kind == "field" for claim in claims) and (found := _JSON.search(text, first)):
+        end = max(text.rfind("}") + 1, text.rfind(">") + 1, claims[-1].stop)
+        plain = plain[: found.start()] + "\n" * (end - found.start()) + plain[end:].replace("`", " ")
+    unquoted = prose.without_quotations(plain)
+    if prose.language(unquoted) == "en":
+        denied = {claim.start for claim in claims if claim.kind == "absence"}
+        spans = [span for sentence in prose.parsed(unquoted) for span in _stating(sentence, denied)]
+    else:
+        known = prose.function_words().get(prose.language(unquoted), set())
+        spans = [span for span in words(unquoted) if text[slice(*span)].casefold() not in known]
+    quoted = (*prose.QUOTED.finditer(plain), *prose.ADDRESS.finditer(plain))
+    spans += sorted({(x.start() + a, x.start() + b) for x in quoted for a, b in words(x[0])})
+    covered = bytearray(len(text))
+    for claim in claims:
+        covered[claim.start : claim.stop] = b"\1" * (claim.stop - claim.start)
+    joined: list[Range] = []
+    for start, stop in sorted(span for span in spans if not any(covered[slice(*span)])):
+        gap = slice(joined[-1][1] if joined else 0, start)
+        bridged = joined and not any(covered[gap]) and _BRIDGE.fullmatch(text[gap])
+        joined.append((joined.pop()[0] if bridged else start, stop))
+    return joined

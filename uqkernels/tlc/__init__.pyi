@@ -1,0 +1,13 @@
+from .captioning import caption as caption
+from .captioning import token_confidence as token_confidence
+from .concepts import Concepts as Concepts
+from .config import TLCConfig as TLCConfig
+from .describing import describe as describe
+from .estimator import Estimator as Estimator
+from .results import Caption as Caption
+from .results import Description as Description
+from .results import Reranking as Reranking
+from .results import Span as Span
+from .spans import span_ids as span_ids
+from .threshold import Threshold as Threshold
+from .threshold import fit_threshold as fit_threshold
