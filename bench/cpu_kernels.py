@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench import timing
 from bench.intervals import ratio
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension
 
 # Inputs are taken in turn from this much memory, several times any last-level cache.
 COLD_BYTES = 384 << 20
@@ -100,4 +100,4 @@ def record(file: str, case: str, **figures: Any) -> None:
     path = timing.RESULTS / f"{file}.json"
     cases = json.loads(path.read_text())["cases"] if path.exists() else {}
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
-    timing.save(file, {"instruction_set": cpu.instruction_set(), "cases": cases | {case: rounded}})
+    timing.save(file, {"instruction_set": _extension.instruction_set(), "cases": cases | {case: rounded}})

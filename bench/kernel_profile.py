@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension, cpu_layers
 
 # For each product, where its arguments have the weights. The rows come first.
 _WEIGHTS = {"linear": slice(5, 8), "linear_token_stats": slice(1, 2)}
@@ -31,16 +31,21 @@ def profiled(limits: Mapping[str, float]) -> Iterator[dict[str, float]]:
             products.append((args[0].shape[0], args[_WEIGHTS[name]]))
         return result
 
-    def timed_layers(stack: cpu.LayerStack, first: int, pages: Any, x: Any, *rest: Any) -> None:
+    def timed_layers(stack: cpu_layers.LayerStack, first: int, pages: Any, x: Any, *rest: Any) -> None:
         """Whole layers are one call, so their attention counts among the products."""
         start = time.perf_counter()
         run_layers(stack, first, pages, x, *rest)
         seconds["products"] += time.perf_counter() - start
         products.extend((len(x), own[2:5]) for layer in stack._weights[first : first + len(pages)] for own in layer[:4])
 
-    run_layers = cpu.LayerStack.run
-    kernels = {name: functools.partial(timed, name, getattr(cpu._C, name)) for name in (*_WEIGHTS, *_ATTENTION)}
-    with mock.patch.multiple(cpu._C, **kernels), mock.patch.object(cpu.LayerStack, "run", timed_layers):
+    run_layers = cpu_layers.LayerStack.run
+    kernels = {
+        name: functools.partial(timed, name, getattr(_extension.kernels, name)) for name in (*_WEIGHTS, *_ATTENTION)
+    }
+    with (
+        mock.patch.multiple(_extension.kernels, **kernels),
+        mock.patch.object(cpu_layers.LayerStack, "run", timed_layers),
+    ):
         start = time.perf_counter()
         yield seconds
         seconds["all"] = time.perf_counter() - start

@@ -26,7 +26,7 @@ from bench.cpu_kernels import (
 from bench.intervals import ratio
 from bench.packings import PACKINGS, PackedCall
 from uqkernels import ops
-from uqkernels.ops import cpu
+from uqkernels.ops import cpu_layers
 
 
 def save(case, row, target, file="cpu_kernels", **more):
@@ -90,8 +90,8 @@ def test_linear_token_stats(race, hardware, rows, vocabulary):
 def test_linear(race, hardware, rows):
     """As a fused layer calls it, on a packed bfloat16 weight, against BLAS on the same values in float32."""
     x, weight = noise(rows, 1024), noise(2752, 1024, dtype=torch.bfloat16).float()
-    packed, copies = cpu.packed(weight, torch.bfloat16), range(2 * COLD_BYTES // (3 * weight.nbytes))
-    weights = [(cpu.BoundLinear([packed.clone()], [None], [2752]), weight.clone()) for _ in copies]
+    packed, copies = cpu_layers.packed(weight, torch.bfloat16), range(2 * COLD_BYTES // (3 * weight.nbytes))
+    weights = [(cpu_layers.BoundLinear([packed.clone()], [None], [2752]), weight.clone()) for _ in copies]
     forms = {"ours": lambda product, _: product(x), "BLAS": lambda _, plain: F.linear(x, plain)}
     torch.testing.assert_close(forms["ours"](*weights[0]), forms["BLAS"](*weights[0]), rtol=0, atol=1e-3)
     seconds = race(in_turn(forms, weights, calls=4), rounds=15)

@@ -1,7 +1,7 @@
 // The short ops from their public arguments to their results, checks and allocation included. In Python those took
 // longer than a decode step's kernel. Only module.cpp includes this.
 //
-// These checks accept a call or decline it by returning None. A declined call goes through ops/_checks.py, which
+// These checks accept a call or decline it by returning None. A declined call goes through the op's `check`, which
 // names what is wrong, or finds that it was only unusual: an empty tensor, say, or one that must be converted.
 #pragma once
 
@@ -98,10 +98,10 @@ class DirectCall {
   }
 
   template <class Arguments>
-  void run(void (*kernel)(const Arguments&), Arguments& a) {
+  void run(const Kernel& kernel, Arguments& a) {
     a.threads = torch.get_num_threads().template cast<int64_t>();
     py::gil_scoped_release unlocked;
-    kernel(a);
+    kernel.run(&a);
   }
 
  private:
@@ -137,7 +137,7 @@ inline int64_t read_shared(DirectCall& call, Attention& a, int64_t size, int64_t
   return slots;
 }
 
-inline py::object attention(const Kernels& kernels, H q, H k, H v, H key_mask, H kv_len, H causal, H scale, H mass,
+inline py::object attention(const Kernel* kernels, H q, H k, H v, H key_mask, H kv_len, H causal, H scale, H mass,
                             H row_weight, H return_lse, H window, H positions, H softcap, H sinks, H block_table) {
   DirectCall call;
   Attention a = {};
@@ -155,11 +155,11 @@ inline py::object attention(const Kernels& kernels, H q, H k, H v, H key_mask, H
   const py::object out = call.empty(q, call.torch.floats[a.dtype], a.out, {batch, heads, rows, size},
                                     {rows * heads * size, size, heads * size, 1});
   const py::object lse = call.empty_if(return_lse.ptr() == Py_True, q, a.lse, {batch, heads, rows});
-  call.run(kernels.attention, a);
+  call.run(named(kernels, "attention"), a);
   return lse.is_none() ? out : py::object(py::make_tuple(out, lse));
 }
 
-inline py::object packed_attention(const Kernels& kernels, H q, H k, H v, H k_cache, H v_cache, H row_starts,
+inline py::object packed_attention(const Kernel* kernels, H q, H k, H v, H k_cache, H v_cache, H row_starts,
                                    H sequence, H prefix_len, H max_rows, H key_mask, H row_mask, H positions, H scale,
                                    H window, H softcap, H sinks, H block_table, H mass, H mass_rows, H return_lse) {
   DirectCall call;
@@ -186,11 +186,11 @@ inline py::object packed_attention(const Kernels& kernels, H q, H k, H v, H k_ca
   if (!call.accepted) return py::none();
   const py::object out = call.empty(q, dtype, a.out, {rows, heads, size});
   const py::object lse = call.empty_if(return_lse.ptr() == Py_True, q, a.lse, {rows, heads});
-  call.run(kernels.attention, a);
+  call.run(named(kernels, "attention"), a);
   return lse.is_none() ? out : py::object(py::make_tuple(out, lse));
 }
 
-inline py::object token_stats(const Kernels& kernels, H logits, H targets) {
+inline py::object token_stats(const Kernel* kernels, H logits, H targets) {
   DirectCall call;
   TokenStats a = {};
   a.dtype = call.dtype_of(logits);
@@ -201,11 +201,11 @@ inline py::object token_stats(const Kernels& kernels, H logits, H targets) {
   const py::tuple results = py::make_tuple(call.empty(logits, call.float32, a.entropy, {rows}),
                                            call.empty_if(!targets.is_none(), logits, a.logprob, {rows}),
                                            call.empty(logits, call.float32, a.logsumexp, {rows}));
-  call.run(kernels.token_stats, a);
+  call.run(named(kernels, "token_stats"), a);
   return results;
 }
 
-inline py::object topk_mask(const Kernels& kernels, H scores, H eligible, H ratio) {
+inline py::object topk_mask(const Kernel* kernels, H scores, H eligible, H ratio) {
   DirectCall call;
   TopkMask a = {};
   a.dtype = call.dtype_of(scores);
@@ -215,11 +215,11 @@ inline py::object topk_mask(const Kernels& kernels, H scores, H eligible, H rati
   call.require(a.ratio >= 0 && a.ratio <= 1);
   if (!call.accepted) return py::none();
   const py::object mask = call.empty(scores, call.torch.boolean, a.mask, {a.scores.shape[0], a.scores.shape[1]});
-  call.run(kernels.topk_mask, a);
+  call.run(named(kernels, "topk_mask"), a);
   return mask;
 }
 
-inline py::object beam_rerank(const Kernels& kernels, H confidence, H span_ids, H threshold, H reduce, H valid) {
+inline py::object beam_rerank(const Kernel* kernels, H confidence, H span_ids, H threshold, H reduce, H valid) {
   DirectCall call;
   BeamRerank a = {};
   a.dtype = call.dtype_of(confidence);
@@ -237,7 +237,7 @@ inline py::object beam_rerank(const Kernels& kernels, H confidence, H span_ids, 
   const py::tuple results = py::make_tuple(call.empty(confidence, call.torch.int64, a.index, {batch}),
                                            call.empty(confidence, call.torch.boolean, a.accepted, {batch}),
                                            call.empty(confidence, call.float32, a.beam_confidence, {batch, beams}));
-  call.run(kernels.beam_rerank, a);
+  call.run(named(kernels, "beam_rerank"), a);
   return results;
 }
 

@@ -16,8 +16,8 @@ struct View {
   int64_t stride[4];
 };
 
-// Shapes and dtypes were checked before; the values inside the tensors were not. Each struct lists its
-// views first, in the order of the Python function's arguments.
+// Shapes and dtypes were checked before; the values inside the tensors were not. The structs here are
+// those that the binding fills by itself. Any other kernel's struct stands in its own header.
 
 // The three attention ops. `out` lies in memory as [B, Q, H, D].
 // - With `v` and `out` null this is attention_mass, and `lse` is an input.
@@ -33,12 +33,6 @@ struct Attention {
 
 struct TokenStats {
   View logits, targets, entropy, logprob, logsumexp;
-  int64_t dtype, threads;
-};
-
-struct LinearTokenStats {
-  View hidden, weight, targets, bias, entropy, logprob, logsumexp;
-  double softcap;
   int64_t dtype, threads;
 };
 
@@ -85,13 +79,6 @@ struct Pass {
   int64_t count;
 };
 
-// `weight` is float32 [N, K], and `panels` is [at least N / 16, K, 16], contiguous and of a 16-bit `dtype`. `inexact` is
-// one bool. If it gets set, the panels are left unfinished. With `compare` they are only read.
-struct Narrow {
-  View weight, panels, inexact;
-  int64_t compare, dtype, threads;
-};
-
 struct TopkMask {
   View scores, eligible, mask;
   double ratio;
@@ -104,17 +91,14 @@ struct BeamRerank {
   int64_t mean, dtype, threads;
 };
 
-struct Kernels {
-  void (*attention)(const Attention&);
-  void (*token_stats)(const TokenStats&);
-  void (*linear_token_stats)(const LinearTokenStats&);
-  void (*topk_mask)(const TopkMask&);
-  void (*beam_rerank)(const BeamRerank&);
-  void (*linear)(const Linear&);
-  void (*split_heads)(const SplitHeads&);
-  void (*narrow)(const Narrow&);
-  void (*decoder_layers)(const Pass&);
+// A kernel takes one struct: `views` views, then `reals` doubles, and then int64_t up to `bytes`.
+struct Kernel {
+  const char* name;
+  void (*run)(const void* arguments);
+  int64_t views, reals, bytes;
 };
+
+using Kernels = Kernel[];  // ends with a null name
 
 // Each is kernels.cpp, compiled with that set's flags.
 extern const Kernels avx512, avx2, neon, portable;

@@ -41,9 +41,30 @@ void any_beam_rerank(const BeamRerank& a) {
   with_type(a.dtype, [&](auto x) { beam_rerank<decltype(x)>(a); });
 }
 
+template <class Arguments>
+Arguments arguments_of(void (*)(const Arguments&));
+
+// Python calls it as `_C.name`, with the fields of its struct in order.
+template <auto function>
+constexpr Kernel kernel(const char* name, int64_t views, int64_t reals = 0) {
+  using Arguments = decltype(arguments_of(function));
+  return {name, [](const void* a) { function(*static_cast<const Arguments*>(a)); }, views, reals, sizeof(Arguments)};
+}
+
 }  // namespace
 
-const Kernels UQ_SET = {attention, any_token_stats, linear_token_stats, any_topk_mask, any_beam_rerank,
-                        linear,    split_heads,     any_narrow,         layers};
+// Constant, since code that ran at load time might use instructions that the processor lacks.
+constexpr Kernels UQ_SET = {
+    kernel<attention>("attention", 18, 2),
+    kernel<any_token_stats>("token_stats", 5),
+    kernel<linear_token_stats>("linear_token_stats", 7, 1),
+    kernel<any_topk_mask>("topk_mask", 3, 1),
+    kernel<any_beam_rerank>("beam_rerank", 6, 1),
+    kernel<linear>("linear", 11, 1),
+    kernel<split_heads>("split_heads", 8, 1),
+    kernel<any_narrow>("narrow", 3),
+    kernel<layers>("decoder_layers", 0),  // for LayerStack alone
+    {},
+};
 
 }  // namespace uq

@@ -17,7 +17,7 @@ class LayerStack {
   using Product = std::tuple<View, View, View, View, View, View, View, View, double, I, I, I, I, I, I, I>;
   using Given = std::tuple<Product, Product, Product, Product, View, View, double, double>;
 
-  LayerStack(const Kernels& kernels, const std::vector<Given>& layers) : kernels_(kernels) {
+  LayerStack(const Kernel* kernels, const std::vector<Given>& layers) : kernel_(named(kernels, "decoder_layers")) {
     auto linear = [](const Product& product) {
       return std::apply([](auto... fields) { return Linear{View{}, View{}, View{}, fields..., kFloat32, 1}; }, product);
     };
@@ -40,11 +40,12 @@ class LayerStack {
     a.block_table = block_table, a.own_k = own_k, a.own_v = own_v, a.row_starts = row_starts, a.sequence = sequence;
     a.row_mask = row_mask, a.mass_rows = mass_rows, a.causal = true, a.threads = threads;
     py::gil_scoped_release unlocked;
-    kernels_.decoder_layers({x, projected, expanded, cos, sin, slots, a, &layers_[first], own.data(), I(own.size())});
+    const Pass pass = {x, projected, expanded, cos, sin, slots, a, &layers_[first], own.data(), I(own.size())};
+    kernel_.run(&pass);
   }
 
  private:
-  const Kernels& kernels_;
+  const Kernel& kernel_;
   std::vector<Layer> layers_;
 };
 

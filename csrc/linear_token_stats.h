@@ -8,6 +8,12 @@
 namespace uq {
 namespace {
 
+struct LinearTokenStats {
+  View hidden, weight, targets, bias, entropy, logprob, logsumexp;
+  double softcap;
+  int64_t dtype, threads;
+};
+
 class LogitStats {
  public:
   explicit LogitStats(const LinearTokenStats& arguments) : a(arguments) {}

@@ -13,7 +13,7 @@ namespace {
 
 struct InstructionSet {
   const char* name;
-  const uq::Kernels& kernels;
+  const uq::Kernel* kernels;
 };
 
 InstructionSet best_set() {
@@ -33,39 +33,41 @@ InstructionSet best_set() {
 #endif
 }
 
-// Defines a function whose arguments, of types `Fields`, fill the kernel's struct in order.
-template <class... Fields, class Arguments>
-void define(py::module_& module, const char* name, void (*kernel)(const Arguments&)) {
-  static_assert((sizeof(Fields) + ...) == sizeof(Arguments));
-  module.def(name, [kernel](Fields... fields) { kernel({fields...}); }, py::call_guard<py::gil_scoped_release>());
+// Fills the kernel's struct from Python's arguments, and runs it.
+void call(const uq::Kernel& kernel, const py::args& given) {
+  const int64_t fields = kernel.views + (kernel.bytes - kernel.views * sizeof(uq::View)) / 8;
+  if (int64_t(given.size()) != fields) throw py::type_error("wrong number of arguments");
+  std::vector<char> filled(kernel.bytes);
+  char* next = filled.data();
+  auto put = [&](const auto& field) { next = static_cast<char*>(memcpy(next, &field, sizeof field)) + sizeof field; };
+  for (int64_t i = 0; i < fields; ++i) {
+    const py::handle x = PyTuple_GET_ITEM(given.ptr(), i);
+    if (i < kernel.views) put(x.cast<uq::View>());
+    else if (i < kernel.views + kernel.reals) put(x.cast<double>());
+    else put(x.cast<int64_t>());
+  }
+  const py::gil_scoped_release released;
+  kernel.run(filled.data());
 }
 
 template <class... Handles>
-void define_direct(py::module_& module, const char* name, const uq::Kernels& kernels,
-                   py::object (*op)(const uq::Kernels&, Handles...)) {
-  module.def(name, [&kernels, op](Handles... arguments) { return op(kernels, arguments...); });
+void define_direct(py::module_& module, const char* name, const uq::Kernel* kernels,
+                   py::object (*op)(const uq::Kernel*, Handles...)) {
+  module.def(name, [kernels, op](Handles... arguments) { return op(kernels, arguments...); });
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  using V = uq::View;
-  using I = int64_t;
   const InstructionSet set = best_set();
-  const uq::Kernels& kernels = set.kernels;
+  const uq::Kernel* kernels = set.kernels;
   module.attr("instruction_set") = set.name;
-  define<V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, V, double, double, I, I, I, I, I>(module, "attention",
-                                                                                              kernels.attention);
-  define<V, V, V, V, V, I, I>(module, "token_stats", kernels.token_stats);
-  define<V, V, V, V, V, V, V, double, I, I>(module, "linear_token_stats", kernels.linear_token_stats);
-  define<V, V, V, V, V, V, V, V, V, V, V, double, I, I, I, I, I, I, I, I, I>(module, "linear", kernels.linear);
-  define<V, V, V, V, V, V, V, V, double, I>(module, "split_heads", kernels.split_heads);
-  define<V, V, V, I, I, I>(module, "narrow", kernels.narrow);
-  define<V, V, V, double, I, I>(module, "topk_mask", kernels.topk_mask);
-  define<V, V, V, V, V, V, double, I, I, I>(module, "beam_rerank", kernels.beam_rerank);
+  for (const uq::Kernel* kernel = kernels; kernel->name; ++kernel) {
+    if (kernel->views) module.def(kernel->name, [kernel](const py::args& given) { call(*kernel, given); });
+  }
   uq::Torch::get();
   py::class_<uq::LayerStack>(module, "LayerStack", py::module_local())
-      .def(py::init([&kernels](const std::vector<uq::LayerStack::Given>& all) { return uq::LayerStack(kernels, all); }))
+      .def(py::init([kernels](const std::vector<uq::LayerStack::Given>& all) { return uq::LayerStack(kernels, all); }))
       .def("run", &uq::LayerStack::run);
   define_direct(module, "try_attention", kernels, uq::direct::attention);
   define_direct(module, "try_packed_attention", kernels, uq::direct::packed_attention);

@@ -7,6 +7,13 @@
 namespace uq {
 namespace {
 
+// `weight` is float32 [N, K], and `panels` is [at least N / 16, K, 16], contiguous and of a 16-bit `dtype`. `inexact` is
+// one bool. If it gets set, the panels are left unfinished. With `compare` they are only read.
+struct Narrow {
+  View weight, panels, inexact;
+  int64_t compare, dtype, threads;
+};
+
 template <class T>
 void narrow(const Narrow& a) {
   const int64_t outputs = a.weight.shape[0], width = a.weight.shape[1], size = kPanel * width;

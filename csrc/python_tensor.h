@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cstring>
+
 #include "interface.h"
 
 namespace uq {
@@ -37,6 +39,11 @@ inline size_t read_view(py::handle tensor, View& view) {
   view.data = PyLong_AsVoidPtr(call_method(tensor, UQ_NAME(data_ptr)).ptr());
   if (PyErr_Occurred()) throw py::error_already_set();
   return dims;
+}
+
+inline const Kernel& named(const Kernel* kernels, const char* name) {
+  while (strcmp(kernels->name, name)) ++kernels;
+  return *kernels;
 }
 
 // The objects of the torch module that are needed here. They live as long as the process.

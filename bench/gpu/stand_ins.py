@@ -7,13 +7,14 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from uqkernels.ops import _dispatch, flash, reference
+from uqkernels.ops import _dispatch, flash
 from uqkernels.ops._options import AttentionOptions
+from uqkernels.ops.operators import attention
 
 
 def _cpu_flash(q: Tensor, k: Tensor, v: Tensor, o: AttentionOptions) -> tuple[Tensor, Tensor]:
     if o.causal and q.shape[2] != k.shape[2]:  # The CPU's kernel aligns the diagonal top left.
-        return reference.attention(q, k, v, o._replace(mass=None))
+        return attention.reference(q, k, v, o._replace(mass=None))
     return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=o.causal, scale=o.scale)
 
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from bench.gpu.stand_ins import cpu_as_gpu
 from bench.gpu.stub_driver import StubDriver
-from uqkernels.ops import _dispatch, heads, reference
-
-_OPS = ("attention", "attention_mass", "packed_attention", "token_stats", "linear_token_stats", "linear", "topk_mask")
+from uqkernels.ops import _dispatch
 
 
 @contextlib.contextmanager
@@ -50,8 +48,7 @@ def launches_that_do_nothing(arch: int = 90) -> Iterator[None]:
     StubDriver(arch)
     backend = _dispatch.load("triton")
     empty = SimpleNamespace(run=lambda *_: None, launch_metadata=lambda *_: None, function=None, packed_metadata=None)
-    ops = {op: _launch_and_compute(getattr(backend, op), getattr(reference, op)) for op in _OPS}
-    ops["project_heads"] = _launch_and_compute(backend.project_heads, heads.reference)
+    ops = {op: _launch_and_compute(getattr(backend, op), own.reference) for op, own in _dispatch.OPS.items()}
 
     def repeatable_attention(q: Tensor, k: Tensor, v: Tensor, o: Any) -> tuple[Tensor, Callable[..., Tensor]]:
         def repeat(q: Tensor, k: Tensor, v: Tensor, mass: Tensor | None = None) -> Tensor:

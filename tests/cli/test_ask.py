@@ -15,7 +15,7 @@ from tests.support import tiny
 from uqkernels.cli import _answer_report, main
 from uqkernels.files.images import read_image
 from uqkernels.hf.models.loading import LoadedModel, load
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension
 from uqkernels.scoring.claims.doubt import DoubtWeights
 from uqkernels.scoring.fields.constraint import JsonConstraint
 
@@ -229,14 +229,14 @@ def test_photos_read_as_a_viewer_shows_them(tmp_path):
 def test_doctor(folder, capsys):
     assert main(["doctor", "--model", folder, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["backends"]["cpu"]["available"] == (cpu.instruction_set() is not None)
+    assert report["backends"]["cpu"]["available"] == (_extension.instruction_set() is not None)
     assert max(check["error"] for check in report["model"]["checks"]) < 1e-4
 
 
-@pytest.mark.skipif(cpu.instruction_set() is None, reason="the C++ kernels are not built")
+@pytest.mark.skipif(_extension.instruction_set() is None, reason="the C++ kernels are not built")
 def test_doctor_finds_a_wrong_kernel(folder, capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    right = cpu._C.try_token_stats
-    monkeypatch.setattr(cpu._C, "try_token_stats", lambda logits, targets: right(logits * 1.1, targets))
+    right = _extension.kernels.try_token_stats
+    monkeypatch.setattr(_extension.kernels, "try_token_stats", lambda logits, targets: right(logits * 1.1, targets))
     assert main(["doctor", "--model", folder]) == 1
     assert re.search(r"cpu +3 of 30 checks FAILED.*model +\d+ of 10 checks FAILED", capsys.readouterr().out, re.DOTALL)

@@ -22,9 +22,12 @@ from uqkernels.hf.fuse import api, memory
 from uqkernels.hf.fuse.weights import Weights
 from uqkernels.hf.models import fingerprints
 from uqkernels.hf.models.anatomy import CACHE, examine
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension, cpu_layers
 
-pytestmark = [pytest.mark.smoke, pytest.mark.skipif(not cpu.instruction_set(), reason="the C++ kernels are not built")]
+pytestmark = [
+    pytest.mark.smoke,
+    pytest.mark.skipif(not _extension.instruction_set(), reason="the C++ kernels are not built"),
+]
 IDS = torch.tensor([[5, 6, 7, 8, 9], [9, 8, 7, 6, 5]])
 
 
@@ -37,8 +40,8 @@ def _no_gradients():
 @pytest.fixture
 def products(monkeypatch):
     """The kernel's calls, each as the dtype of its weight."""
-    calls, kernel = [], cpu._C.linear
-    monkeypatch.setattr(cpu._C, "linear", lambda *args: calls.append(args[5].dtype) or kernel(*args))
+    calls, kernel = [], _extension.kernels.linear
+    monkeypatch.setattr(_extension.kernels, "linear", lambda *args: calls.append(args[5].dtype) or kernel(*args))
     return calls
 
 
@@ -288,11 +291,11 @@ def test_a_call_of_one_s_own_compares_nothing(monkeypatch):
 @pytest.mark.parametrize("shape", [(37, 21), (16, 8)])
 def test_every_single_value_is_compared(shape):
     weight = torch.ones(shape)
-    copy_of_it = cpu.packed(weight, torch.bfloat16)
+    copy_of_it = cpu_layers.packed(weight, torch.bfloat16)
     for value in weight.view(-1, 1):
-        assert cpu.is_packed(weight, copy_of_it)
+        assert cpu_layers.is_packed(weight, copy_of_it)
         value.add_(2**-20)
-        assert not cpu.is_packed(weight, copy_of_it)
+        assert not cpu_layers.is_packed(weight, copy_of_it)
         value.fill_(1)
 
 

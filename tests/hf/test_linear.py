@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from uqkernels.hf.passes.linear import few_row_products
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension, cpu_layers
 
 
 @pytest.fixture
@@ -27,10 +27,10 @@ def test_unread_rows_are_left_out_for_this_thread_alone(layers):
         assert other.submit(torch.no_grad()(layers), x).result().equal(stock)
 
 
-@pytest.mark.skipif(cpu.instruction_set() not in ("avx2", "avx512"), reason="BLAS keeps these products here")
+@pytest.mark.skipif(_extension.instruction_set() not in ("avx2", "avx512"), reason="BLAS keeps these products here")
 def test_the_kernel_runs_unless_gradients_are_wanted(layers, monkeypatch):
-    calls, kernel = [], cpu.BoundLinear.__call__
-    monkeypatch.setattr(cpu.BoundLinear, "__call__", lambda *args: calls.append(args) or kernel(*args))
+    calls, kernel = [], cpu_layers.BoundLinear.__call__
+    monkeypatch.setattr(cpu_layers.BoundLinear, "__call__", lambda *args: calls.append(args) or kernel(*args))
     with few_row_products(layers):
         assert layers(torch.ones(3, 20)).requires_grad and not calls
         with torch.no_grad():

@@ -17,7 +17,7 @@ from uqkernels.hf.loop.kept_prompts import KeptPrompts
 from uqkernels.hf.loop.memory import kept_memory
 from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.models.anatomy import CACHE, examine
-from uqkernels.ops import cpu
+from uqkernels.ops import cpu_layers
 from uqkernels.scoring.plan import score_trace
 
 pytestmark = pytest.mark.smoke
@@ -48,7 +48,7 @@ def test_every_family_gets_the_stock_tokens(family, steps):
 def test_a_fused_step_on_a_cpu_is_one_call(family):
     model = uq.fuse(tiny.build(family))
     uq.generate(model, tiny.batch(family), CONFIG, max_new_tokens=1)
-    with mock.patch.object(cpu.LayerStack, "run", autospec=True, side_effect=cpu.LayerStack.run) as calls:
+    with mock.patch.object(cpu_layers.LayerStack, "run", autospec=True, side_effect=cpu_layers.LayerStack.run) as calls:
         answers = uq.generate(model, tiny.batch(family), CONFIG, max_new_tokens=5, min_new_tokens=5)
     assert [len(call.args[2]) for call in calls.call_args_list[:5]] == [4] * 5
     assert_defined(answers, family)

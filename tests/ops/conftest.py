@@ -9,7 +9,7 @@ import torch
 
 from tests.ops import emulation
 from tests.ops.harness import Backend
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -18,14 +18,14 @@ def _other_build():
     with contextlib.ExitStack() as stack:
         if name:
             kernels = stack.enter_context(contextlib.closing(emulation.Kernels(name)))
-            stack.enter_context(mock.patch.object(cpu, "_C", kernels))
+            stack.enter_context(mock.patch.object(_extension, "kernels", kernels))
         yield
 
 
 @pytest.fixture(scope="module", params=["reference", "cpu", "triton"])
 def backend(request):
     name = request.param
-    if name == "cpu" and cpu.instruction_set() is None:
+    if name == "cpu" and _extension.instruction_set() is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("the C++ extension is not built")
     if name == "triton":
         pytest.importorskip("triton")

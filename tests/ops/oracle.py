@@ -1,4 +1,4 @@
-"""The ops written a second time, row by row from their description, sharing nothing with `reference.py`.
+"""The ops written a second time, row by row from their description, sharing nothing with their `reference`.
 
 In float64 they are the truth. In the inputs' dtype they are the plain PyTorch that sets the tolerance.
 """

@@ -13,7 +13,7 @@ from tests.ops.harness import assert_same_bits, rand, randn
 from tests.ops.packed_cases import check_packed, packed_inputs
 from uqkernels import ops
 from uqkernels.errors import UnsupportedError
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 
@@ -71,7 +71,7 @@ def test_the_callers_subnormals_survive(backend, threads):
 
 
 def test_calls_from_several_threads(backend):
-    if not hasattr(cpu._C, "__file__"):
+    if not hasattr(_extension.kernels, "__file__"):
         pytest.skip("an emulated build serves one call at a time")
     q, k, v = inputs(rows=20, keys=500)
     with ThreadPoolExecutor(4) as pool:
@@ -93,7 +93,7 @@ from uqkernels import UnsupportedError, ops
 for _ in range(2):
     assert ops.token_stats(torch.zeros(4)).entropy.exp().round() == 4
     assert ops.topk_mask(torch.ones(1, 2), torch.ones(1, 2).bool(), 0.5).tolist() == [[True, False]]
-assert ops.cpu.instruction_set() is None
+assert ops._extension.instruction_set() is None
 with pytest.raises(UnsupportedError, match="extension"):
     ops.token_stats(torch.zeros(4), backend="cpu")
 """

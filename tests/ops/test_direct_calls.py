@@ -6,7 +6,7 @@ import torch
 from tests.ops.harness import assert_same_bits, rand, randn
 from uqkernels import ops
 from uqkernels.errors import InputError
-from uqkernels.ops import _library, cpu
+from uqkernels.ops import _dispatch, _extension, _library
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 
@@ -61,9 +61,9 @@ def variations(value):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_the_usual_calls_skip_python(backend, monkeypatch, call):
-    if not hasattr(cpu._C, "__file__"):
+    if not hasattr(_extension.kernels, "__file__"):
         pytest.skip("an emulated build has only the kernels")
-    monkeypatch.delattr(_library, call.split(",")[0])
+    monkeypatch.delattr(_dispatch.OPS[call.split(",")[0]], "operator")
     assert not isinstance(outcome(call, CALLS[call]), str)
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops.harness import DTYPES, assert_accurate, assert_same_bits, every_dtype, rand, randn, scattered, seeded
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension, cpu_layers
 
 only_cpu = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 
@@ -109,8 +109,10 @@ def test_three_weights_side_by_side_packed_or_not(backend, monkeypatch, dtype, t
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, outputs = randn(rows, width), [100, 32, 7]
     weights = [matrix(n, width, dtype or torch.float32, seed=n).float() for n in outputs]
-    biases, norm = [randn(100), None, randn(7)], cpu.Norm(rand(width), eps=1e-6)
-    product = cpu.BoundLinear([w if dtype is None else cpu.packed(w, dtype) for w in weights], biases, outputs, norm)
+    biases, norm = [randn(100), None, randn(7)], cpu_layers.Norm(rand(width), eps=1e-6)
+    product = cpu_layers.BoundLinear(
+        [w if dtype is None else cpu_layers.packed(w, dtype) for w in weights], biases, outputs, norm
+    )
     options = {"bias": torch.cat([biases[0], torch.zeros(32), biases[2]]), "norm": "rms", "norm_weight": norm.weight}
     out = product(x)
     assert_accurate(out, *(formula(to, x, torch.cat(weights), **options) for to in (torch.float64, torch.float32)))
@@ -122,13 +124,13 @@ def test_three_weights_side_by_side_packed_or_not(backend, monkeypatch, dtype, t
 def test_a_weight_is_packed_only_if_every_value_is_exact(backend, dtype):
     every = torch.arange(1 << 16).to(torch.int16).view(dtype).float()
     weight = every.where(~every.isnan(), 0.0).repeat(2)[: 37 * 1801].view(1801, 37).T
-    rows = cpu.packed(weight, dtype).mT.flatten(0, 1)
+    rows = cpu_layers.packed(weight, dtype).mT.flatten(0, 1)
     assert rows[:37].float().equal(weight) and len(rows) == 64 and not rows[37:].any()
     for place in ((0, 0), (36, 1800)):
         for value in (1 + 2**-23, 1e-45, torch.finfo(torch.float32).max, math.nan):
             changed = weight.clone()
             changed[place] = value
-            assert cpu.packed(changed, dtype) is None
+            assert cpu_layers.packed(changed, dtype) is None
 
 
 @only_cpu
@@ -138,8 +140,8 @@ def test_heads_are_rotated_into_the_end_of_the_cache(backend, normed, size):
     projected, (cos, sin), scales = randn(2 * 3, 7 * size), randn(2, 2, 3, size, seed=1), rand(2, size)
     heads = projected.double().view(2, 3, 7, size).transpose(1, 2).split([3, 2, 2], dim=1)
     q, (k, v) = torch.full((2, 3, 3, size), math.nan), torch.zeros(2, 2, 2, 9, size)[..., :8, :]
-    norms = [cpu.Norm(scale if normed else None, eps=0.1) for scale in scales]
-    cpu.split_heads(projected, cos, sin, *norms, q, k, v)
+    norms = [cpu_layers.Norm(scale if normed else None, eps=0.1) for scale in scales]
+    cpu_layers.split_heads(projected, cos, sin, *norms, q, k, v)
     for got, x, scale in zip((q, k[:, :, 5:]), heads, scales.double(), strict=False):
         x = F.rms_norm(x, (size,), scale, 0.1) if normed else x
         turned = torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1)
@@ -150,7 +152,7 @@ def test_heads_are_rotated_into_the_end_of_the_cache(backend, normed, size):
 @only_cpu
 def test_what_the_kernel_would_misread_is_left_to_pytorch(backend):
     x, weight = torch.zeros(2, 8), torch.zeros(4, 8)
-    assert cpu.suits_linear(x, weight, torch.zeros(4)) == (cpu.instruction_set() in ("avx2", "avx512"))
+    assert cpu_layers.suits_linear(x, weight, torch.zeros(4)) == (_extension.instruction_set() in ("avx2", "avx512"))
     for wrong in (
         (x[:, 1:], weight),
         (x, weight[0]),
@@ -158,4 +160,4 @@ def test_what_the_kernel_would_misread_is_left_to_pytorch(backend):
         (x.half(), weight.half()),
         (x[:0], weight),
     ):
-        assert not cpu.suits_linear(*wrong)
+        assert not cpu_layers.suits_linear(*wrong)

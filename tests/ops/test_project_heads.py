@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.harness import _poisoned_allocations, assert_accurate, every_dtype, rand, randn
-from uqkernels.ops import _dispatch, heads
+from uqkernels.ops import _dispatch
 from uqkernels.ops._options import HeadsOptions
+from uqkernels.ops.operators import project_heads as heads
 
 
 def formula(dtype, x, o, size):

@@ -49,10 +49,10 @@ def _triton(gpu: str | None) -> dict[str, Any]:
 def _backends(device: str | None) -> dict[str, dict[str, Any]]:
     import torch
 
-    from uqkernels.ops import _selftest, cpu, flash
+    from uqkernels.ops import _extension, _selftest, flash
 
     gpu = (device if device and device.startswith("cuda") else "cuda") if torch.cuda.is_available() else None
-    vectors, provider = cpu.instruction_set(), flash.provider()
+    vectors, provider = _extension.instruction_set(), flash.provider()
     return {
         "reference": _backend("plain PyTorch; the definition", []),
         "cpu": _backend(f"C++, {vectors}, {torch.get_num_threads()} threads", _selftest.check_backend("cpu", "cpu"))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from uqkernels import ops
 from uqkernels.engine.rows import Rows
-from uqkernels.ops import cpu
+from uqkernels.ops import cpu_layers
 from uqkernels.ops._options import AttentionOptions, PackedOptions
-from uqkernels.ops.heads import project_heads
+from uqkernels.ops.operators.project_heads import project_heads
 
 
 class LayerCache(NamedTuple):
@@ -32,8 +32,8 @@ class Layers(Protocol):
 
 
 class CpuLayers:
-    def __init__(self, layers: Sequence[cpu.BoundLayer]) -> None:
-        self._stack = cpu.LayerStack(layers)
+    def __init__(self, layers: Sequence[cpu_layers.BoundLayer]) -> None:
+        self._stack = cpu_layers.LayerStack(layers)
 
     def run(
         self, first: int, caches: Sequence[LayerCache], x: Tensor, rotation: tuple[Tensor, Tensor], rows: Rows
@@ -50,9 +50,9 @@ class CpuLayers:
 class LayerParts(NamedTuple):
     """A layer's own parameters, which the kernels read where they are."""
 
-    norms: tuple[cpu.Norm, cpu.Norm]  # before the attention, and before the MLP
+    norms: tuple[cpu_layers.Norm, cpu_layers.Norm]  # before the attention, and before the MLP
     projections: Sequence[nn.Linear]  # of queries, keys and values
-    head_norms: tuple[cpu.Norm, cpu.Norm]
+    head_norms: tuple[cpu_layers.Norm, cpu_layers.Norm]
     mix: nn.Linear
     expand: Sequence[nn.Linear]  # with two, the first is a gate
     activation: str | None

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from uqkernels.ops import _checks, _dispatch, _library, flash
+from uqkernels.ops import _dispatch, _library, flash
 from uqkernels.ops._options import AttentionOptions
+from uqkernels.ops.operators import attention
 
 
 def applies(q: Tensor) -> bool:
@@ -39,14 +40,14 @@ class DecodeStep:
         tensors, triton = (q, k, v) if o.mass is None else (q, k, v, o.mass), _dispatch.load("triton")
         elsewhere = q.is_cuda and q.get_device() != torch.cuda.current_device()
         if elsewhere or not _aligned(q, k, v) or k.dtype != q.dtype or not q.numel() or not k.numel():
-            return _library.attention(None, q, k, v, *o)[0]
-        _checks.attention(q, k, v, o)
+            return attention.operator(None, q, k, v, *o)[0]
+        attention.check(q, k, v, o)
         if (repeat := flash.decoding_kernel(q, k, v, o)) is not None:
             out = repeat(q, k, v)
         elif triton is not None and triton.unsupported("attention", q) is None:
             out, repeat = triton.repeatable_attention(q, k, v, o)
         else:
-            return _library.attention(None, q, k, v, *o)[0]
+            return attention.operator(None, q, k, v, *o)[0]
         # One call in C++ compares every tensor's type, device, dtype, shape and strides, as for `torch.compile`.
         guards: Any = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._repeats.setdefault((o.scale, o.softcap, o.mass is None), []).append((guards.check, repeat))

@@ -1,7 +1,7 @@
 """Chooses the backend that runs a call.
 
-A backend is a module with one function for each op, with the signatures in `reference.py`. It also has
-`unsupported(op, *args)`, which returns the reason why it cannot run those arguments, or None if it can.
+An op's own module holds its "reference", "cpu" and "pieces" functions. "triton" and "flash" are modules with a function
+for each op, and with `unsupported(op, *args)`, which gives the reason why they cannot run those arguments, or None.
 """
 
 import functools
@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 from uqkernels.errors import InputError, UnsupportedError
+from uqkernels.ops import _extension
 
+OPS: dict[str, ModuleType] = {}  # each op's module, filled in as it registers
 NAMES = ("reference", "cpu", "triton")
 
 # Fastest first. Only `backend=None` may pick "flash", which stands for flash-attn's and PyTorch's kernels, or
@@ -58,10 +60,15 @@ def run(op: str, backend: str | None, *args: Any) -> Any:
     """Run `op` on the named backend, or on the fastest that supports `args`."""
     names = (backend,) if backend else _PREFERENCE.get(args[0].device.type, ("reference",))
     for name in names:
-        module = load(name)
-        reason = "Triton is not installed" if module is None else module.unsupported(op, *args)
-        if reason is None:
+        if name in ("triton", "flash"):
+            module = load(name)
+            if (reason := "Triton is not installed" if module is None else module.unsupported(op, *args)) is None:
+                return getattr(module, op)(*args)
+        elif name == "cpu":
+            if (reason := _extension.unsupported(args[0]) if hasattr(OPS[op], name) else "it has no kernel") is None:
+                return OPS[op].cpu(*args)
+        else:
             if name == "pieces":
                 triton_runs(args[0].device)  # for its warning
-            return getattr(module, op)(*args)
+            return getattr(OPS[op], name, OPS[op].reference)(*args)
     raise UnsupportedError(f"the {backend} backend cannot run {op}: {reason}")

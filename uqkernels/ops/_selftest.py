@@ -1,65 +1,27 @@
 """The self-test behind `uqkernels doctor`: it compares a backend with the reference on small inputs."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from uqkernels import ops
-from uqkernels.ops import _dispatch, reference
+from uqkernels.ops import _dispatch
 from uqkernels.ops._options import AttentionOptions
+from uqkernels.ops._reference import Examples
+from uqkernels.ops.operators import attention
 
 # A backend may differ from the reference by a few roundings of its output.
 _ROUNDINGS = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-def _cases(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[str], Any]]]:
+def _examples(device: str, dtype: torch.dtype) -> Examples:
     generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    k, v, visible = random(2, 2, 150, 64), random(2, 2, 150, 64), random(2, 150) > 0
-
-    def attention(q: Tensor, backend: str) -> tuple[Tensor, ...]:
-        mass = torch.zeros(2, 150, device=device)
-        return *ops.attention(q, k, v, key_mask=visible, mass=mass, return_lse=True, backend=backend), mass
-
-    def attention_mass(q: Tensor, backend: str) -> tuple[Tensor, ...]:
-        mass, (_, lse) = (
-            torch.zeros(2, 150, device=device),
-            ops.attention(q, k, v, return_lse=True, backend="reference"),
+    for name in filter(_dispatch.OPS.__contains__, ops.__all__):
+        yield from _dispatch.OPS[name].examples(
+            lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
         )
-        ops.attention_mass(q, k, lse, mass, backend=backend)
-        return (mass,)
-
-    def packed_attention(own: tuple[Tensor, ...], backend: str) -> tuple[Tensor, ...]:
-        """Three segments of 1, 40 and 5 rows, of which the last two share a cached sequence."""
-        indices = ([0, 1, 41, 46], [0, 1, 1], [150, 90, 120])
-        starts, sequence, prefix = (torch.tensor(x, dtype=torch.int32, device=device) for x in indices)
-        mass = torch.zeros(3, 150, device=device)
-        out, lse = ops.packed_attention(
-            own[0], own[1], own[2], k, v, row_starts=starts, sequence=sequence, prefix_len=prefix,
-            key_mask=visible[sequence], mass=mass, return_lse=True, backend=backend,
-        )  # fmt: skip
-        return out, lse, mass
-
-    logits, targets = random(3, 32001) * 4, torch.tensor([0, 7, 32000], device=device)
-    hidden, weight, scores = random(3, 64), random(1001, 64) / 2, random(2, 150)
-    confidence, spans = random(2, 5, 12), (torch.arange(12, device=device) // 3 - 1).expand(2, 5, 12)
-    yield "attention (decode)", functools.partial(attention, random(2, 6, 1, 64))
-    yield "attention (many rows)", functools.partial(attention, random(2, 6, 70, 64))
-    yield "attention_mass", functools.partial(attention_mass, random(2, 6, 9, 64))
-    yield "packed_attention", functools.partial(packed_attention, random(46, 10, 64).split([6, 2, 2], dim=1))
-    yield "topk_mask", lambda backend: (ops.topk_mask(scores, visible, 0.6, backend=backend),)
-    yield "token_stats", lambda backend: ops.token_stats(logits, targets, backend=backend)
-    yield "linear_token_stats", lambda backend: ops.linear_token_stats(hidden, weight, targets % 1001, backend=backend)
-    yield "beam_rerank", lambda backend: ops.beam_rerank(confidence, spans, -0.5, "mean", backend=backend)
-    gated: dict[str, Any] = dict(gate=weight.flip(0), activation="silu", norm="rms", norm_weight=random(64) / 8)
-    yield "linear (one row)", lambda backend: (ops.linear(k[0, 0, 0], weight, **gated, backend=backend),)
-    yield "linear (many rows)", lambda backend: (ops.linear(k[0, 0], weight, **gated, backend=backend),)
 
 
 def _difference(actual: Any, expected: Any) -> float:
@@ -86,7 +48,7 @@ def check_backend(
     return [
         _result(name, dtype, functools.partial(compare, case))
         for dtype in dtypes
-        for name, case in _cases(backend, device, dtype)
+        for name, case in _examples(device, dtype)
     ]
 
 
@@ -101,7 +63,7 @@ def check_flash(device: str = "cuda") -> list[dict[str, Any]]:
         ours, theirs = (AttentionOptions(0.125, mass=torch.zeros(2, 400, device=device)) for _ in range(2))
         if (reason := flash.unsupported("attention", q, k, v, ours)) is not None:
             raise RuntimeError(reason)
-        actual, expected = flash.attention(q, k, v, ours), reference.attention(q, k, v, theirs)
+        actual, expected = flash.attention(q, k, v, ours), attention.reference(q, k, v, theirs)
         return _difference((*actual, ours.mass), (*expected, theirs.mass))
 
     return [

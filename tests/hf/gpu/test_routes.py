@@ -18,8 +18,9 @@ from uqkernels import ops
 from uqkernels.hf.backend import Call
 from uqkernels.hf.mask import Mask, make_mask
 from uqkernels.hf.models.anatomy import CACHE
-from uqkernels.ops import _dispatch, flash, pieces
+from uqkernels.ops import _dispatch, _reference, flash
 from uqkernels.ops._options import AttentionOptions, PackedOptions
+from uqkernels.ops.operators import attention, linear_token_stats, packed_attention
 
 pytestmark = pytest.mark.smoke
 
@@ -106,8 +107,8 @@ def no_triton(monkeypatch, launch):
 def test_without_tritons_kernels_only_the_mass_leaves_sdpa(gpu_route, monkeypatch, machine, reason, family):
     machine(monkeypatch, _dispatch.load("triton")._launch)
     _dispatch._warn_once.cache_clear()
-    dense, packed = (spy(monkeypatch, pieces, name) for name in ("attention", "packed_attention"))
-    monkeypatch.setattr(pieces, "_PIECE", 1000)
+    dense, packed = (spy(monkeypatch, op, "pieces") for op in (attention, packed_attention))
+    monkeypatch.setattr(_reference, "PIECE", 1000)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         answers = uq.generate(tiny.build(family), tiny.batch(family, (1, 2)), CONFIG, max_new_tokens=3)
@@ -132,17 +133,17 @@ def test_the_temporaries_are_bounded_for_a_long_prompt():
     rows, index = q[0].transpose(0, 1), torch.empty(2, dtype=torch.int32, device="meta")
     mass = torch.empty(1, 2950, device="meta")
     with Largest() as largest:
-        pieces.attention(q, q, q, AttentionOptions(0.1, mass=mass))
-        pieces.packed_attention(*[rows[:300]] * 3, q, q, PackedOptions(0.1, index, index[:1], index[:1], mass=mass))
-        pieces.linear_token_stats(weight[:200], weight, None, None, None)
-    assert largest.elements <= pieces._PIECE
+        attention.pieces(q, q, q, AttentionOptions(0.1, mass=mass))
+        packed_attention.pieces(*[rows[:300]] * 3, q, q, PackedOptions(0.1, index, index[:1], index[:1], mass=mass))
+        linear_token_stats.pieces(weight[:200], weight, None, None, None)
+    assert largest.elements <= _reference.PIECE
 
 
 @pytest.mark.parametrize("piece", [1, 700, 5000])
 def test_the_pieces_add_up_to_the_reference(monkeypatch, piece):
     monkeypatch.setitem(_dispatch._PREFERENCE, "cpu", ("pieces",))
     monkeypatch.setattr(_dispatch, "triton_runs", lambda device: False)
-    monkeypatch.setattr(pieces, "_PIECE", piece)
+    monkeypatch.setattr(_reference, "PIECE", piece)
     (q, k, v), (own, index) = inputs(3, 2, 2, 9, 24, 8), packed_inputs([(5, 0, 20), (1, 1, 0), (12, 1, 9)])
     pages, table = randn(2, 7, 8, 2, 8), int32([[0, 1, 2], [3, 3, -1], [6, 5, 4]])
     dense = {"key_mask": random_mask(3, 24, 0.3), "kv_len": int32([24, 4, 99]), "row_weight": rand(3, 9)}

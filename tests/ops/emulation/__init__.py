@@ -14,7 +14,6 @@ import torch
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-OPS = ["attention", "token_stats", "linear_token_stats", "topk_mask", "beam_rerank", "linear", "split_heads", "narrow"]
 
 # name: (instruction set, compiler and flags, emulator)
 BUILDS = {
@@ -56,16 +55,18 @@ class Kernels:
     def __init__(self, name):
         self.instruction_set, _, emulator = BUILDS[name]
         self.child = subprocess.Popen([*emulator.split(), build(name)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        for number, op in enumerate(OPS):
-            setattr(self, op, functools.partial(self._call, number))
-            setattr(self, f"try_{op}", lambda *_: None)  # every call then takes the route through Python
-        self.try_packed_attention = self.try_attention
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        # With no `try_` functions, every call takes the route through Python.
+        return (lambda *_: None) if name.startswith("try_") else functools.partial(self._call, name)
 
     def _call(self, op, *fields):
         views = [x for x in fields if x is None or isinstance(x, torch.Tensor)]
         extents = [_extent(x) for x in views]
         sent = [(x, ctypes.string_at(x.data_ptr(), n)) for x, n in zip(views, extents, strict=True) if n]
-        header = [struct.pack("2q", op, len(views)), *map(_pack, fields), struct.pack(f"{len(views)}q", *extents)]
+        header = [struct.pack("32s", op.encode()), *map(_pack, fields), struct.pack(f"{len(views)}q", *extents)]
         self.child.stdin.writelines([*header, *(content for _, content in sent)])
         self.child.stdin.flush()
         for x, before in sent:

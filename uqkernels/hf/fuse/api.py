@@ -12,7 +12,7 @@ from uqkernels.hf.fuse.forward import FusedForward, fused_forward
 from uqkernels.hf.fuse.memory import memory_limit
 from uqkernels.hf.fuse.weights import Weights
 from uqkernels.hf.loop.memory import forget_memory
-from uqkernels.ops import cpu
+from uqkernels.ops import _extension
 
 Model = TypeVar("Model")
 
@@ -64,7 +64,7 @@ def fuse(model: Model, *, narrow: bool = True) -> Model:
     module = _module(model)
     # compressed-tensors rewraps every layer's `forward` as it unpacks the weights, and fails on one of ours.
     compressed = any("quantization_scheme" in vars(layer) for layer in module.modules())
-    if cpu.instruction_set() is not None and not compressed:
+    if _extension.instruction_set() is not None and not compressed:
         _swap(module, narrow and _copies_fit(module))
     for part in module.modules():
         stack.allow(part)

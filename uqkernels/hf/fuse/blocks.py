@@ -14,7 +14,7 @@ from uqkernels.hf.backend import NAME
 from uqkernels.hf.fuse import cache as caches
 from uqkernels.hf.fuse.requests import reads_copies
 from uqkernels.hf.models.anatomy import CACHE
-from uqkernels.ops import cpu
+from uqkernels.ops import cpu_layers
 
 IMPLEMENTATION = "_attn_implementation_internal"
 # A side pass sets this to the only rows that it will read from here on, and to how many rows it has in all.
@@ -23,13 +23,13 @@ READ_ROWS: ContextVar[tuple[Tensor, int] | None] = ContextVar("read_rows", defau
 
 @dataclass(frozen=True)
 class FusedLinear:
-    product: cpu.BoundLinear
+    product: cpu_layers.BoundLinear
     width: int
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         if args or kwargs or x.shape[-1:] != (self.width,) or not x.numel():
             return None
-        if not (self.product.packed and reads_copies()) and not cpu.beats_blas(x.numel() // self.width):
+        if not (self.product.packed and reads_copies()) and not cpu_layers.beats_blas(x.numel() // self.width):
             return None
         return self.product(x.reshape(-1, self.width)).view(*x.shape[:-1], self.product.width)
 
@@ -57,12 +57,12 @@ class FusedLayer:
     kv_heads: int
     head_size: int
     rotary: bool  # a decoder's layer, which rotates its queries and keys and may have a cache
-    q_norm: cpu.Norm
-    k_norm: cpu.Norm
-    project: cpu.BoundLinear  # the first norm, and queries, keys and values
-    mix: cpu.BoundLinear  # the output projection
-    expand: cpu.BoundLinear  # the second norm, the MLP's first half and its activation
-    contract: cpu.BoundLinear
+    q_norm: cpu_layers.Norm
+    k_norm: cpu_layers.Norm
+    project: cpu_layers.BoundLinear  # the first norm, and queries, keys and values
+    mix: cpu_layers.BoundLinear  # the output projection
+    expand: cpu_layers.BoundLinear  # the second norm, the MLP's first half and its activation
+    contract: cpu_layers.BoundLinear
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         implementation = self.settings.get(IMPLEMENTATION)
@@ -109,7 +109,7 @@ class FusedLayer:
         in_cache = None if cache is None else caches.extend(cache, self.attention.layer_idx, q, kv_heads)
         k, v = in_cache or (q.new_empty((batch, kv_heads, length, size)) for _ in range(2))
         cos, sin = given["position_embeddings"]
-        cpu.split_heads(projected, cos.contiguous(), sin.contiguous(), self.q_norm, self.k_norm, q, k, v)
+        cpu_layers.split_heads(projected, cos.contiguous(), sin.contiguous(), self.q_norm, self.k_norm, q, k, v)
         if cache is not None and in_cache is None:
             k, v = cache.update(k, v, self.attention.layer_idx)
         return q, k, v

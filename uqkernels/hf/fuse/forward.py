@@ -19,7 +19,7 @@ from uqkernels.hf import alterations, patching
 from uqkernels.hf.fuse import requests
 from uqkernels.hf.fuse.snapshot import Snapshot, is_plain
 from uqkernels.hf.fuse.weights import Weights
-from uqkernels.ops import _library, cpu
+from uqkernels.ops import _extension, _library
 
 _SUSPENDED = ContextVar("suspended", default=False)
 _EXAMINING = threading.RLock()
@@ -88,7 +88,7 @@ class FusedForward(alterations.Equivalent):
             if self._weights.are_current():
                 self._compared_at = started
                 return state[1]
-        if self._planner is None or cpu.instruction_set() is None:
+        if self._planner is None or _extension.instruction_set() is None:
             return None
         with _EXAMINING, suspended(), requests.same_request(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             snapshot = Snapshot(block)

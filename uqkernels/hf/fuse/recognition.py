@@ -11,8 +11,8 @@ from uqkernels.hf.fuse import probe
 from uqkernels.hf.fuse.blocks import Arguments, FusedLayer, FusedLinear
 from uqkernels.hf.fuse.forward import Plan
 from uqkernels.hf.fuse.weights import Weights
-from uqkernels.ops import cpu
-from uqkernels.ops.reference import ACTIVATION_FUNCTIONS
+from uqkernels.ops import cpu_layers
+from uqkernels.ops.operators.linear import ACTIVATION_FUNCTIONS
 
 
 class _Layout(NamedTuple):
@@ -74,12 +74,12 @@ def _linear(module: Any, width: int) -> nn.Linear:
     return module
 
 
-def _norm(module: Any, width: int) -> cpu.Norm:
+def _norm(module: Any, width: int) -> cpu_layers.Norm:
     weight, bias = (module._parameters.get(name) for name in ("weight", "bias"))
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     _require(weight is not None and isinstance(eps, float))
     _require(all(x is None or (x.shape == (width,) and x.is_contiguous()) for x in (weight, bias)))
-    return cpu.Norm(weight, bias, eps, centre=isinstance(module, nn.LayerNorm))  # type: ignore[arg-type]
+    return cpu_layers.Norm(weight, bias, eps, centre=isinstance(module, nn.LayerNorm))  # type: ignore[arg-type]
 
 
 def _activation(module: nn.Module) -> str | None:
@@ -109,7 +109,7 @@ def _parts(block: Any, layout: _Layout) -> tuple[LayerParts, probe.Seen]:
     q, k, v = (len(layer.weight) for layer in projections)
     _require(isinstance(size, int) and size and k == v and k % size == 0 and q % k == 0)
     _require(size % 2 == 0 or not layout.rotary)
-    q_norm, k_norm = [_norm(attention._modules[name], size) for name in head_norms] or [cpu.Norm()] * 2
+    q_norm, k_norm = [_norm(attention._modules[name], size) for name in head_norms] or [cpu_layers.Norm()] * 2
     _require(q_norm.eps == k_norm.eps and not any(one.centre or one.bias is not None for one in (q_norm, k_norm)))
     first, second = (_norm(block._modules[name], width) for name in layout.norms)
     expand = [_linear(mlp._modules[name], width) for name in layout.expand]

@@ -16,7 +16,7 @@ from uqkernels.engine.rows import Rows
 from uqkernels.hf.fuse import recognition
 from uqkernels.hf.fuse.blocks import Arguments, FusedLayer
 from uqkernels.hf.fuse.forward import fused_forward
-from uqkernels.ops import _dispatch, cpu
+from uqkernels.ops import _dispatch, cpu_layers
 
 _ALLOWED = "_uqkernels_fused"  # an attribute of the decoder, so that a copy of the model has it too
 _CHILDREN = {"embed_tokens", "layers", "norm", "rotary_emb"}
@@ -120,7 +120,7 @@ def _on_a_cpu(plans: Sequence[Any]) -> Layers | None:
         if (scale := _scale(plan.arguments, plan.head_size)) is None:
             return None
         layers.append(
-            cpu.BoundLayer(plan.project, plan.mix, plan.expand, plan.contract, plan.q_norm, plan.k_norm, scale)
+            cpu_layers.BoundLayer(plan.project, plan.mix, plan.expand, plan.contract, plan.q_norm, plan.k_norm, scale)
         )
     return CpuLayers(layers)
 

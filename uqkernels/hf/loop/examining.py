@@ -16,7 +16,7 @@ from uqkernels.hf.loop.own_layers import Calling
 from uqkernels.hf.loop.trial import first_wrong_layer
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.passes.head import PLAIN_HEAD
-from uqkernels.ops import _dispatch, cpu
+from uqkernels.ops import _dispatch, _extension
 
 
 def _has_experts(decoder: nn.Module) -> bool:
@@ -32,7 +32,7 @@ def loop_knows(anatomy: Anatomy) -> bool:
         and set(anatomy.layer_kinds) <= {"full_attention", "sliding_attention"}
         and anatomy.plain_length is None
         and not torch.is_autocast_enabled(device.type)
-        and (has_kernels(device) if on_gpu else device.type == "cpu" and cpu.instruction_set() is not None)
+        and (has_kernels(device) if on_gpu else device.type == "cpu" and _extension.instruction_set() is not None)
         # On a GPU, `generate()` may switch a mixture of experts to other kernels for its decode steps.
         and not (on_gpu and _has_experts(anatomy.decoder))
     )

@@ -15,15 +15,15 @@ from uqkernels.hf import alterations, patching
 from uqkernels.hf.fuse.blocks import READ_ROWS
 from uqkernels.hf.fuse.forward import fused_forward
 from uqkernels.hf.fuse.requests import same_request
-from uqkernels.ops import cpu
+from uqkernels.ops import cpu_layers
 
 
 def multiply(layer: nn.Linear, x: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """What the layer's `forward` gives, by the fastest means."""
     weight, bias = layer.weight, layer.bias
-    if not x.is_cpu or fused_forward(layer) is not None or not cpu.suits_linear(x, weight, bias):
+    if not x.is_cpu or fused_forward(layer) is not None or not cpu_layers.suits_linear(x, weight, bias):
         return (forward or layer.forward)(x)
-    product = cpu.BoundLinear([weight], [bias], [len(weight)])
+    product = cpu_layers.BoundLinear([weight], [bias], [len(weight)])
     return product(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], len(weight))
 
 

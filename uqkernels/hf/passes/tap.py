@@ -18,8 +18,9 @@ from uqkernels.hf.mask import Mask
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.prompt import RecordedPrompt
 from uqkernels.hf.passes.linear import Products
-from uqkernels.ops import _dispatch, pieces
+from uqkernels.ops import _dispatch
 from uqkernels.ops._options import PackedOptions
+from uqkernels.ops.operators.packed_attention import packed_sdpa
 
 
 class NothingLeftToCompute(Exception):
@@ -127,7 +128,7 @@ class PassTap:
             mass=mass, mass_rows=None if mass is None else packed.mass_rows, block_table=self._table,
         )  # fmt: skip
         if self._runs is not None and mass is None and call.softcap is None and call.sinks is None:
-            out = pieces.packed_sdpa(q, k, v, keys, values, PackedOptions(**options), self._runs)
+            out = packed_sdpa(q, k, v, keys, values, PackedOptions(**options), self._runs)
         else:
             out = ops.packed_attention(q, k, v, keys, values, **options)
         out = out.transpose(0, 1)[None]

@@ -8,41 +8,26 @@ Every kernel keeps four rules:
 - Nothing that grows with the sequence is a compile-time constant, so decoding never recompiles.
 """
 
+import importlib
+import pkgutil
 from typing import Any
 
 from torch import Tensor
 
-from uqkernels.ops.triton._launch import obstacle
-from uqkernels.ops.triton.attention import attention, repeatable_attention
-from uqkernels.ops.triton.attention_mass import attention_mass
-from uqkernels.ops.triton.beam_rerank import beam_rerank
-from uqkernels.ops.triton.linear import linear
-from uqkernels.ops.triton.linear_token_stats import linear_token_stats
-from uqkernels.ops.triton.packed_attention import packed_attention
-from uqkernels.ops.triton.project_heads import project_heads
-from uqkernels.ops.triton.token_stats import token_stats
-from uqkernels.ops.triton.topk_mask import topk_mask
+from uqkernels.ops.triton._launch import obstacle as obstacle
+from uqkernels.ops.triton.attention import repeatable_attention as repeatable_attention
 
-__all__ = [
-    "attention",
-    "attention_mass",
-    "beam_rerank",
-    "linear",
-    "linear_token_stats",
-    "obstacle",
-    "packed_attention",
-    "project_heads",
-    "repeatable_attention",
-    "token_stats",
-    "topk_mask",
-    "unsupported",
-]
+# An op's launcher has the name of its file. The files that start with an underscore hold what kernels share.
+_OPS = [own.name for own in pkgutil.iter_modules(__path__) if not own.name.startswith("_")]
+globals().update({op: getattr(importlib.import_module(f"{__name__}.{op}"), op) for op in _OPS})
 
 _MAX_HEAD_SIZE = 256
 _MAX_NORMED = 1 << 15  # A program holds a whole row.
 
 
 def unsupported(op: str, first: Tensor, *rest: Any) -> str | None:
+    if op not in _OPS:
+        return "it has no kernel"
     if (reason := obstacle(first.device)) is not None:
         return reason
     if op in ("attention", "attention_mass", "packed_attention") and first.shape[-1] > _MAX_HEAD_SIZE:

@@ -16,7 +16,7 @@ import triton.language as tl
 from uqkernels.ops.triton._keys import load_vectors, locate, position_of, to_scores, widen
 from uqkernels.ops.triton._launch import Chip, cdiv, power_of_two
 from uqkernels.ops.triton._math import dot, exp, finite_or_zero, narrow, steps
-from uqkernels.ops.triton.merge import MAX_SPLITS
+from uqkernels.ops.triton._merge import MAX_SPLITS
 
 
 @triton.jit

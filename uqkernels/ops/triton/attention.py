@@ -2,7 +2,7 @@
 
 The query heads that share a head of keys (a group) are folded into the rows, so that one read of a key serves them
 all. Hidden keys are not read. A program takes one tile of rows and one share of their keys through the loop in
-`_softmax.py`. Decoding has a 16-row tile and as many shares as fill the chip, which `merge.py` then combines. A
+`_softmax.py`. Decoding has a 16-row tile and as many shares as fill the chip, which `_merge.py` then combines. A
 prefill has 128-row tiles and one share. The shares are cut on the device from `kv_len`, so the work on a half-empty
 static cache is spread evenly too.
 
@@ -35,9 +35,9 @@ from uqkernels.ops.triton._keys import (
     visibility,
 )
 from uqkernels.ops.triton._launch import Launch, chip, launch, with_row_stride
+from uqkernels.ops.triton._merge import merge
 from uqkernels.ops.triton._softmax import attend_keys, plan_tiles, start_softmax, store_rows
 from uqkernels.ops.triton.attention_mass import attention_mass
-from uqkernels.ops.triton.merge import merge
 
 
 @triton.jit(do_not_specialize=[*VISIBILITY, "sinks", "batches", "kv_heads", "rows", "keys", "splits"])

@@ -38,9 +38,9 @@ from uqkernels.ops.triton._keys import (
 )
 from uqkernels.ops.triton._launch import cdiv, chip, launch, with_row_stride
 from uqkernels.ops.triton._math import steps
+from uqkernels.ops.triton._merge import merge
 from uqkernels.ops.triton._softmax import attend_keys, plan_tiles, start_softmax, store_rows
 from uqkernels.ops.triton.attention_mass import mass_tiles, probabilities
-from uqkernels.ops.triton.merge import merge
 
 _SEARCH = tl.constexpr(128)  # how many of `row_starts` a program reads at a time
 

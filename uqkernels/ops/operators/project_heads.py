@@ -43,7 +43,7 @@ def _outputs(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(len(x), len(weight) // size, size) for weight in (o.q_weight, o.k_weight, o.v_weight))
 
 
-@_library._operator(f"(Tensor x, {_OPTIONS}) -> (Tensor, Tensor, Tensor)", _outputs)
+@_library.operator(f"(Tensor x, {_OPTIONS}) -> (Tensor, Tensor, Tensor)", _outputs)
 def project_heads(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`x` [T, K] to q [T, H, D], and k and v [T, Hkv, D], which are also written to the cache."""
     options = HeadsOptions(*rest)
