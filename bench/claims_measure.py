@@ -23,13 +23,13 @@ from uqkernels.evaluation.datasets.data import DataSet
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.datasets.labels import is_correct
 from uqkernels.files.images import read_image
+from uqkernels.hf.fuse.linear import few_row_products
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.passes.engine import TransformersEngine
-from uqkernels.hf.passes.linear import few_row_products
 from uqkernels.scoring.claims import rivals
 from uqkernels.scoring.claims.doubt import DEFAULT
 from uqkernels.scoring.claims.in_place import InPlace

@@ -12,9 +12,9 @@ import torch
 
 from bench.claims_data import SMALL, Row, chosen_photos, command_line, fill
 from uqkernels.files.images import read_image
+from uqkernels.hf.fuse.linear import few_row_products
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, end_tokens, load
-from uqkernels.hf.passes.linear import few_row_products
 
 PROMPT, TOKENS, BATCH = "Describe this image in detail.", 256, 16
 

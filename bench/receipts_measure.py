@@ -25,13 +25,13 @@ from torch import Tensor
 from uqkernels.engine import planning
 from uqkernels.engine.trace import Trace
 from uqkernels.files.images import read_image
+from uqkernels.hf.fuse.linear import few_row_products
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.recorder import Recorder
-from uqkernels.hf.passes.linear import few_row_products
 from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.config import VAUQConfig
 from uqkernels.scoring.fields.constraint import JsonConstraint

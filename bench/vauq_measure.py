@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from uqkernels.baselines import GROUPS, METHODS
+from uqkernels.baselines.catalogue import GROUPS, METHODS
 from uqkernels.evaluation.datasets.data import DataSet
 from uqkernels.evaluation.datasets.items import Item
-from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.runner import Job, Run
 from uqkernels.evaluation.run.scorer import Options, Scorer
+from uqkernels.files.lines import Row
 from uqkernels.hf.models.features import FeatureStore
 from uqkernels.hf.models.loading import LoadedModel, load
 
@@ -61,7 +61,7 @@ def measure(loaded: LoadedModel, data: Path, work: Path, stage: str, seconds: fl
     methods = [METHODS[name]() for name in names]
     scorer = Scorer(loaded, options, methods, features=FeatureStore(work / "features"), clock=time.process_time)
 
-    def score(jobs: Iterator[Job]) -> Iterator[list[results.Row]]:
+    def score(jobs: Iterator[Job]) -> Iterator[list[Row]]:
         return (scorer(*job) for job in itertools.takewhile(lambda _: time.process_time() < seconds, jobs))
 
     def report(done: int) -> None:

@@ -1,7 +1,6 @@
 """`uq.observe` around transformers' "image-text-to-text" pipeline."""
 
 import pytest
-import torch
 import transformers as hf
 
 import uqkernels as uq
@@ -38,15 +37,6 @@ def test_one_chat(pipe, options):
         output = pipe(text=chat("What?"), max_new_tokens=4, **options)
     (answer,) = run.answers(output)
     assert_defined(pipe, answer, "What?")
-
-
-def test_the_tokens_in_place_of_the_result_as_the_first_release_took_them(pipe):
-    with uq.observe(pipe.model, CONFIG) as run:
-        (record,) = pipe(text=chat("What?"), max_new_tokens=4, return_tensors=True)
-    sequences = torch.as_tensor(record["generated_token_ids"])[None]
-    with pytest.raises(uq.InputError, match="all that the pipeline returned"):
-        run.answers(sequences + 1)
-    assert_defined(pipe, *run.answers(sequences), "What?")
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])

@@ -13,13 +13,15 @@ from PIL import Image
 import uqkernels as uq
 from tests.evaluation.conftest import photo
 from tests.support import tiny
-from uqkernels.baselines import GROUPS, METHODS, Batch, Needs, Question, catalogue, helpers, samples
+from uqkernels.baselines import Batch, Needs, Question, catalogue, helpers, samples
+from uqkernels.baselines.catalogue import GROUPS, METHODS
 from uqkernels.baselines.eigenscore import eigenscore
 from uqkernels.baselines.masking.blank_boxes import blank_boxes
 from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.hf.loop.sampling import sample
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import load
 from uqkernels.scoring.batches.method import needs_of, settings_of
 from uqkernels.scoring.batches.needs import capture_spec
 

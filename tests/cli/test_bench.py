@@ -6,7 +6,7 @@ import torch
 import uqkernels as uq
 from tests.support import tiny
 from tests.support.checks import CONFIG
-from uqkernels.baselines import METHODS
+from uqkernels.baselines.catalogue import METHODS
 from uqkernels.baselines.three_passes import three_passes
 from uqkernels.cli import main
 from uqkernels.engine.capture_spec import CaptureSpec

@@ -14,7 +14,8 @@ from uqkernels.cli import main
 from uqkernels.files.images import read_image
 from uqkernels.hf.definition import definition
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.hf.models.loading import LoadedModel, Turn, end_tokens, load
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import LoadedModel, end_tokens, load
 from uqkernels.hf.models.scaling import encode_within
 from uqkernels.hf.models.template import question_template
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from uqkernels.hf.passes.linear import few_row_products
+from uqkernels.hf.fuse.linear import few_row_products
 from uqkernels.ops import _extension, cpu_layers
 
 

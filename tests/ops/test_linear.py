@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops.harness import DTYPES, assert_accurate, assert_same_bits, every_dtype, rand, randn, scattered, seeded
-from uqkernels.ops import _extension, cpu_layers
+from uqkernels.ops import cpu_layers
 
 only_cpu = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 
@@ -151,13 +151,7 @@ def test_heads_are_rotated_into_the_end_of_the_cache(backend, normed, size):
 
 @only_cpu
 def test_what_the_kernel_would_misread_is_left_to_pytorch(backend):
-    x, weight = torch.zeros(2, 8), torch.zeros(4, 8)
-    assert cpu_layers.suits_linear(x, weight, torch.zeros(4)) == (_extension.instruction_set() in ("avx2", "avx512"))
-    for wrong in (
-        (x[:, 1:], weight),
-        (x, weight[0]),
-        (x, weight, torch.zeros(1)),
-        (x.half(), weight.half()),
-        (x[:0], weight),
-    ):
-        assert not cpu_layers.suits_linear(*wrong)
+    weight = torch.zeros(4, 8)
+    assert cpu_layers.can_bind(weight, torch.zeros(4))
+    for wrong in ((weight[0],), (weight, torch.zeros(1)), (weight.half(),), (weight[:0],), (weight.T,)):
+        assert not cpu_layers.can_bind(*wrong)

@@ -9,13 +9,15 @@ import uqkernels as uq
 from tests.serving.servers import photo
 from tests.support import tiny
 from tests.support.checks import CONFIG, assert_defined
-from uqkernels.baselines import METHODS, Batch, Needs, Question
+from uqkernels.baselines import Batch, Needs, Question
+from uqkernels.baselines.catalogue import METHODS
 from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.engine.trace import Trace
 from uqkernels.hf.alterations import is_stock
 from uqkernels.hf.loop.runner import Runner
 from uqkernels.hf.models.anatomy import examine
-from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import load
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.tracing import trace_steps
 from uqkernels.hf.passes.engine import TransformersEngine
@@ -26,9 +28,9 @@ from uqkernels.serving.continuous import Continuous
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
+from uqkernels.serving.options import ScoreOptions
 from uqkernels.serving.scoring import Scoring
 from uqkernels.serving.settings import Limits, Settings
-from uqkernels.serving.uncertainty import Wanted
 from uqkernels.serving.worker import Generation
 
 pytestmark = pytest.mark.smoke
@@ -41,7 +43,7 @@ def jobs_for(loaded, lengths, texts=("A?", "Bb?", "Ccc?", "D?"), wanted=None, st
         turns = [Turn("user", [photo(number), text])]
         mailbox = type("Mailbox", (), {"send": staticmethod(lambda event, n=number: events.append((n, event)))})
         choice = Choice(0, Sampling(length, temperature=1.0, stop=stop), seed=number)
-        own = wanted[number] if wanted else Wanted()
+        own = wanted[number] if wanted else ScoreOptions()
         jobs.append(Generation(Conversation(turns, loaded.encode([turns])), [choice], own, mailbox=mailbox))
     return events, jobs
 
@@ -93,7 +95,7 @@ def passes(monkeypatch):
 @pytest.mark.parametrize(("replay", "expected"), [("cached", [3, 1]), ("exact", [3, 3, 1, 1])])
 def test_rows_that_end_in_one_step_are_scored_in_one_pass(loaded, passes, replay, expected):
     config = replace(CONFIG, replay=replay)  # the exact mode has a closing step before its replay
-    found = scores_of(run(loaded, (3, 5, 3, 3), wanted=[Wanted(tokens=True)] * 4, config=config))
+    found = scores_of(run(loaded, (3, 5, 3, 3), wanted=[ScoreOptions(tokens=True)] * 4, config=config))
     assert passes == expected
     for number, text in enumerate(("A?", "Bb?", "Ccc?", "D?")):
         inputs = loaded.prompts([[photo(number)]], [text])
@@ -143,7 +145,7 @@ class Sly:
 @pytest.mark.parametrize("on_the_loop", [False, True])
 def test_methods_score_as_they_do_in_a_run(loaded, on_the_loop):
     names = (["svar", "perplexity", "vauq_knockout"], ["eigenscore", "contextual_lens", "vauq_blank"], [], ["svar"])
-    wanted, lengths = [Wanted(tokens=True, methods=own) for own in names], (3, 2, 5, 3)
+    wanted, lengths = [ScoreOptions(tokens=True, methods=own) for own in names], (3, 2, 5, 3)
     methods = ("single_pass", "masking", "eigenscore")
     found = scores_of(run(loaded, lengths, wanted=wanted, on_the_loop=on_the_loop, config=CONFIG, methods=methods))
     # In a fixed batch, the methods that run the model wait for its end, and no one waits for them.
@@ -157,7 +159,7 @@ def test_methods_score_as_they_do_in_a_run(loaded, on_the_loop):
 
 
 def test_a_failing_method_gives_null_with_the_reason(loaded):
-    wanted = [Wanted(methods=["fussy", "vauq_boxes"])] * 2 + [Wanted(methods=["sly", "perplexity"])]
+    wanted = [ScoreOptions(methods=["fussy", "vauq_boxes"])] * 2 + [ScoreOptions(methods=["sly", "perplexity"])]
     offered = (f"{__name__}:Fussy", f"{__name__}:Sly", "vauq_boxes", "perplexity")
     found = scores_of(run(loaded, (4, 4, 2), wanted=wanted, methods=offered))
     assert [found[number]["methods"]["fussy"] for number in (0, 1)] == [5, None]
@@ -177,7 +179,7 @@ def test_fields_of_an_answer_that_was_cut_off(folder, monkeypatch, opening, repl
     loaded.model.resize_token_embeddings(len(loaded.tokenizer), mean_resizing=False)
     loaded.processor.chat_template += opening
     monkeypatch.setattr(Choice, "draw", lambda self, scores: ids[len(self.ids)])
-    (found,) = scores_of(run(loaded, [len(ids)], wanted=[Wanted(fields=True)])).values()
+    (found,) = scores_of(run(loaded, [len(ids)], wanted=[ScoreOptions(fields=True)])).values()
     assert (found.get("fields_error") or set(found["fields"])) == expected
 
 

@@ -11,7 +11,8 @@ from tests.support.checks import CACHED
 from uqkernels.scoring.claims.doubt import DEFAULT
 from uqkernels.scoring.fields.shape import Shape
 from uqkernels.serving.calls import Received
-from uqkernels.serving.uncertainty import Policy, Wanted
+from uqkernels.serving.options import ScoreOptions
+from uqkernels.serving.uncertainty import describe
 
 NOTE = '{"name": "f", "arguments": {"name": "f", "n": [7]}}'
 TWO = '{"name": "f", "arguments": {"a": 1}} {"name": "f", "arguments": {"a": 2}}'
@@ -23,9 +24,9 @@ def describe(loaded, written, calls, content="", required=()):
     inputs = loaded.prompts([[photo()]], ["What?"])
     (answer,) = uq.score(loaded.model, inputs, [ids], CACHED, processor=loaded.processor, claims=True)
     answer = replace(answer, truncated=True)
-    wanted, shape = Wanted(claims=True, fields=True, view=True), Shape({"required": required}, grammar="")
+    wanted, shape = ScoreOptions(claims=True, fields=True, view=True), Shape({"required": required}, grammar="")
     text = content + "".join(calls)
-    return answer.fields, Policy().describe(answer, wanted, text, loaded.tokenizer, DEFAULT, repr, shape, calls)
+    return answer.fields, describe(answer, wanted, text, loaded.tokenizer, None, DEFAULT, repr, shape, calls)
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ from uqkernels.scoring.calibration import SETTINGS, FittedRule
 from uqkernels.scoring.config import resolve
 from uqkernels.serving import claims
 from uqkernels.serving.decoding import Choice
-from uqkernels.serving.uncertainty import Wanted
+from uqkernels.serving.options import ScoreOptions
 
 pytestmark = pytest.mark.smoke
 TEXT = "\n A cat sees 2 owls by a sign. A dog"
-CLAIMS = Wanted(claims=True)
+CLAIMS = ScoreOptions(claims=True)
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def cut(events, number=0):
 
 def test_rows_with_and_without_claims_share_one_pass(loaded, say, passes):  # noqa: F811
     ids, lengths = say(TEXT), (30, 30, 30, 50)
-    events = run(loaded, lengths, wanted=[CLAIMS, Wanted(), CLAIMS, CLAIMS], config=CACHED)
+    events = run(loaded, lengths, wanted=[CLAIMS, ScoreOptions(), CLAIMS, CLAIMS], config=CACHED)
     found = scores_of(events)
     assert len(passes) == 2 and found[1].keys() == {"vauq", "entropy", "image_information"}
     assert cut(events, 3) == ["cat", "2", "owls", "sign", "dog"]
@@ -82,7 +82,7 @@ def test_a_stop_string_holds_no_claim(loaded, say, text, stop, expected):
 
 def test_fields_have_their_claims_doubts_when_one_row_is_cut_off(loaded, say):
     say(' {"a": "x", "b": 25}')
-    found = scores_of(run(loaded, (18, 40), wanted=[Wanted(claims=True, fields=True)] * 2))
+    found = scores_of(run(loaded, (18, 40), wanted=[ScoreOptions(claims=True, fields=True)] * 2))
     for number, names in enumerate((["a"], ["a", "b"])):
         fields, own = found[number]["fields"], found[number]["claims"]
         assert list(fields) == [claim["name"] for claim in own] == names
@@ -98,7 +98,9 @@ def test_a_calibration_for_fields_sets_their_doubts(loaded, say):
     say('{"a": "x"}')
     rules = {"field": FittedRule({}, math.log(3), threshold=0.8)}
     calibration = calibration_for(loaded, weights=(), bias=0.0, unit="field", rules=rules)
-    found = scores_of(run(loaded, (20, 20), wanted=[Wanted(fields=True), Wanted()], calibration=calibration))
+    found = scores_of(
+        run(loaded, (20, 20), wanted=[ScoreOptions(fields=True), ScoreOptions()], calibration=calibration)
+    )
     assert (found[0]["fields"]["a"]["doubt"], found[0]["fields"]["a"]["doubtful"]) == (pytest.approx(0.75), False)
     assert found[1].keys() == {"vauq", "entropy", "image_information"}
 
@@ -108,7 +110,7 @@ def test_a_risk_that_needs_reask_is_the_same_with_and_without_claims(loaded, say
     calibration = calibration_for(loaded, weights=(0.0, 0.1, 0.0), bias=0.0, reask=True)
     plain, claimed = (
         scores_of(run(loaded, [9], ["How many are there?"], [wanted], calibration=calibration))[0]
-        for wanted in (Wanted(), CLAIMS)
+        for wanted in (ScoreOptions(), CLAIMS)
     )
     expected = 1 / (1 + math.exp(-0.1 * claimed["claims"][0]["signals"]["reask"]))
     assert [plain["risk"], claimed["risk"]] == pytest.approx([expected] * 2, abs=1e-4)
@@ -116,7 +118,7 @@ def test_a_risk_that_needs_reask_is_the_same_with_and_without_claims(loaded, say
 
 def test_a_value_that_is_no_claim_still_has_a_doubt(loaded, say):
     say('["x", 25]')
-    (found,) = scores_of(run(loaded, [20], wanted=[Wanted(fields=True, tokens=True)])).values()
+    (found,) = scores_of(run(loaded, [20], wanted=[ScoreOptions(fields=True, tokens=True)])).values()
     assert "claims" not in found and found["fields"]["[1]"].keys() > {"text", "vauq", "entropy", "image_information"}
     assert found["fields"]["[1]"]["doubt"] == pytest.approx(1 - math.exp(sum(found["token_logprob"][6:8])))
 

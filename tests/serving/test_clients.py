@@ -12,7 +12,7 @@ import uqkernels as uq
 from tests.serving.servers import photo, png, question
 from tests.serving.test_responses import asking
 from tests.serving.test_structured import PATHS, Home
-from uqkernels.hf.models.loading import Turn
+from uqkernels.hf.models.chat import Turn
 
 pytestmark = pytest.mark.slow
 TOKENS = 16  # LiteLLM asks for no fewer

@@ -7,7 +7,8 @@ import transformers as hf
 from tests.hf.test_chat import CHATML, TOKENS
 from tests.serving.servers import photo
 from tests.support import tiny
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving.joining import image_layout, join
 
 pytestmark = pytest.mark.smoke

@@ -3,7 +3,6 @@
 import base64
 
 import openai
-import pillow_heif
 import pytest
 from PIL import Image
 
@@ -11,9 +10,10 @@ import uqkernels as uq
 from tests.files.test_images import animation, document, encoded, video
 from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.servers import data_url, in_process, photo, question
-from tests.support import tiny
+from tests.support import heif, tiny
 from uqkernels.files.images import read_pages
-from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import load
 from uqkernels.serving.attachments import read_attachments
 from uqkernels.serving.settings import Limits
 
@@ -90,7 +90,7 @@ def test_photos_and_pages_past_the_limit_on_pixels_are_scaled_down(served):
 
 
 def test_a_heic_photo(served, loaded):
-    pillow_heif.register_heif_opener()
+    heif.enable_saving()
     data = encoded(photo(side=64), "HEIF", quality=-1, chroma=444, matrix_coefficients=0)  # lossless
     assert_saw(served.chat(question(data_url(data))), loaded, [Turn("user", [photo(side=64), "What?"])])
 

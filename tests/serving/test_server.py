@@ -14,8 +14,8 @@ from PIL import Image
 import uqkernels as uq
 from tests.serving.servers import data_url, photo, png, question, serve, stand_in, wait_until, without_claims
 from tests.support import tiny
+from uqkernels.hf.models.chat import Turn
 from uqkernels.hf.models.fingerprints import describe_model
-from uqkernels.hf.models.loading import Turn
 from uqkernels.scoring.calibration import SETTINGS, Calibration
 
 SCORES = ("vauq", "entropy", "image_information")

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from tests.support import tiny
 from tests.support.tiny import END, IMAGE, PAD, VOCAB
-from uqkernels.hf.branches.shared_prompts import GIT_RESUMES
+from uqkernels.hf.branches.prefill import GIT_RESUMES
 
 START = 1
 _IDS = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": START, "eos_token_id": END}

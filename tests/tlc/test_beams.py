@@ -6,7 +6,7 @@ import torch
 from tests.support import captioners, tiny
 from uqkernels import InputError, UnsupportedError
 from uqkernels.hf.branches import beams, given_captions
-from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
 
 FAMILIES = [*tiny.CONFIGS, *captioners.CONFIGS]
 SMOKE = ("llava", "qwen2_5_vl", "blip", "florence2", "vit_gpt2")
@@ -113,7 +113,7 @@ def test_one_beam_is_greedy(steps):
 )
 def test_which_models_share_their_keys(family, attention, shared):
     prompts = SharedPrompts(captioners.build(family, attention), captioners.batch(family), 3)
-    assert Branches(prompts, 4, 3).shared == shared
+    assert prompts.own_branches(4, 3).shared == shared
     if attention == "sdpa":
         check_against_transformers(family, captioners.build(family, "eager"), beams.search(prompts, 4), 4, 3)
 
@@ -123,7 +123,7 @@ def test_which_models_share_their_keys(family, attention, shared):
 def test_softcap_sinks_and_a_window_that_is_just_reached_or_passed(family, steps, shared):
     inputs = {"input_ids": torch.tensor([[5, 6]])}  # the window is 6
     prompts = SharedPrompts(tiny.build(family), inputs)
-    assert Branches(prompts, 2, steps).shared == shared
+    assert prompts.own_branches(2, steps).shared == shared
     caption = list(range(7, 8 + steps))
     logits = tiny.build(family, "eager")(torch.tensor([[5, 6, *caption]])).logits[0, 1:-1]
     close(

@@ -15,7 +15,8 @@ from vllm.platforms import current_platform
 
 import uqkernels as uq
 import uqkernels.vllm as uqv
-from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import load
 
 CONFIG = uq.VAUQConfig(layers=range(1, 4), mask_ratio=0.5, alpha=1.2, replay="cached")
 PER_TOKEN = ("token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob")

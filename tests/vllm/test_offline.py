@@ -11,7 +11,7 @@ from tests.vllm import checkpoints, engines
 from tests.vllm.engines import QUESTIONS, assert_same, expected, messages, sampling
 from uqkernels import ops
 from uqkernels.errors import InputError, UnsupportedError
-from uqkernels.hf.models.loading import Turn
+from uqkernels.hf.models.chat import Turn
 from uqkernels.vllm.checkpoint import Checkpoint
 from uqkernels.vllm.inbox import Inbox
 from uqkernels.vllm.offline import prompt_of

@@ -13,7 +13,8 @@ from tests.files.test_images import document
 from tests.serving.servers import data_url, in_process, photo, question, without_claims
 from tests.vllm import checkpoints, servers
 from uqkernels.files.images import read_pages
-from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import load
 
 SCORES = ("vauq", "entropy", "image_information")
 # Of the special tokens, a random model may write only the one that a test asks for.

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from uqkernels.serving.uncertainty import Policy
+from uqkernels.serving.policy import Policy
 from uqkernels.vllm import endpoint
 from uqkernels.vllm.prompting import Prompter
 

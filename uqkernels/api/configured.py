@@ -13,8 +13,9 @@ from uqkernels.errors import InputError
 from uqkernels.files.images import as_shown, read_pages
 from uqkernels.hf.models import loading
 from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.chat import Turn
 from uqkernels.hf.models.defaults import ANSWER_TOKENS, SHORT_ANSWER_TOKENS
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.scaling import FittedPrompt, encode_for_answer
 from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.calibration import Calibration, as_calibration

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from uqkernels.errors import InputError
 from uqkernels.hf import patching
 from uqkernels.hf.loop.generating import generate_trace
@@ -61,7 +59,6 @@ class Observation:
         self._recorder: Recorder | None = self._new_recorder()
         self._attachment = contextlib.ExitStack()
         self._from_pipeline: list[Answer] = []
-        self._generated: list[Tensor] = []  # the sequences of each of a pipeline's calls
         self._outer_frames = _pipeline_frames()  # the block itself may be inside a pipeline of the user's
 
     def _new_recorder(self) -> Recorder:
@@ -81,21 +78,14 @@ class Observation:
         with (recorder := self._new_recorder()).attached():
             output = original(*args, **kwargs)
         self._from_pipeline += self._score(recorder, output)
-        self._generated.append(getattr(output, "sequences", output))
         return output
-
-    def _is_from_pipeline(self, output: Any) -> bool:
-        """Whether `output` is the pipeline's result, or the tokens of its one `generate` call."""
-        if isinstance(sequences := getattr(output, "sequences", output), Tensor):
-            return [own.tolist() for own in self._generated] == [sequences.tolist()]
-        return _count_records(output) == len(self._from_pipeline)
 
     def answers(self, output: Any) -> list[Answer]:
         """Score what `generate` or a pipeline returned, and release the cache. Call it once."""
         if self._recorder is None:
             raise InputError("this observation is over: answers() works once, and not after a failed block")
         answers = self._from_pipeline or self._score(self._recorder, output)
-        if self._from_pipeline and not self._is_from_pipeline(output):
+        if self._from_pipeline and _count_records(output) != len(self._from_pipeline):
             raise InputError(f"answers() takes all that the pipeline returned in this block: {len(answers)} results")
         self._recorder = None
         return answers

@@ -80,5 +80,5 @@ def select(
             for kind in kinds:
                 fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
                 given = {option: x for option, x in (options or {}).items() if option in fields}
-                methods.append(kind(**older_formats.defaults(kind.name, (stored or {}).get(kind.name)) | given))
+                methods.append(kind(**older_formats.method_defaults(kind.name, (stored or {}).get(kind.name)) | given))
     return list({method.name: method for method in methods}.values())

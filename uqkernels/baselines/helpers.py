@@ -12,8 +12,7 @@ from uqkernels.errors import InputError
 from uqkernels.hf.fuse.api import fuse
 from uqkernels.hf.loop.sampling import sample
 from uqkernels.hf.models.anatomy import CACHE
-from uqkernels.hf.models.defaults import ENTAILMENT_MODEL as ENTAILMENT_MODEL
-from uqkernels.hf.models.defaults import REPHRASING_MODEL as REPHRASING_MODEL
+from uqkernels.hf.models.defaults import ENTAILMENT_MODEL, REPHRASING_MODEL
 
 Entails = Callable[[Sequence[tuple[str, str]]], Sequence[bool]]
 

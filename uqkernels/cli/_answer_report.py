@@ -5,7 +5,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from uqkernels.cli import _common
+from uqkernels.cli import _terminal
 from uqkernels.cli._terminal import printable
 from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.claims.claim import Claim
@@ -77,7 +77,7 @@ def _score_table(answer: Answer, seconds: dict[str, float]) -> Table:
 
 
 def show_claims(answer: Answer) -> None:
-    console, claims, text = _common.console(), answer.claims or [], answer.text or ""
+    console, claims, text = _terminal.console(), answer.claims or [], answer.text or ""
     doubtful = [claim for claim in claims if claim.doubtful]
     # In JSON, brackets would read as arrays, so the table alone says which fields are doubtful.
     console.print(printable(text, lines=True) if answer.fields else _marked(answer), soft_wrap=True)
@@ -104,5 +104,5 @@ def show_claims(answer: Answer) -> None:
 
 def show(answer: Answer, seconds: dict[str, float]) -> None:
     show_claims(answer)
-    _common.console().print()
-    _common.console().print(_score_table(answer, seconds))
+    _terminal.console().print()
+    _terminal.console().print(_score_table(answer, seconds))

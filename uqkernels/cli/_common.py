@@ -17,8 +17,7 @@ import rich.progress
 import wrapt
 from PIL import Image
 
-from uqkernels.cli._terminal import console as console
-from uqkernels.cli._terminal import printable
+from uqkernels.cli._terminal import console, printable
 from uqkernels.errors import InputError
 from uqkernels.files.images import Pages, parse_pages
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.table import Table
 
-from uqkernels.cli import _common, _outputs
+from uqkernels.cli import _outputs, _terminal
 from uqkernels.cli._terminal import printable, say
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
@@ -54,7 +54,7 @@ def say_left_out(counts: Mapping[str, int]) -> None:
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Print a table, never cutting a figure to fit. A row with fewer cells ends in a note, printed underneath."""
-    table, console = Table(box=None, pad_edge=False, header_style="underline"), _common.console()
+    table, console = Table(box=None, pad_edge=False, header_style="underline"), _terminal.console()
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index else "left")
     for row in rows:

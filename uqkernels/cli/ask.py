@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import ExifTags, Image
 
-from uqkernels.cli import _answer_report, _calibration, _common, _outputs, _vauq
+from uqkernels.cli import _answer_report, _calibration, _common, _outputs, _terminal, _vauq
 from uqkernels.cli._terminal import printable
-from uqkernels.cli._unmarked_heat_map import is_unmarked_heat_map
 from uqkernels.errors import InputError
 from uqkernels.files.images import COMMON_SUFFIXES, read_pages
 from uqkernels.files.writing import write_file
@@ -102,7 +101,7 @@ def _settle_question(args: argparse.Namespace) -> Shape | None:
 
 def _is_heat_map(path: Path) -> bool:
     with contextlib.suppress(Exception), Image.open(path, formats=_HEAT_MAP_FORMATS) as image:
-        return image.getexif().get(ExifTags.Base.Software) == _MARK or is_unmarked_heat_map(image)
+        return image.getexif().get(ExifTags.Base.Software) == _MARK
     return False
 
 
@@ -134,7 +133,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _prompt(args: argparse.Namespace, loaded: LoadedModel, images: list[Image.Image]) -> FittedPrompt:
-    from uqkernels.hf.models.loading import Turn
+    from uqkernels.hf.models.chat import Turn
     from uqkernels.hf.models.scaling import encode_for_answer
 
     return encode_for_answer(loaded, [Turn("user", [*images, args.question])], args.max_new_tokens)
@@ -200,9 +199,9 @@ def _print(
         return
     _answer_report.show(answer, seconds)
     if missing:
-        _common.console().print(f"\nMissing from the answer: {printable(', '.join(missing))}")
+        _terminal.console().print(f"\nMissing from the answer: {printable(', '.join(missing))}")
     if calibration is not None and verdict.get("abstain"):
-        _common.console().print(
+        _terminal.console().print(
             f"\nHold this answer back: its risk is above the threshold, {calibration.threshold:.1%}."
         )
 
@@ -219,7 +218,7 @@ def _draw(args: argparse.Namespace, loaded: LoadedModel, images: list[Image.Imag
         _save_heat_map(heatmap.draw_answer(loaded, images, answer), args.heatmap)
     written = [f"{name}: {path}" for name, path in (("Page", args.html), ("Heat map", args.heatmap)) if path]
     if written and not args.json:
-        _common.console().print("", *map(printable, written), sep="\n", soft_wrap=True)
+        _terminal.console().print("", *map(printable, written), sep="\n", soft_wrap=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -247,7 +246,7 @@ def run(args: argparse.Namespace) -> None:
             start, answer = time.perf_counter(), second_look.look_again(loaded, images, answer)
             seconds["scoring"] += time.perf_counter() - start
     if prompt.note is not None:
-        _common.console(stderr=True).print(f"Note: {prompt.note}.", soft_wrap=True)
+        _terminal.console(stderr=True).print(f"Note: {prompt.note}.", soft_wrap=True)
     # First, so that a picture that cannot be drawn does not lose the answer.
     _print(args, answer, seconds, calibration, [] if shape is None else shape.missing(answer.fields))
     _draw(args, loaded, images, answer)

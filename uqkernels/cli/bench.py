@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rich import box
 from rich.table import Table
 
-from uqkernels.cli import _common, _methods, _vauq
+from uqkernels.cli import _common, _methods, _terminal, _vauq
 from uqkernels.errors import InputError
 from uqkernels.files import require_file
 from uqkernels.files.images import drawn_shapes, read_pages
@@ -65,7 +65,7 @@ def _show(report: dict[str, Any]) -> None:
         helping = f"{found['helpers']['median']:.3f}" if "helpers" in found and not report["random_weights"] else ""
         peak = "" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 2**20:,.0f}"
         table.add_row(name, *([*times[:2], "", ""] if name == "plain" else times), helping, peak)
-    console = _common.console()
+    console = _terminal.console()
     console.print(
         "{model} on {device} in {dtype}: {prompt_tokens} prompt tokens, {answer_tokens} answer tokens, "
         "medians of {rounds} rounds".format(**report)

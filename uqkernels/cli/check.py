@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels.cli import _answer_report, _calibration, _common, _outputs
+from uqkernels.cli import _answer_report, _calibration, _common, _outputs, _terminal
 from uqkernels.cli._results import show_table
 from uqkernels.cli._terminal import say
 from uqkernels.errors import InputError
@@ -120,7 +120,7 @@ def _table(args: argparse.Namespace) -> None:
     if not args.overwrite:
         store.stored(args.out, settings)  # refused now, before the model is loaded
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
-    with _checking(args) as check, rich.progress.Progress(*columns, console=_common.console(stderr=True)) as bar:
+    with _checking(args) as check, rich.progress.Progress(*columns, console=_terminal.console(stderr=True)) as bar:
         task = bar.add_task("Checking", total=count)
         rows = store.fill(args.out, texts, settings, check, args.overwrite, lambda done: bar.advance(task, done))
     found = report.summary(rows)

@@ -10,7 +10,7 @@ from typing import Any
 from rich.table import Table
 
 from uqkernels import __version__
-from uqkernels.cli import _common, _engine
+from uqkernels.cli import _common, _engine, _terminal
 from uqkernels.errors import InputError
 
 
@@ -71,7 +71,7 @@ def _verdict(checks: list[dict[str, Any]]) -> str:
 
 
 def _show(report: dict[str, Any], checks: list[dict[str, Any]]) -> None:
-    console, table = _common.console(), Table.grid(padding=(0, 2))
+    console, table = _terminal.console(), Table.grid(padding=(0, 2))
     console.print(", ".join(f"{name} {version}" for name, version in report["versions"].items()), end="\n\n")
     for name, backend in report["backends"].items():
         state = _verdict(backend["checks"]) if backend["checks"] else "ok" if backend["available"] else "unavailable"

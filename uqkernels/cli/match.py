@@ -7,8 +7,8 @@ from typing import Any
 from rich.table import Column, Table
 
 from uqkernels.cli import _captioning
-from uqkernels.cli._common import console, print_json, progress, status
-from uqkernels.cli._terminal import printable
+from uqkernels.cli._common import print_json, progress, status
+from uqkernels.cli._terminal import console, printable
 from uqkernels.evaluation.captions import matching
 from uqkernels.evaluation.datasets.matching_data import read_cases
 from uqkernels.tlc.config import REDUCTIONS

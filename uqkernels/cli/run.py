@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import rich.progress
 
-from uqkernels.cli import _calibration, _captioning, _common, _engine, _methods, _outputs, _ray, _vauq
+from uqkernels.cli import _calibration, _captioning, _common, _engine, _methods, _outputs, _ray, _terminal, _vauq
 from uqkernels.cli._terminal import complain, say
 from uqkernels.errors import InputError
+from uqkernels.evaluation._extra import require
 from uqkernels.evaluation.datasets import labels, layouts
 from uqkernels.evaluation.datasets.data import COLUMNS, DataSet, Survey
 from uqkernels.evaluation.datasets.judge import KEY_VARIABLE, Judge
@@ -298,6 +299,8 @@ def run(args: argparse.Namespace) -> None:
         args.data, args.layout, dict(args.column), args.images, corners, args.subset, args.split, args.limit, args.pages
     )
     survey = data.survey()
+    for module in ("babel", "rapidfuzz") if survey.labelled else ():  # now, and not after the model has answered
+        require(module)
     args.most_fields = survey.most_fields
     if args.out.is_dir() or (args.out.exists() and Path(args.data).exists() and args.out.samefile(args.data)):
         raise InputError(f"--out must name a file for the results, and {args.out} is a folder or the data itself")
@@ -308,7 +311,7 @@ def run(args: argparse.Namespace) -> None:
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
     with (
         _scoring(args) as scoring,
-        rich.progress.Progress(*columns, console=_common.console(stderr=True)) as bar,
+        rich.progress.Progress(*columns, console=_terminal.console(stderr=True)) as bar,
     ):
         task = bar.add_task("Scoring", total=survey.items)
         summary = Run(

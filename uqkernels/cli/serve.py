@@ -8,7 +8,7 @@ import socket
 from typing import Any
 from urllib.parse import urlsplit
 
-from uqkernels.cli import _calibration, _common, _engine, _methods, _ray, _vauq
+from uqkernels.cli import _calibration, _common, _engine, _methods, _ray, _terminal, _vauq
 from uqkernels.errors import InputError
 from uqkernels.scoring.config import VAUQConfig
 from uqkernels.serving.settings import Limits, Settings
@@ -116,7 +116,7 @@ def _serve_with_vllm(args: argparse.Namespace) -> None:
 
 
 def _announce(args: argparse.Namespace, port: int) -> None:
-    _common.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)
+    _terminal.console(stderr=True).print(f"Serving {args.model} at http://{args.host}:{port}/v1", soft_wrap=True)
 
 
 def run(args: argparse.Namespace) -> None:

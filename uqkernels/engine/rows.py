@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from uqkernels import ops
+from uqkernels.engine.packing import PackedSegments
+from uqkernels.engine.segments import PassOptions
 
 
 class Rows(NamedTuple):
@@ -14,7 +17,7 @@ class Rows(NamedTuple):
     """
 
     slots: Tensor  # int32 [T]; -1 for a key that is not kept
-    block_table: Tensor  # int32 [sequences, N]
+    block_table: Tensor | None  # int32 [sequences, N]; None for a dense cache
     lengths: Tensor  # int32 [S], the columns that each segment sees
     row_starts: Tensor | None = None
     sequence: Tensor | None = None
@@ -24,13 +27,26 @@ class Rows(NamedTuple):
     mass_rows: Tensor | None = None
     max_rows: int | None = None
 
+    @classmethod
+    def of(cls, packed: PackedSegments, slots: Tensor, block_table: Tensor | None, with_mass: bool = True) -> "Rows":
+        return cls(
+            slots, block_table, packed.prefix_len, packed.row_starts, packed.sequence, packed.key_mask,
+            packed.row_mask, packed.row_column.int(), packed.mass_rows if with_mass else None, packed.max_rows,
+        )  # fmt: skip
+
+    def masses(self, options: PassOptions, depth: int, heads: int, keys: int) -> tuple[Tensor, list[Tensor | None]]:
+        """Zeros for the mass that `options` asks for, and each layer's place in them."""
+        by_head = (len(options.mass_layers), heads) if options.mass_by_head else ()
+        lines = len(self.lengths if self.mass_rows is None else self.mass_rows)
+        mass = self.lengths.new_zeros((lines, *by_head, keys), dtype=torch.float32)
+        places: list[Tensor | None] = [None] * depth
+        for index, layer in enumerate(options.mass_layers if mass.numel() else ()):
+            places[layer] = mass[:, index] if options.mass_by_head else mass
+        return mass, places
+
     @property
     def is_step(self) -> bool:
         return self.row_starts is None
-
-    @property
-    def mass_lines(self) -> int:
-        return len(self.lengths if self.mass_rows is None else self.mass_rows)
 
     def packed(self) -> dict[str, Any]:
         """The keywords of `ops.packed_attention` that are the same for every layer."""

@@ -247,9 +247,9 @@ def _document(file: IO[bytes], formats: Sequence[str] | None, frames: int) -> _D
         if re.match(start, head, re.DOTALL) and kind in (formats or [kind]):
             return _Video(file, container, frames)
     if head[4:8] == b"ftyp":
-        import pillow_heif
+        import pi_heif
 
-        pillow_heif.register_heif_opener()
+        pi_heif.register_heif_opener()
     Image.init()
     known = None if formats is None else [name for name in formats if name in Image.OPEN]
     try:

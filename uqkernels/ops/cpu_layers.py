@@ -25,18 +25,12 @@ def beats_blas(rows: int) -> bool:
     return rows in _LINEAR_ROWS.get(instruction_set(), ())
 
 
-def suits_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """Whether `BoundLinear` can take the place of `F.linear` for these tensors, and is faster."""
-    tensors = (x, weight) if bias is None else (x, weight, bias)
-    return (
-        beats_blas(x.shape[:-1].numel())
-        and all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
-        and weight.dim() == 2
-        and weight.numel() > 0
-        and weight.stride(1) == 1
-        and x.shape[-1:] == weight.shape[1:]
-        and (bias is None or bias.shape == weight.shape[:1])
-    )
+def can_bind(weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether `BoundLinear` reads these tensors as `F.linear` does."""
+    tensors = (weight,) if bias is None else (weight, bias)
+    plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
+    dense = plain and weight.dim() == 2 and weight.numel() > 0 and weight.stride(1) == 1
+    return dense and (bias is None or bias.shape == weight.shape[:1])
 
 
 def packed(weight: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -1,6 +1,6 @@
 """A calibration file, which turns scores into the probability that an answer, a claim or a field is wrong.
 
-`scoring.py` applies it.
+`plan.py` applies it.
 """
 
 import hashlib
@@ -13,20 +13,20 @@ from pathlib import Path
 from typing import Any, get_args
 
 from uqkernels.errors import InputError
+from uqkernels.files import older_formats
 from uqkernels.files.records import read_json
 from uqkernels.files.writing import write_file
+from uqkernels.hf.models.fingerprints import digest
 from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.claims.claim import Claim, Kind
 from uqkernels.scoring.claims.doubt import DoubtWeights, Rule
 from uqkernels.scoring.config import VAUQConfig
 
 FORMAT, VERSION = "uqkernels-calibration", 2
-# A file that needs none of these is written as version 1, which the first release reads too.
-_SINCE_VERSION_2 = ("reask", "unit", "rules")
 UNITS = ("answer", "claim", "field")
 # What a calibration fixes besides VAUQ's own settings. All but `weights` are options of the commands.
 SETTINGS = ("model", "revision", "weights", "dtype", "resolution", "system", "instruction")
-# Stored only where they are in force. The first release would ignore them, so they make a file version 2.
+# Stored only where they are in force.
 OPTIONAL_SETTINGS = ("template_args", "quantize", "quantised", "engine_options")
 _ENTROPY_FLOOR = 1e-4
 
@@ -72,8 +72,7 @@ class _CalibratedWeights(DoubtWeights):
             return super().judge(claim)
         if self.by_author and "given" in claim.signals and "given" not in rule.weights:
             return super().judge(claim)
-        # Older files have a name with a dot in it as `["Order No."]`.
-        offset = rule.offsets.get(claim.name, rule.offsets.get(f"[{json.dumps(claim.name)}]", 0.0))
+        offset = rule.offsets.get(claim.name, rule.offsets.get(older_formats.field_name(claim.name), 0.0))
         doubt = replace(rule, bias=rule.bias + offset).doubt(claim.signals)
         return replace(claim, doubt=doubt, doubtful=doubt >= rule.threshold)
 
@@ -143,12 +142,14 @@ class Calibration:
             raise InputError(f"the calibration {path} is damaged: {error}") from None
 
     def to_json(self) -> dict[str, Any]:
-        new = {name: getattr(self, name) for name in _SINCE_VERSION_2} if self.reask or self.rules else {}
-        fields = {name: x for name, x in vars(self).items() if name not in ("weights", *_SINCE_VERSION_2)} | new
-        if new:
-            fields["rules"] = {kind: vars(rule) for kind, rule in self.rules.items()}
-        head = {"format": FORMAT, "version": VERSION if new or self.settings.keys() & OPTIONAL_SETTINGS else 1}
-        return {**head, **fields, "config": self.config.to_json(), "weights": list(self.weights)}
+        rules = {kind: vars(rule) for kind, rule in self.rules.items()}
+        fields = {name: x for name, x in vars(self).items() if name != "weights"}
+        own = {"rules": rules, "config": self.config.to_json(), "weights": list(self.weights)}
+        return {"format": FORMAT, "version": VERSION, **fields, **own}
+
+    def fingerprint(self) -> str:
+        """What a results file stores of the calibration that it was scored with."""
+        return digest(older_formats.calibration_as_hashed(self.to_json()))[:16]
 
     def doubt_weights(self, others: DoubtWeights, by_author: bool = False) -> DoubtWeights:
         """The fitted rules, with `others` for the claims that they do not cover. The name tells fits apart."""

@@ -10,8 +10,9 @@ from PIL import Image
 
 from uqkernels.errors import InputError, InputWarning
 from uqkernels.hf.models.anatomy import examine
+from uqkernels.hf.models.chat import Turn
 from uqkernels.hf.models.inputs import for_generation
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.scaling import encode_for_answer
 from uqkernels.hf.models.template import require_questions
 from uqkernels.hf.observe import tracing

@@ -17,6 +17,7 @@ from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving import completions
 from uqkernels.serving.gate import EXCHANGE, Exchange, Gate
 from uqkernels.serving.intake import Prompt
+from uqkernels.serving.options import ScoreOptions
 from uqkernels.serving.protocol import ApiError, ChatRequest, CheckRequest, RelayedRequest, ScoreRequest, parse
 from uqkernels.serving.proxy import Proxy
 from uqkernels.serving.responses.request import ResponsesRequest
@@ -24,7 +25,7 @@ from uqkernels.serving.responses.sending import Translated, refusal
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
 from uqkernels.serving.settings import Settings
-from uqkernels.serving.uncertainty import Wanted, with_warnings
+from uqkernels.serving.uncertainty import with_warnings
 from uqkernels.view.render import asking_page
 
 
@@ -81,7 +82,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
 
     async def given(model: str | None, prompt: Prompt, foreign: bool) -> Response:
         """Scores `prompt.answer`."""
-        scoring, wanted, text = service.scoring, prompt.wanted or Wanted(), prompt.answer or ""
+        scoring, wanted, text = service.scoring, prompt.wanted or ScoreOptions(), prompt.answer or ""
         if proxy is None:
             service.check_model(model)
         conversation = await service.read(prompt)
@@ -105,7 +106,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
     @app.post("/v1/check")
     async def check(http: Request) -> Response:
         request = await asyncio.to_thread(parse, CheckRequest, http.scope[EXCHANGE].body, limits)
-        asked = request.uncertainty or Wanted()
+        asked = request.uncertainty or ScoreOptions()
         if asked.abstain:
             raise ApiError(400, "a text to check has no risk to abstain by", "uncertainty.abstain")
         asked = asked.model_copy(update={"claims": True, "second_look": asked.second_look or request.second_look})

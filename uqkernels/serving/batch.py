@@ -10,10 +10,10 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from uqkernels.hf.fuse.linear import few_row_products
 from uqkernels.hf.loop.steering import steer
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.observe.tracing import trace_steps
-from uqkernels.hf.passes.linear import few_row_products
 from uqkernels.serving.answering import OPTIONS, Answering, Served
 from uqkernels.serving.joining import image_layout, join
 from uqkernels.serving.worker import Generation

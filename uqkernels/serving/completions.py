@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse, Response
 
+from uqkernels.serving.abstaining import Hold, with_score
 from uqkernels.serving.answering import Delta, Finish
 from uqkernels.serving.decoding import Choice, Sampling
 from uqkernels.serving.gate import Exchange
@@ -17,7 +18,7 @@ from uqkernels.serving.protocol import ApiError, ChatRequest, event_stream
 from uqkernels.serving.sampling import Penalties
 from uqkernels.serving.service import Service
 from uqkernels.serving.structured import Structure, Writer
-from uqkernels.serving.uncertainty import with_score, with_warnings
+from uqkernels.serving.uncertainty import with_warnings
 from uqkernels.serving.worker import Generation
 from uqkernels.text.alignment import REASONING
 
@@ -98,15 +99,14 @@ class _Reply:
 
     async def _entries(self, key: str, hold: bool) -> AsyncIterator[dict[str, Any]]:
         """The entries as they come. With `hold`, each choice comes once, whole."""
-        held: dict[int, list[Delta]] = {choice.index: [] for choice in self._job.choices}
-        while held:
+        held, waiting = Hold[Delta](hold), len(self._job.choices)
+        while waiting:
             event: Delta | Finish = await self._job.mailbox.receive()
             if isinstance(event, Finish):
-                yield self._entry(key, event.choice, held.pop(event.choice), event)
-            elif hold:
-                held[event.choice].append(event)
-            else:
-                yield self._entry(key, event.choice, [event], None)
+                waiting -= 1
+                yield self._entry(key, event.choice, held.release(event.choice, event.uncertainty), event)
+            elif passing := held.add(event.choice, event):
+                yield self._entry(key, event.choice, passing, None)
 
     async def whole(self) -> dict[str, Any]:
         choices = sorted([x async for x in self._entries("message", hold=True)], key=lambda choice: choice["index"])

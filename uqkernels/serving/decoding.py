@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from uqkernels.hf.loop.sampling import draw_tokens, seeded_uniforms
+from uqkernels.serving.policy import GREEDY_BELOW
 from uqkernels.serving.sampling import Penalties, token_filters
-from uqkernels.serving.uncertainty import GREEDY_BELOW
 from uqkernels.text.alignment import TextStream, align
 
 

@@ -15,15 +15,17 @@ from torch import Tensor
 
 from uqkernels.errors import InputError
 from uqkernels.files.images import is_plain
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.scaling import FittedPrompt, encode_within
 from uqkernels.serving.attachments import Attached, read_attachments
 from uqkernels.serving.fetching import Fetcher
 from uqkernels.serving.messages import ImagePart, Message, tools_as_text
+from uqkernels.serving.options import ScoreOptions
+from uqkernels.serving.policy import Policy
 from uqkernels.serving.protocol import ApiError
 from uqkernels.serving.settings import Settings
 from uqkernels.serving.threads import end_own_team
-from uqkernels.serving.uncertainty import Policy, Wanted
 from uqkernels.text.alignment import opens_reasoning
 
 _READ_BY_ALL = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8")  # how JPEG, PNG, WebP and GIF files start
@@ -44,7 +46,7 @@ class Prompt:
 
     messages: list[Message]
     template_args: Mapping[str, Any]
-    wanted: Wanted | None
+    wanted: ScoreOptions | None
     answer: str | None = None
     for_upstream: bool = False
 

@@ -12,8 +12,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from PIL import Image
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from uqkernels.hf.models.loading import Turn
-from uqkernels.serving.uncertainty import RequestObject
+from uqkernels.hf.models.chat import Turn
+from uqkernels.serving.parameters import RequestObject
 
 
 class OpenObject(RequestObject):

@@ -8,9 +8,9 @@ import torch
 from uqkernels.baselines import Batch, Method, catalogue
 from uqkernels.scoring.batches.method import checked_scores, load_methods, needs_of
 from uqkernels.scoring.batches.scorer import isolating
+from uqkernels.serving.options import ScoreOptions
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
-from uqkernels.serving.uncertainty import Wanted
 
 _NO_SCORE = "it has no score for this answer"
 
@@ -23,12 +23,12 @@ class OfferedMethods:
         self.offered, self.all = tuple(self._methods), list(self._methods.values())
         load_methods(self.all, device)
 
-    def names(self, wanted: Wanted | None) -> tuple[str, ...]:
+    def names(self, wanted: ScoreOptions | None) -> tuple[str, ...]:
         """The methods that a request asks for."""
         asked = False if wanted is None else wanted.methods
         return tuple(name for name in self._methods if asked is True or name in (asked or ()))
 
-    def run_the_model(self, wanted: Wanted | None) -> bool:
+    def run_the_model(self, wanted: ScoreOptions | None) -> bool:
         """Whether any of a request's methods does, which cannot happen while a batch is being generated."""
         return any(needs_of(self._methods[name]).model for name in self.names(wanted))
 

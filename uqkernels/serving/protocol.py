@@ -12,9 +12,10 @@ from pydantic_core import from_json
 from uqkernels.errors import UQKernelsError
 from uqkernels.scoring.claims.questions import CAPTION
 from uqkernels.serving.messages import Message, OpenObject
+from uqkernels.serving.options import OptionsField, ScoreOptions, asks_for_json
+from uqkernels.serving.parameters import ParameterError, RequestObject
 from uqkernels.serving.settings import Limits
 from uqkernels.serving.tool_choice import without_allowed_tools
-from uqkernels.serving.uncertainty import ParameterError, RequestObject, Wanted, WantedField, asks_for_json
 
 # Parameters that we do not implement, with their default values, which are accepted.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -84,7 +85,7 @@ def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
 
 class Body(RequestObject):
     model: str | None = None
-    uncertainty: WantedField = Wanted()
+    uncertainty: OptionsField = ScoreOptions()
     _body: dict[str, Any] = PrivateAttr({})
 
     @property

@@ -15,13 +15,14 @@ import httpx
 from fastapi.responses import JSONResponse, Response
 
 from uqkernels.serving import resizing
+from uqkernels.serving.abstaining import Hold, with_score
 from uqkernels.serving.gate import Exchange
 from uqkernels.serving.intake import Conversation, Prompt, data_url
 from uqkernels.serving.messages import TextPart
+from uqkernels.serving.options import ScoreOptions
 from uqkernels.serving.protocol import ApiError, RelayedRequest, event_stream, parse
 from uqkernels.serving.service import Service
-from uqkernels.serving.uncertainty import Wanted, with_score
-from uqkernels.serving.upstream_answers import Heard, UpstreamScorer
+from uqkernels.serving.upstream_answers import UpstreamChoice, UpstreamScorer
 
 # Parameters that make a score exact and let us check it, with the fields that each adds to a reply.
 _EVIDENCE = {"logprobs": ("logprobs",), "return_token_ids": ("token_ids", "prompt_token_ids")}
@@ -113,15 +114,20 @@ class Proxy:
             completion = reply.json()
             prompt_ids, scores = _prompt_ids(completion), []
             for choice in completion["choices"]:
-                (heard := Heard()).add({**choice, "message": choice["message"]})
-                scores.append(await scorer(heard, completion.get("usage"), prompt_ids) if scorer else None)
+                (upstream := UpstreamChoice()).add({**choice, "message": choice["message"]})
+                scores.append(await scorer(upstream, completion.get("usage"), prompt_ids) if scorer else None)
             _hide(completion, added)
             choices = list(map(with_score, completion["choices"], scores))
             return JSONResponse({**completion, "choices": choices, **warnings})
 
     async def _resizes_differently(self, model: str | None) -> bool:
         """False too if the upstream makes other tokens of the test picture, which each request shows for itself."""
-        service, heard, wanted, limits = self._service, Heard(), Wanted(tokens=True), self._service.settings.limits
+        service, upstream, wanted, limits = (
+            self._service,
+            UpstreamChoice(),
+            ScoreOptions(tokens=True),
+            self._service.settings.limits,
+        )
         options = {"model": model, "temperature": 0, "max_tokens": min(resizing.ANSWER_TOKENS, limits.max_tokens)}
         if service.sampling_defaults.get("repetition_penalty", 1) != 1:  # it would change the log-probabilities
             options["repetition_penalty"] = 1
@@ -134,13 +140,13 @@ class Proxy:
             if not scores:
                 reply, _ = await self._send(self._forwarded(request, conversation), scored=True)
                 completion = json.loads(await reply.aread())
-                heard.add(completion["choices"][0])
+                upstream.add(completion["choices"][0])
                 if (completion.get("usage") or {}).get("prompt_tokens") not in (None, conversation.length):
                     return False
             scorer = UpstreamScorer(service, request, wanted, conversation)
-            scores.append(await scorer(heard, None, None))
+            scores.append(await scorer(upstream, None, None))
         ours, again = (score["token_logprob"] for score in scores)
-        gaps = await service.worker.call(lambda: scorer.gaps(heard, scores[0]["token_ids"], ours))
+        gaps = await service.worker.call(lambda: scorer.gaps(upstream, scores[0]["token_ids"], ours))
         return resizing.differs(gaps, [abs(a - b) for a, b in zip(ours, again, strict=True)])
 
     async def _send(self, body: dict[str, Any], scored: bool) -> tuple[httpx.Response, list[str]]:
@@ -198,8 +204,8 @@ class _Stream:
         self, request: RelayedRequest, scorer: UpstreamScorer | None, added: Collection[str], warnings: dict[str, Any]
     ) -> None:
         self._options, self._scorer, self._added, self._warnings = request.stream_options, scorer, added, warnings
-        self._heard: dict[int, Heard] = collections.defaultdict(Heard)
-        self._held: dict[int, list[dict[str, Any]]] = collections.defaultdict(list)  # while it may yet abstain
+        self._received: dict[int, UpstreamChoice] = collections.defaultdict(UpstreamChoice)
+        self._held = Hold[dict[str, Any]](scorer is not None and scorer.wanted.abstain)
         self._endings: dict[int, dict[str, Any]] = {}
         self._counts: dict[str, Any] = {}  # the last chunk that had `usage`
         self._prompt_ids: Any = None
@@ -214,13 +220,13 @@ class _Stream:
                     yield passed
                 self._warnings = {}
         timer.close()
-        if not self._heard or not all(heard.last for heard in self._heard.values()):
+        if not self._received or not all(upstream.last for upstream in self._received.values()):
             raise ApiError(502, "the upstream's stream ended before its answer did", code="upstream_error")
         if self._scorer is None:
             return
         for index, ending in self._endings.items():
-            found = await self._scorer(self._heard[index], self._counts.get("usage"), self._prompt_ids)
-            for earlier in () if found.get("abstained") else self._held[index]:
+            found = await self._scorer(self._received[index], self._counts.get("usage"), self._prompt_ids)
+            for earlier in self._held.release(index, found):
                 yield earlier
             yield {**ending, "choices": [with_score(ending["choices"][0], found)]}
         if self._options.include_usage and self._counts:
@@ -229,7 +235,7 @@ class _Stream:
     def _take(self, chunk: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Notes what `chunk` says, and yields what the client may have of it now."""
         for choice in (choices := chunk.get("choices") or ()):
-            self._heard[choice.get("index", 0)].add(choice)
+            self._received[choice.get("index", 0)].add(choice)
         if self._scorer is None:
             yield chunk
             return
@@ -253,7 +259,4 @@ class _Stream:
                 others = (x for name, x in choice.items() if name not in ("index", "delta"))
                 if not any((*others, *(choice.get("delta") or {}).values())):
                     continue
-            if self._scorer.wanted.abstain:
-                self._held[index].append({**chunk, "choices": [choice]})
-            else:
-                yield {**chunk, "choices": [choice]}
+            yield from self._held.add(index, {**chunk, "choices": [choice]})

@@ -25,9 +25,11 @@ from uqkernels.scoring.second_look import look_again, require_second_look
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.methods import OfferedMethods
 from uqkernels.serving.metrics import Metrics
+from uqkernels.serving.options import ScoreOptions
+from uqkernels.serving.policy import Policy
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
-from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
+from uqkernels.serving.uncertainty import Uncertainty, describe, failed, with_warnings
 
 _SAMPLE_TOKENS = 128  # the limit on a method's samples, where the request sets none
 
@@ -38,7 +40,7 @@ class Unscored(NamedTuple):
     """A complete answer that waits for its score. `seed` and `max_tokens` are for the methods that sample."""
 
     conversation: Conversation
-    wanted: Wanted
+    wanted: ScoreOptions
     token_ids: list[int]
     content: str  # the text that the client has, which the claims' offsets index
     ended: bool  # by the model's end token, so that nothing was cut off
@@ -66,13 +68,13 @@ class Scoring:
         penalty = loaded.model.generation_config.repetition_penalty or 1.0
         self.policy = Policy(self.calibration, self.methods.offered, repetition_penalty=penalty, claims=settings.claims)
 
-    def _request(self, wanted: Wanted, unsent: int = 0) -> ScoreRequest:
+    def _request(self, wanted: ScoreOptions, unsent: int = 0) -> ScoreRequest:
         return ScoreRequest(claims=wanted.needs_claims, methods=self.methods.names(wanted), unsent=unsent)
 
-    def _spec(self, wanted: Sequence[Wanted]) -> CaptureSpec:
+    def _spec(self, wanted: Sequence[ScoreOptions]) -> CaptureSpec:
         return self._scorer.spec(list(map(self._request, wanted)))
 
-    def spec(self, wanted: Wanted | None) -> CaptureSpec:
+    def spec(self, wanted: ScoreOptions | None) -> CaptureSpec:
         return CaptureSpec(()) if wanted is None else self._spec([wanted])
 
     @property
@@ -87,7 +89,7 @@ class Scoring:
         passes = dict.fromkeys([(plain, None), (plain, ratio), (claims, ratio)])
         return [plain, self._plan.spec.pass_options(self._anatomy.depth)], list(passes)
 
-    def recorder(self, wanted: Sequence[Wanted]) -> Recorder:
+    def recorder(self, wanted: Sequence[ScoreOptions]) -> Recorder:
         return Recorder(self._loaded.model, self._anatomy, self._spec(wanted))
 
     def warm_up(self, inputs: Any, max_batch: int) -> None:
@@ -96,7 +98,7 @@ class Scoring:
             self._scorer.warm_up()
         compile_kernels(self._anatomy, inputs, max_batch)
 
-    def prefill(self, conversation: Conversation, wanted: Wanted) -> tracing.Prefill:
+    def prefill(self, conversation: Conversation, wanted: ScoreOptions) -> tracing.Prefill:
         """Runs a prompt whose answer comes from elsewhere, for `given`."""
         with self._metrics.seconds.labels("prefill").time():
             return tracing.record_prompts(self._loaded.model, self._anatomy, conversation.inputs, self._spec([wanted]))
@@ -130,7 +132,7 @@ class Scoring:
         scored = isolating(score, list(answers), lambda row, error: [(row, self.failed(error, answers[row].wanted))])
         return itertools.chain.from_iterable(scored)
 
-    def failed(self, error: Exception, wanted: Wanted) -> Uncertainty:
+    def failed(self, error: Exception, wanted: ScoreOptions) -> Uncertainty:
         """Null scores, with the reason."""
         return self._metrics.scores.count(failed(str(report(error, "scoring failed")), wanted))
 
@@ -197,7 +199,15 @@ class Scoring:
 
         assert self._claiming.claims is not None
         tokenizer, weights = self._loaded.tokenizer, self._claiming.claims.weights
-        found = self.policy.describe(
-            answer, unscored.wanted, unscored.content, tokenizer, weights, view, unscored.shape, unscored.calls
+        found = describe(
+            answer,
+            unscored.wanted,
+            unscored.content,
+            tokenizer,
+            self.calibration,
+            weights,
+            view,
+            unscored.shape,
+            unscored.calls,
         )
         return with_warnings(self._metrics.scores.count(found), unscored.warnings(answer))

@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from uqkernels.files.images import drawn_shapes
+from uqkernels.hf.models.chat import Turn
 from uqkernels.hf.models.features import FeatureStore
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.serving.answering import Served
 from uqkernels.serving.continuous import Continuous
 from uqkernels.serving.gate import Drain

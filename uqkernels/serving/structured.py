@@ -13,8 +13,9 @@ from typing import Any
 from uqkernels.errors import InputError
 from uqkernels.scoring.fields.loops import has_closed_loop
 from uqkernels.scoring.fields.shape import Shape
+from uqkernels.serving.parameters import ParameterError
 from uqkernels.serving.protocol import ChatRequest, Function, NamedChoice
-from uqkernels.serving.uncertainty import ParameterError, Uncertainty
+from uqkernels.serving.uncertainty import Uncertainty
 from uqkernels.text.alignment import REASONING
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from uqkernels.serving.messages import OpenObject
-from uqkernels.serving.uncertainty import ParameterError
+from uqkernels.serving.parameters import ParameterError
 
 
 class _Name(OpenObject):

@@ -13,11 +13,12 @@ from uqkernels.hf.observe.tracing import check_answers
 from uqkernels.scoring.answer import Answer
 from uqkernels.serving.calls import Received
 from uqkernels.serving.intake import Conversation
+from uqkernels.serving.options import ScoreOptions, asks_for_json, required_shape
 from uqkernels.serving.protocol import RelayedRequest
 from uqkernels.serving.resizing import ResizingCheck
 from uqkernels.serving.scoring import Unscored
 from uqkernels.serving.service import Service
-from uqkernels.serving.uncertainty import Uncertainty, Wanted, asks_for_json, required_shape, token_texts, with_warnings
+from uqkernels.serving.uncertainty import Uncertainty, token_texts, with_warnings
 from uqkernels.text.alignment import REASONING, align
 
 # With these the upstream builds a prompt that we cannot, unless they have the value given here.
@@ -39,7 +40,7 @@ _TOLERANCE, _HALF_TOLERANCE = 0.005, 0.5
 
 
 @dataclass
-class Heard:
+class UpstreamChoice:
     """All that the upstream has said of one choice. `add` takes the choice whole, or each of its chunks."""
 
     received: Received = field(default_factory=Received)
@@ -77,7 +78,7 @@ class UpstreamScorer:
         self,
         service: Service,
         request: RelayedRequest,
-        wanted: Wanted,
+        wanted: ScoreOptions,
         conversation: Conversation,
         resizing: ResizingCheck | None = None,
     ) -> None:
@@ -102,46 +103,48 @@ class UpstreamScorer:
         except Exception as error:
             return error
 
-    async def __call__(self, heard: Heard, usage: Any, prompt_ids: Any) -> Uncertainty:
+    async def __call__(self, upstream: UpstreamChoice, usage: Any, prompt_ids: Any) -> Uncertainty:
         """`usage` and `prompt_ids` are the upstream's, or None."""
         service, conversation = self._service, self._conversation
         try:
             if isinstance(recorder := await self._prefill, Exception):
                 raise recorder
-            ended = heard.ended(bool(self._body.get("stop")))
-            (ids,) = check_answers(recorder.anatomy, [await self._answer_ids(heard, ended)], 1)
+            ended = upstream.ended(bool(self._body.get("stop")))
+            (ids,) = check_answers(recorder.anatomy, [await self._answer_ids(upstream, ended)], 1)
             found = await service.worker.call(
-                lambda: service.scoring.given(recorder, self._unscored(heard, ids, ended))
+                lambda: service.scoring.given(recorder, self._unscored(upstream, ids, ended))
             )
         except Exception as error:
             found = service.scoring.failed(error, self.wanted)
         others = [*conversation.warnings, *service.scoring.policy.warnings(self._body)]
         amiss = self._prompt_warnings(usage, prompt_ids)
-        is_exact = service.loaded.model.dtype == torch.float32 and self._has_raw_logprobs(heard)
-        if self._resizing and heard.logprobs and not (amiss or is_exact or "error" in found):
+        is_exact = service.loaded.model.dtype == torch.float32 and self._has_raw_logprobs(upstream)
+        if self._resizing and upstream.logprobs and not (amiss or is_exact or "error" in found):
             amiss = await self._resizing.warnings(self._body.get("model"))
         return with_warnings(found, [*amiss, *others])
 
-    async def _answer_ids(self, heard: Heard, ended: bool) -> list[int]:
+    async def _answer_ids(self, upstream: UpstreamChoice, ended: bool) -> list[int]:
         intake = self._service.intake
-        if heard.token_ids:
-            return intake.within_limit(self._conversation, heard.token_ids)
-        if heard.outside:
-            raise UnsupportedError(f"the upstream moved part of its answer into {min(heard.outside)}")
-        ids = await intake.reply_ids(self._conversation, heard.received.content, ended)
-        return [*ids[:-1], heard.stopped_by] if ended and isinstance(heard.stopped_by, int) else ids
+        if upstream.token_ids:
+            return intake.within_limit(self._conversation, upstream.token_ids)
+        if upstream.outside:
+            raise UnsupportedError(f"the upstream moved part of its answer into {min(upstream.outside)}")
+        ids = await intake.reply_ids(self._conversation, upstream.received.content, ended)
+        return [*ids[:-1], upstream.stopped_by] if ended and isinstance(upstream.stopped_by, int) else ids
 
-    def _unscored(self, heard: Heard, ids: list[int], ended: bool) -> Unscored:
+    def _unscored(self, upstream: UpstreamChoice, ids: list[int], ended: bool) -> Unscored:
         """This runs on the model's thread, since it uses that thread's tokenizer."""
         unsent = 0
-        if heard.token_ids and isinstance(stop := heard.stopped_by, str):  # the tokens then spell the stop string too
+        if upstream.token_ids and isinstance(
+            stop := upstream.stopped_by, str
+        ):  # the tokens then spell the stop string too
             text = align(self._service.loaded.tokenizer, ids, keep=REASONING).text
             unsent = len(text) - text.rfind(stop) if stop in text else 0
         seed, limit = self._body.get("seed"), self._body.get("max_completion_tokens") or self._body.get("max_tokens")
         return Unscored(
-            self._conversation, self.wanted, ids, heard.received.text, ended,
+            self._conversation, self.wanted, ids, upstream.received.text, ended,
             seed if isinstance(seed, int) else 0, limit if isinstance(limit, int) else None, unsent,
-            required_shape(self._body), lambda answer: self._logprob_warnings(heard, answer), heard.received.calls,
+            required_shape(self._body), lambda answer: self._logprob_warnings(upstream, answer), upstream.received.calls,
         )  # fmt: skip
 
     def _prompt_warnings(self, usage: Any, prompt_ids: Any) -> list[str]:
@@ -155,21 +158,21 @@ class UpstreamScorer:
             return ["the upstream's prompt has other tokens than ours, so this score describes another input"]
         return []
 
-    def _has_raw_logprobs(self, heard: Heard) -> bool:
+    def _has_raw_logprobs(self, upstream: UpstreamChoice) -> bool:
         """Whether the upstream's log-probabilities are the model's own, which ours are."""
         if asks_for_json(self._body) or any(map(self._body.get, _CONSTRAINTS)):
             return False
-        if "stop_reason" in heard.last:  # vLLM takes them before any temperature or penalty
+        if "stop_reason" in upstream.last:  # vLLM takes them before any temperature or penalty
             return True
         body = {**self._service.sampling_defaults, **{name: x for name, x in self._body.items() if x is not None}}
         return all(body.get(name) in (None, *neutral) for name, neutral in _RESHAPE.items())
 
-    def gaps(self, heard: Heard, token_ids: Sequence[int], ours: Sequence[float]) -> list[float]:
+    def gaps(self, upstream: UpstreamChoice, token_ids: Sequence[int], ours: Sequence[float]) -> list[float]:
         """How far our log-probabilities are from the upstream's, where they can be compared. For the model's thread."""
-        if not self._has_raw_logprobs(heard):
+        if not self._has_raw_logprobs(upstream):
             return []
-        entries = heard.logprobs
-        if not heard.token_ids and len(token_ids) - len(entries) not in (0, 1):  # ours are tokenised again
+        entries = upstream.logprobs
+        if not upstream.token_ids and len(token_ids) - len(entries) not in (0, 1):  # ours are tokenised again
             texts = zip(entries, token_texts(self._service.loaded.tokenizer, token_ids), strict=False)
             entries = [
                 x for x, _ in itertools.takewhile(lambda x: str(x[0].get("token")).strip() == x[1].strip(), texts)
@@ -177,8 +180,8 @@ class UpstreamScorer:
         pairs = zip((entry.get("logprob") for entry in entries), ours, strict=False)
         return [abs(x - y) for x, y in pairs if isinstance(x, int | float) and x > -9999]
 
-    def _logprob_warnings(self, heard: Heard, answer: Answer) -> list[str]:
-        gap = max(self.gaps(heard, answer.token_ids, answer.token_logprob), default=0.0)
+    def _logprob_warnings(self, upstream: UpstreamChoice, answer: Answer) -> list[str]:
+        gap = max(self.gaps(upstream, answer.token_ids, answer.token_logprob), default=0.0)
         if gap <= (_TOLERANCE if self._service.loaded.model.dtype == torch.float32 else _HALF_TOLERANCE):
             return []
         return [

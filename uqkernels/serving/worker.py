@@ -14,7 +14,7 @@ from uqkernels.scoring.fields.shape import Shape
 from uqkernels.serving.decoding import Choice
 from uqkernels.serving.intake import Conversation
 from uqkernels.serving.metrics import Metrics
-from uqkernels.serving.uncertainty import Wanted
+from uqkernels.serving.options import ScoreOptions
 
 _CLOSING_SECONDS = 0.3  # for the model's thread to end, which it cannot do in the middle of a forward pass
 
@@ -55,7 +55,7 @@ class Errand(Job):
 class Generation(Job):
     conversation: Conversation
     choices: list[Choice]
-    wanted: Wanted | None  # None for no score
+    wanted: ScoreOptions | None  # None for no score
     shape: Shape | None = None  # the JSON that each answer must be
     cached_tokens: int = 0  # of its prompt, whose keys were kept from an earlier request
 

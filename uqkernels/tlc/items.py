@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
+from uqkernels.files import older_formats
 from uqkernels.files.images import picture_hash
 from uqkernels.files.records import read_json
 from uqkernels.files.writing import write_file
@@ -167,8 +168,8 @@ def _claim(folder: Path, manifest: dict[str, Any]) -> None:
     path = folder / "manifest.json"
     if path.exists():
         earlier = read_json(path)
-        if isinstance(earlier.get("captioner"), dict):  # an older folder has no hash of quantised weights
-            earlier["captioner"] = manifest["captioner"] | earlier["captioner"]
+        if isinstance(earlier.get("captioner"), dict):
+            earlier["captioner"] = older_formats.with_weights_hash(earlier["captioner"], manifest["captioner"])
         if other := next((key for key in manifest if earlier.get(key) != manifest[key]), None):
             raise InputError(f"{folder} holds features that differ in their {other}: remove it, or name another")
         return

@@ -9,7 +9,8 @@ from vllm import SamplingParams
 from uqkernels.api.self_check import TOLERANCE, compared
 from uqkernels.files.images import drawn_shapes
 from uqkernels.hf.definition import definition, eager_decoder, image_columns, with_answer
-from uqkernels.hf.models.loading import Turn, load
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import load
 from uqkernels.scoring.answer import Answer
 from uqkernels.vllm import offline
 from uqkernels.vllm.checkpoint import Checkpoint

@@ -17,7 +17,9 @@ from uqkernels.scoring.claiming import ClaimSettings
 from uqkernels.scoring.fields.shape import Shape
 from uqkernels.serving.calls import Received
 from uqkernels.serving.metrics import ScoreMetrics
-from uqkernels.serving.uncertainty import Policy, Uncertainty, Wanted, failed, with_warnings
+from uqkernels.serving.options import ScoreOptions
+from uqkernels.serving.policy import Policy
+from uqkernels.serving.uncertainty import Uncertainty, describe, failed, with_warnings
 from uqkernels.vllm import methods
 from uqkernels.vllm.checkpoint import Checkpoint, VllmAnatomy
 from uqkernels.vllm.inbox import Results
@@ -35,7 +37,7 @@ def _metrics() -> ScoreMetrics:
 class Asked(NamedTuple):
     """What a request adds to the description of each of its choices. `shape` is the JSON that it forces."""
 
-    wanted: Wanted
+    wanted: ScoreOptions
     photos: Sequence[bytes]
     warnings: Sequence[str]
     shape: Shape | None = None
@@ -80,8 +82,16 @@ class Describer:
             return view_of(self._loaded, images, shown).html()
 
         answer = unpack(result["answer"])
-        found = self.policy.describe(
-            answer, asked.wanted, received.text, self._tokenizer, self._weights, view, asked.shape, received.calls
+        found = describe(
+            answer,
+            asked.wanted,
+            received.text,
+            self._tokenizer,
+            self.policy.calibration,
+            self._weights,
+            view,
+            asked.shape,
+            received.calls,
         )
         if scores := {name: score for name, (score, _) in result.get("methods", {}).items()}:
             found["methods"] = scores

@@ -16,7 +16,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 
 from uqkernels.errors import UnsupportedError, UQKernelsError
 from uqkernels.serving.calls import Received
-from uqkernels.serving.uncertainty import ParameterError, Wanted, read_wanted, required_shape
+from uqkernels.serving.options import ScoreOptions, read_options, required_shape
+from uqkernels.serving.parameters import ParameterError
 from uqkernels.vllm import replies
 from uqkernels.vllm.checkpoint import Checkpoint
 from uqkernels.vllm.describing import Asked, Describer
@@ -59,8 +60,8 @@ class _Routes:
     def _refusal(self, error: UQKernelsError) -> Any:
         return self._chat.create_error_response(str(error), param=getattr(error, "param", None))
 
-    def _wanted(self, request: Any, body: dict[str, Any]) -> Wanted | None:
-        wanted = self._policy.resolve(read_wanted(request.model_extra.pop("uncertainty", None)), body)
+    def _wanted(self, request: Any, body: dict[str, Any]) -> ScoreOptions | None:
+        wanted = self._policy.resolve(read_options(request.model_extra.pop("uncertainty", None)), body)
         if wanted is not None and request.use_beam_search:
             raise ParameterError("a beam search cannot be scored: send uncertainty: false with it", "use_beam_search")
         return wanted
@@ -99,7 +100,7 @@ class _Routes:
             return self._refusal(error).model_dump()
 
     async def _score(self, request: Any) -> dict[str, Any]:
-        wanted = self._wanted(request, {}) or Wanted(methods=[])
+        wanted = self._wanted(request, {}) or ScoreOptions(methods=[])
         self._prompter.adapt(request)
         photos = self._prompter.photos(request) if wanted.view else []
         given = self._prompter.given_answer(request)

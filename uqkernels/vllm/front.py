@@ -10,11 +10,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from uqkernels.errors import UQKernelsError
+from uqkernels.serving.parameters import ParameterError
 from uqkernels.serving.protocol import ApiError, read_json, validated
 from uqkernels.serving.responses.request import ResponsesRequest
 from uqkernels.serving.responses.sending import Translator, refusal
 from uqkernels.serving.tool_choice import without_allowed_tools
-from uqkernels.serving.uncertainty import ParameterError
 
 _CHAT, _RESPONSES = "/v1/chat/completions", "/v1/responses"
 _INVOCATIONS = "/invocations"  # SageMaker's route, which is the chat route if the request has messages

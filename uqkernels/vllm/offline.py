@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from uqkernels.errors import InputError, UnsupportedError
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.scoring.answer import Answer
 from uqkernels.vllm.inbox import Inbox
 from uqkernels.vllm.jobs import Result, unpack

@@ -7,7 +7,8 @@ from rapidfuzz.distance import Prefix
 
 from uqkernels.errors import UnsupportedError
 from uqkernels.hf.models.chat import Turn
-from uqkernels.serving.uncertainty import ParameterError, Policy
+from uqkernels.serving.parameters import ParameterError
+from uqkernels.serving.policy import Policy
 from uqkernels.vllm.checkpoint import Checkpoint
 
 _CHARACTERS_PER_TOKEN = 32  # more than any real text averages, so longer text is refused without tokenising it

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from uqkernels.serving.abstaining import Hold, with_score
 from uqkernels.serving.calls import Received
-from uqkernels.serving.uncertainty import Uncertainty, with_score
+from uqkernels.serving.uncertainty import Uncertainty
 
 # From a choice's index and what its client gets, to its `uncertainty` object.
 Describe = Callable[[int, Received], Awaitable[Uncertainty]]
@@ -27,7 +28,7 @@ def _event(chunk: dict[str, Any]) -> str:
 async def add_to_stream(events: AsyncIterator[str], describe: Describe, hold: bool) -> AsyncIterator[str]:
     """The score goes into the chunk that ends each choice. With `hold`, a choice's earlier chunks wait for it."""
     received: dict[int, Received] = defaultdict(Received)
-    held: dict[int, list[str]] = defaultdict(list)
+    held = Hold[str](hold)
     async for event in events:
         chunk = json.loads(event.removeprefix("data: ")) if event.startswith("data: {") else {}
         if not chunk.get("choices"):  # the usage, an error or the end
@@ -38,10 +39,8 @@ async def add_to_stream(events: AsyncIterator[str], describe: Describe, hold: bo
         received[index].add(choice)
         if choice.get("finish_reason"):
             found = await describe(index, received[index])
-            for earlier in () if found.get("abstained") else held[index]:
+            for earlier in held.release(index, found):
                 yield earlier
             yield _event({**chunk, "choices": [with_score(choice, found)]})
-        elif hold:
-            held[index].append(event)
-        else:
+        elif held.add(index, event):
             yield event

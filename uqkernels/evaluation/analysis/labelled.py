@@ -12,8 +12,8 @@ import numpy as np
 from uqkernels.errors import InputError
 from uqkernels.evaluation.analysis import metrics, units
 from uqkernels.evaluation.run import results
-from uqkernels.evaluation.run.results import Row
 from uqkernels.files import require_file
+from uqkernels.files.lines import Row
 
 # Files may differ in these and still be pooled: they change no score's meaning.
 _FREE = ("model", "revision", "labels", "seed", "max_new_tokens", "claims", "truth", "date_order")

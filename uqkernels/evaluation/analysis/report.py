@@ -11,7 +11,7 @@ from uqkernels.evaluation.analysis import compare, cut_offs
 from uqkernels.evaluation.analysis.labelled import Labelled
 from uqkernels.evaluation.analysis.report_page import PAGE
 from uqkernels.evaluation.run import heat_maps
-from uqkernels.evaluation.run.results import Row
+from uqkernels.files.lines import Row
 
 Points = Sequence[Sequence[float]]
 _HEIGHT = 150

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from uqkernels.errors import InputError
-from uqkernels.evaluation.run.results import Row, is_ambiguous
+from uqkernels.evaluation.run.results import is_ambiguous
+from uqkernels.files.lines import Row
 
 # The signals that are compared with `doubt`, each with the sign that makes it higher for a wrong claim.
 _SIGNS = {"logprob": -1, "entropy": 1, "image_information": -1, "check": -1, "reask": 1}

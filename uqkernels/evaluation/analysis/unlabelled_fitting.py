@@ -14,7 +14,7 @@ import numpy as np
 
 from uqkernels.errors import InputError
 from uqkernels.evaluation.run import results
-from uqkernels.evaluation.run.results import Row
+from uqkernels.files.lines import Row
 from uqkernels.scoring.calibration import Calibration, FittedRule, fitted_settings
 from uqkernels.scoring.claims.doubt import DEFAULT
 from uqkernels.scoring.config import VAUQConfig

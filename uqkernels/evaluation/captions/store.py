@@ -9,10 +9,10 @@ import json
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from uqkernels.errors import InputError
-from uqkernels.files import lines
+from uqkernels.files import lines, older_formats
 from uqkernels.files.images import file_hash, picture_hash
 from uqkernels.files.lines import Row
 from uqkernels.files.writing import real_path, write_file
@@ -52,15 +52,6 @@ class Stored(NamedTuple):
 
 def _said(row: Row) -> Row:
     return {name: value for name, value in row.items() if name not in ("image", "settings", "version")}
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    """Whether the JSON value `new` has all that `old` has, up to rounding."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return all(_is_same(value, new.get(name)) for name, value in old.items())
-    if isinstance(old, list) and isinstance(new, list | tuple):
-        return len(old) == len(new) and all(map(_is_same, old, new))
-    return abs(old - new) < 1e-3 if isinstance(old, float) and isinstance(new, float) else bool(old == new)
 
 
 class CaptionFile:
@@ -141,7 +132,7 @@ class CaptionFile:
         """Write the row for one of `image`'s records. False if an unhashed row has just that caption already."""
         now = None if "error" in record else picture_hash(image)
         if now and (earlier := self._unsure.pop((image, record.get("page", 1)), None)):
-            if _is_same(earlier.said, _said(record)):
+            if older_formats.is_same_caption(earlier.said, _said(record)):
                 with lines.appending(self._checked, self._checked_end) as write:
                     write([{"row": earlier.mark, "image": now, "version": _CHECKED.version}])
                 self._checked_end = self._checked.stat().st_size

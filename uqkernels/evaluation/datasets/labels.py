@@ -2,6 +2,7 @@
 
 import re
 
+from uqkernels.evaluation._extra import require
 from uqkernels.evaluation.datasets import quantities
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.text import wording
@@ -17,6 +18,7 @@ _FIGURE_WORDS = (
 
 def anls(answer: str, truth: str) -> float:
     """DocVQA's similarity: 1 - edit distance / length of the longer text. Case and spacing are ignored."""
+    require("rapidfuzz")
     from rapidfuzz.distance import Levenshtein
 
     a, b = (" ".join(text.casefold().split()) for text in (answer, truth))

@@ -7,6 +7,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
+from uqkernels.evaluation._extra import require
 from uqkernels.text.wording import MINUS, fold
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -44,6 +45,7 @@ class _Amount(NamedTuple):
 
 
 def _number(digits: str) -> Decimal | None:
+    require("babel")
     from babel.numbers import get_group_symbol, parse_decimal
 
     for locale in _LOCALES:

@@ -5,13 +5,11 @@ import enum
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
-
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Item
-from uqkernels.evaluation.run.results import Row
-from uqkernels.files.images import as_shown, open_source, pixel_hashes
+from uqkernels.files import older_formats
+from uqkernels.files.images import pixel_hashes
+from uqkernels.files.lines import Row
 
 
 class Change(enum.Enum):
@@ -31,15 +29,6 @@ def _asks_the_same(item: Item, row: Row) -> bool:
     return any(replace(earlier, correct=label).fingerprint() == row["item"] for label in (None, True, False))
 
 
-def _as_first_released(source: Path | bytes) -> Image.Image:
-    """The first release read only the first page, mapped a path into memory, and knew one scale of deep grey."""
-    with open_source(source) as file, Image.open(source if isinstance(source, Path) else file) as opened:
-        image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    return as_shown(image.convert("L") if image.mode == "F" else image)
-
-
 def _change_of_images(item: Item, row: Row) -> Change:
     if not all(source.exists() for source in item.images if isinstance(source, Path)):
         return Change.NONE  # the row stays good, and a new method reports the missing file
@@ -49,7 +38,10 @@ def _change_of_images(item: Item, row: Row) -> Change:
         if pixel_hashes(item.read_images()) == row["images"]:  # saved again, or a row from before we hashed files
             return Change.NONE
         with contextlib.suppress(OSError, TypeError, ValueError):
-            if "files" not in row and pixel_hashes(list(map(_as_first_released, item.images))) == row["images"]:
+            if (
+                "files" not in row
+                and pixel_hashes(list(map(older_formats.image_as_first_read, item.images))) == row["images"]
+            ):
                 return Change.READING
     return Change.READING if row.get("files") == item.files_hash(as_older_releases=True) else Change.IMAGES
 

@@ -18,8 +18,8 @@ from PIL import Image
 from uqkernels.errors import UQKernelsError
 from uqkernels.evaluation.datasets import tables
 from uqkernels.evaluation.datasets.items import Item
-from uqkernels.evaluation.run.results import Row
 from uqkernels.files.images import pixel_hashes, read_pages
+from uqkernels.files.lines import Row
 from uqkernels.view import attention_sheet
 
 _MAP_SIDE, _SHOWN_SIDE = 96, 320

@@ -8,9 +8,9 @@ from uqkernels.evaluation.datasets.judge import Judge
 from uqkernels.evaluation.datasets.labels import is_correct
 from uqkernels.evaluation.datasets.truth import Truth
 from uqkernels.evaluation.datasets.values import same_value
-from uqkernels.evaluation.run.results import Row
+from uqkernels.files import older_formats
+from uqkernels.files.lines import Row
 from uqkernels.text.alignment import final_text
-from uqkernels.text.json_leaves import path_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Labeller:
             if item.answers and row["correct"] is None:
                 row["ambiguous_date"] = True
         by_path = {name: entry["correct"] for name, entry in row.get("fields", {}).items()}
-        by_path |= {path_of((name,), quoted=True): label for name, label in by_path.items()}  # as in older results
+        by_path |= {older_formats.field_name(name): label for name, label in by_path.items()}
         for claim in row.get("claims", ()):
             if claim["kind"] == "field":
                 claim["correct"] = by_path.get(claim["name"])

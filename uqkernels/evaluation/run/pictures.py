@@ -7,8 +7,8 @@ from uqkernels.baselines import Question
 from uqkernels.errors import UnsupportedError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.run import heat_maps
-from uqkernels.evaluation.run.results import Row
 from uqkernels.files.arrays import unpack
+from uqkernels.files.lines import Row
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.token_boxes import token_boxes
 from uqkernels.scoring.answer import Answer

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from uqkernels.errors import UQKernelsError
-from uqkernels.evaluation.run.results import Row
 from uqkernels.evaluation.run.runner import Job
 from uqkernels.evaluation.run.scorer import Scorer
+from uqkernels.files.lines import Row
 
 # `Run`'s arguments: jobs to rows, the settings, and the methods' settings.
 Scoring = tuple[Callable[[Iterator[Job]], Iterable[list[Row]]], dict[str, Any], dict[str, dict[str, Any]]]

@@ -7,8 +7,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from uqkernels.files import older_formats
 from uqkernels.files.lines import LineFormat
-from uqkernels.files.lines import Row as Row
 
 VERSION = 1
 FORMAT = LineFormat("run", "id", lambda row: "scores" in row or "error" in row, VERSION)
@@ -23,9 +23,7 @@ def is_ambiguous(entry: dict[str, Any]) -> bool:
 
 
 def differences(a: dict[str, Any], b: dict[str, Any]) -> str:
-    """Describe how the settings `a` differ from `b`, for an error: "alpha 0.6, not 2.0". Empty if they agree.
-
-    Older files have no hash of quantised weights, so that counts only where both have it.
-    """
-    names = [x for x in {**a, **b} if a.get(x) != b.get(x) and (x != "quantised" or x in a.keys() & b.keys())]
+    """Describe how the settings `a` differ from `b`, for an error: "alpha 0.6, not 2.0". Empty if they agree."""
+    a, b = older_formats.with_weights_hash(a, b), older_formats.with_weights_hash(b, a)
+    names = [name for name in {**a, **b} if a.get(name) != b.get(name)]
     return "; ".join(f"{name} {json.dumps(a.get(name))}, not {json.dumps(b.get(name))}" for name in names)

@@ -15,8 +15,8 @@ from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.run import results
 from uqkernels.evaluation.run.changes import Change, change
-from uqkernels.evaluation.run.results import Row
 from uqkernels.files import lines
+from uqkernels.files.lines import Row
 from uqkernels.files.writing import naming, prepare_successor, real_path
 
 # One batch for a `Scorer`: the items, and for each one the row from an earlier run, or None.

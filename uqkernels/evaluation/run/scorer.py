@@ -14,11 +14,11 @@ from uqkernels.evaluation.datasets.truth import Truth
 from uqkernels.evaluation.run import changes, claim_rows, results
 from uqkernels.evaluation.run.labelling import Labeller
 from uqkernels.evaluation.run.pictures import pictures
-from uqkernels.evaluation.run.results import Row
 from uqkernels.files.images import pixel_hashes
+from uqkernels.files.lines import Row
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.features import FeatureStore
-from uqkernels.hf.models.fingerprints import describe_model, digest
+from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.batches.grid import probe_layer, settings_grid
@@ -88,7 +88,7 @@ class Scorer:
             "state_layer": self.state_layer,
             "labels": options.judge.model if options.judge else options.match,
             "seed": options.seed,
-            "calibration": calibration and digest(calibration.to_json())[:16],
+            "calibration": calibration and calibration.fingerprint(),
         }
         # Only where they are in force, so that results from before these options resume.
         more: Row = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}

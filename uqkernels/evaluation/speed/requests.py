@@ -10,7 +10,8 @@ from PIL import Image
 
 from uqkernels.baselines import Question
 from uqkernels.hf.models import random_llava
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import LoadedModel
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from uqkernels.engine import planning
 from uqkernels.engine.segments import PassOptions, Reading
 from uqkernels.errors import InputError
 from uqkernels.hf.branches.beams import Continuations
-from uqkernels.hf.branches.shared_prompts import Branches, SharedPrompts
+from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.observe.prompt import repeat
 from uqkernels.hf.passes.engine import TransformersEngine
 
@@ -108,7 +108,7 @@ def force(prompts: SharedPrompts, captions: _Captions, states: bool = False) -> 
         rows = group.flatten(0, 1)
         logits, hidden = repeat(prompts.logits, count)[:, None], None
         if steps := width if states else width - 1:
-            later, hidden = Branches(prompts, count, steps).feed(rows[:, :steps], states=states)
+            later, hidden = prompts.own_branches(count, steps).feed(rows[:, :steps], states=states)
             logits = torch.cat([logits, later[:, : width - 1]], 1)
         stats = ops.token_stats(logits, rows.to(logits.device))
         values = (stats.logprob, stats.entropy, stats.logsumexp, logits.argmax(-1), hidden)
@@ -130,6 +130,6 @@ def read_states(prompts: SharedPrompts, captions: _Captions) -> Tensor:
     parts = []
     for group in _passes(tokens, lengths):
         _, count, width = group.shape
-        _, hidden = Branches(prompts, count, width).feed(group.flatten(0, 1), logits=False, states=True)
+        _, hidden = prompts.own_branches(count, width).feed(group.flatten(0, 1), logits=False, states=True)
         parts.append(hidden.unflatten(0, (-1, count)))
     return _join(parts, tokens.shape[2])

@@ -1,27 +1,20 @@
-"""A batch of prompts read once, and branches that continue it.
-
-`generate()` knows how to start every captioner: its encoder, start tokens, positions and logits processors. So we
-call it with `custom_generate`, and take over where its decoding loop would begin. We ask it for one beam, so that it
-has not copied the prompt by then.
-"""
+"""A batch of prompts that are read once, for all the captions or beams that continue them."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor
 
 from uqkernels.engine.cache import CachedBatch
-from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
-from uqkernels.hf import patching
+from uqkernels.errors import UnsupportedError, UQKernelsError
 from uqkernels.hf.alterations import Alterations
-from uqkernels.hf.backend import NAME, TAP
-from uqkernels.hf.branches.shared_cache import Probe, SharedCache, halves, holds_only_keys
+from uqkernels.hf.branches import prefill
+from uqkernels.hf.branches.own_cache import Branches
+from uqkernels.hf.branches.shared_cache import Probe
 from uqkernels.hf.fuse import requests
 from uqkernels.hf.loop.adopting import adopt
 from uqkernels.hf.loop.drafts import Drafts
@@ -29,36 +22,12 @@ from uqkernels.hf.loop.examining import loop_knows
 from uqkernels.hf.loop.forks import Forks
 from uqkernels.hf.loop.handover import for_copies
 from uqkernels.hf.models.anatomy import CACHE, Anatomy, examine
-from uqkernels.hf.models.inputs import pad_left
 from uqkernels.hf.observe import hooks
 from uqkernels.hf.observe.prefill import read_prompt
-from uqkernels.hf.observe.prompt import repeat
 from uqkernels.hf.passes.engine import TransformersEngine
-
-GIT_RESUMES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 # Read by the first forward pass alone, and too large to repeat for each branch.
 _PREFILL_ONLY = ("pixel_", "inputs_embeds", "mm_encoder_outputs")
-_UNSUPPORTED = {
-    "assistant_model", "guidance_scale", "max_time", "prefix_allowed_tokens_fn", "stop_strings",
-    "stopping_criteria", "streamer", CACHE,
-}  # fmt: skip
-
-
-@contextlib.contextmanager
-def _head_input(decoder: Any, last_logits_only: bool) -> Iterator[list[Tensor]]:
-    """Collects the states that this thread passes to the output projection."""
-    seen: list[Tensor] = []
-
-    def forward(original: Callable[..., Tensor], states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        seen.append(states)
-        return original(states[:, -1:] if last_logits_only else states, *args, **kwargs)
-
-    head = decoder.get_output_embeddings()
-    if head is None:
-        raise UnsupportedError(f"{type(decoder).__name__} does not say which layer is its output projection")
-    with patching.override(head, "forward", forward):
-        yield seen
 
 
 def require_side_passes(model: Any) -> Anatomy:
@@ -78,11 +47,6 @@ def _if_scorable(model: Any) -> Anatomy | None:
         return require_side_passes(model)
     except UQKernelsError:
         return None
-
-
-def _cache_tensors(cache: Any) -> list[Tensor]:
-    layers = [layer for half in halves(cache) if half is not None for layer in half.layers]
-    return [x for layer in layers for x in vars(layer).values() if isinstance(x, Tensor)]
 
 
 class SharedPrompts:
@@ -111,43 +75,20 @@ class SharedPrompts:
         **options: Any,
     ) -> None:
         """`options` are `generate()`'s, such as `repetition_penalty`."""
-        if max_new_tokens < 1:
-            raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
-        if options.pop("do_sample", False):
-            raise UnsupportedError("TLC's search does not sample")
-        fixed = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": "dynamic"}
-        if taken := sorted(options.keys() & {*fixed, "length_penalty", "max_length"}):
-            raise InputError(f"{taken[0]} cannot be set here: use TLCConfig and max_new_tokens")
-        if refused := sorted(options.keys() & _UNSUPPORTED):
-            raise UnsupportedError(f"TLC's search does not support {refused[0]}")
         # transformers would warn that this means nothing with one beam.
         defaults = options.get("generation_config") or model.generation_config
         self.early_stopping = options.pop("early_stopping", defaults.early_stopping) or False
         self.max_new_tokens = max_new_tokens
-        model.generate(
-            **_generation_inputs(model, inputs), **options, **fixed, do_sample=False, early_stopping=False,
-            length_penalty=1.0, max_new_tokens=max_new_tokens, custom_generate=self._take_over,
-        )  # fmt: skip
-        self._prefill(features, state_layer)
-
-    def _take_over(
-        self,
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **model_kwargs: Any,
-    ) -> Tensor:
-        self.decoder, self.ids, self._processors, self._kwargs = model, input_ids, logits_processor, model_kwargs
-        ends = generation_config.eos_token_id
+        self._start = started = prefill.start(model, inputs, max_new_tokens, options)
+        self.decoder, self.ids, self._processors = started.decoder, started.ids, started.processors
+        ends = started.generation_config.eos_token_id
         self.ends: list[int] = [] if ends is None else torch.as_tensor(ends).reshape(-1).tolist()
-        self.opener: int | None = generation_config.forced_bos_token_id
-        return input_ids
+        self.opener: int | None = started.generation_config.forced_bos_token_id
+        self._prefill(features, state_layer)
 
     def _prefill(self, features: bool, state_layer: int | None) -> None:
         requests.start()
-        kwargs, self._probe = self._kwargs, Probe()
+        kwargs, self._probe = self._start.kwargs, Probe()
         if state_layer is not None:
             kwargs = {**kwargs, "output_hidden_states": True}
         anatomy = _if_scorable(self.decoder)
@@ -156,8 +97,8 @@ class SharedPrompts:
             if anatomy is not None and alterations is not None:
                 stack.enter_context(hooks.decoder_inputs_shown(anatomy.decoder))
                 stack.enter_context(alterations.watching())
-            self._output, states = self._forward(
-                self.ids, kwargs, self._probe, states=features, all_logits=False, is_first_iteration=True
+            self._output, states = prefill.forward(
+                self.decoder, self.ids, kwargs, self._probe, states=features, all_logits=False, is_first_iteration=True
             )
         self.altered = alterations is not None and alterations.found
         self.logits = self._output.logits[:, -1]
@@ -171,7 +112,9 @@ class SharedPrompts:
         self.engine = None if anatomy is None else self._engine(anatomy, kwargs.get("attention_mask"))
         self._probe.forget_prefill()
         self._is_stock = alterations is not None and not alterations.possible
-        self._kwargs = {name: value for name, value in self._kwargs.items() if not name.startswith(_PREFILL_ONLY)}
+        self._start.kwargs = {
+            name: value for name, value in self._start.kwargs.items() if not name.startswith(_PREFILL_ONLY)
+        }
         if states is not None:
             mask = kwargs.get("attention_mask")
             if "encoder_outputs" in kwargs:
@@ -201,8 +144,12 @@ class SharedPrompts:
     def branches(self, count: int, steps: int) -> "Forks | Branches":
         """`count` continuations of each prompt, of up to `steps` tokens, on the loop if it knows the model."""
         if self.engine is None or not self._is_stock or not loop_knows(self.engine.anatomy):
-            return Branches(self, count, steps)
+            return self.own_branches(count, steps)
         return Forks(self._on_the_loop(len(self) * count * steps).prompt, count, steps)
+
+    def own_branches(self, count: int, steps: int) -> Branches:
+        """`branches` that go through the model's own forward pass, whatever the model."""
+        return Branches(self._start, self._output, self._probe, count, steps)
 
     def drafts(self) -> Drafts:
         return Drafts(self._on_the_loop(2 * len(self) * self.max_new_tokens))  # Doubts take a second draft of each.
@@ -212,21 +159,6 @@ class SharedPrompts:
             require_side_passes(self.decoder)
             raise UnsupportedError(f"{type(self.decoder).__name__} has attention that a side pass cannot run")
         return self.engine
-
-    def _forward(
-        self, ids: Tensor, kwargs: dict[str, Any], tap: Any, states: bool, all_logits: bool, **step: Any
-    ) -> tuple[Any, Tensor | None]:
-        config = self.decoder.config
-        inputs = self.decoder.prepare_inputs_for_generation(ids, **step, **kwargs)
-        if "logits_to_keep" in inputs:
-            inputs["logits_to_keep"] = 0 if states or all_logits else 1
-        if tap is not None and NAME in (config._attn_implementation, config.get_text_config()._attn_implementation):
-            # VisionEncoderDecoder sorts keywords between its halves by their prefix.
-            inputs[f"decoder_{TAP}" if config.model_type == "vision-encoder-decoder" else TAP] = tap
-        if not states:
-            return self.decoder(**inputs, return_dict=True), None
-        with _head_input(self.decoder, last_logits_only=not all_logits) as seen:
-            return self.decoder(**inputs, return_dict=True), seen[0]
 
     def processors(self, count: int, rows: slice = slice(None)) -> Any:
         """The logits processors, for `count` branches of each of the prompts `rows`."""
@@ -241,100 +173,3 @@ class SharedPrompts:
 
     def __len__(self) -> int:
         return len(self.ids)
-
-
-def _generation_inputs(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(inputs, Mapping):
-        raise InputError(f"inputs must be the processor's output, not {type(inputs).__name__}")
-    if model.config.model_type == "git" and not GIT_RESUMES:
-        raise UnsupportedError("GIT needs transformers 5.27: in 5.17 its cached steps get the wrong positions")
-    mask = inputs.get("attention_mask")
-    padded = mask is not None and not mask.all()
-    if model.config.model_type == "blip":
-        if padded:  # its generate() cuts off the last column, taking it for every prompt's separator
-            raise UnsupportedError("BLIP cannot continue prompts of different lengths in one batch")
-        # It also overwrites the first column in place.
-        return {name: x.clone() if name == "input_ids" else x for name, x in inputs.items()}
-    return dict(pad_left(inputs) if padded and not model.config.is_encoder_decoder else inputs)
-
-
-class _CopiedCache:
-    """A cache for each branch, for attention that we cannot take over. The prefill still happens once."""
-
-    def __init__(self, prompt_cache: Any, parents: Tensor, count: int) -> None:
-        own, cross = halves(prompt_cache)
-        self.cache = self._own = copy.deepcopy(own)
-        self._own.reorder_cache(parents)
-        if cross is not None:  # the same for all of a prompt's branches, so never reordered
-            self.cache = copy.copy(prompt_cache)
-            self.cache.self_attention_cache = self._own
-            self.cache.cross_attention_cache = copy.copy(cross)
-            self.cache.cross_attention_cache.layers = layers = [copy.copy(layer) for layer in cross.layers]
-            for layer in layers:
-                if layer.keys is not None:
-                    layer.keys, layer.values = repeat(layer.keys, count), repeat(layer.values, count)
-
-    def reorder(self, parents: Tensor) -> None:
-        self._own.reorder_cache(parents)
-
-    def nbytes(self) -> int:
-        return sum(x.nbytes for x in _cache_tensors(self._own))
-
-
-class Branches:
-    """`count` continuations of each prompt, through the model's own forward pass and a cache of transformers'."""
-
-    def __init__(self, prompts: SharedPrompts, count: int, steps: int) -> None:
-        self._prompts, batch = prompts, len(prompts)
-        self.ids = repeat(prompts.ids, count)
-        self.shared = prompts._probe.can_share(prompts._cache, prompts.ids.shape[1], steps)
-        self._keys: SharedCache | _CopiedCache
-        if self.shared:
-            self._keys = SharedCache(prompts._cache, prompts._probe, batch * count, steps)
-        else:
-            parents = torch.arange(batch, device=self.ids.device).repeat_interleave(count)
-            self._keys = _CopiedCache(prompts._cache, parents, count)
-
-        def per_branch(name: str, value: Any) -> Any:
-            if name == "encoder_outputs":
-                return type(value)(**{key: per_branch(key, x) for key, x in value.items()})
-            if not isinstance(value, Tensor) or value.dim() == 0:
-                return value
-            dim = 1 if name == "position_ids" and value.dim() == 3 else 0  # Qwen's are [axes, B, P]
-            return repeat(value, count, dim) if value.shape[dim] == batch else value
-
-        self._kwargs = {name: per_branch(name, value) for name, value in prompts._kwargs.items()}
-
-    def feed(self, tokens: Tensor, *, logits: bool = True, states: bool = False) -> tuple[Any, Any]:
-        """Append tokens [B * count, Q]. Returns logits [B * count, Q, V] and states [.., Q, D], as asked."""
-        prompts = self._prompts
-        if tokens.shape[1] > 1 and not holds_only_keys(prompts._cache):
-            # Recurrent layers resume from their state for a single token only.
-            steps = [self.feed(token, logits=logits, states=states) for token in tokens.split(1, dim=1)]
-            first, second = (None if part[0] is None else torch.cat(part, 1) for part in zip(*steps, strict=True))
-            return first, second
-        # One token at a time, since transformers extends token types by copying as many as it adds.
-        for _ in range(tokens.shape[1]):
-            self._kwargs = prompts.decoder._update_model_kwargs_for_generation(
-                prompts._output, self._kwargs, is_encoder_decoder=prompts.decoder.config.is_encoder_decoder
-            )
-        self._kwargs[CACHE] = self._keys.cache
-        self.ids = torch.cat([self.ids, tokens], dim=1)
-        tap = None
-        if isinstance(self._keys, SharedCache):
-            tap = self._keys
-            tap.reserve(tokens.shape[1])
-        with requests.same_request():
-            output, hidden = prompts._forward(
-                self.ids, self._kwargs, tap, states, all_logits=logits, next_sequence_length=tokens.shape[1]
-            )
-        return output.logits if logits else None, hidden
-
-    def reorder(self, parents: Tensor) -> None:
-        """Row r becomes a copy of row `parents[r]`, which must belong to the same prompt."""
-        self.ids = self.ids[parents]
-        self._keys.reorder(parents)
-
-    def cache_bytes(self) -> int:
-        """The prompts' keys and values, and the branches'."""
-        return sum(x.nbytes for x in _cache_tensors(self._prompts._cache)) + self._keys.nbytes()

@@ -1,7 +1,6 @@
 """The fused blocks: a linear layer, and a whole transformer layer in four products and its attention."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,26 +11,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from uqkernels import ops
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.fuse import cache as caches
-from uqkernels.hf.fuse.requests import reads_copies
+from uqkernels.hf.fuse.linear import READ_ROWS
 from uqkernels.hf.models.anatomy import CACHE
 from uqkernels.ops import cpu_layers
 
 IMPLEMENTATION = "_attn_implementation_internal"
-# A side pass sets this to the only rows that it will read from here on, and to how many rows it has in all.
-READ_ROWS: ContextVar[tuple[Tensor, int] | None] = ContextVar("read_rows", default=None)
-
-
-@dataclass(frozen=True)
-class FusedLinear:
-    product: cpu_layers.BoundLinear
-    width: int
-
-    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if args or kwargs or x.shape[-1:] != (self.width,) or not x.numel():
-            return None
-        if not (self.product.packed and reads_copies()) and not cpu_layers.beats_blas(x.numel() // self.width):
-            return None
-        return self.product(x.reshape(-1, self.width)).view(*x.shape[:-1], self.product.width)
 
 
 @dataclass(frozen=True)

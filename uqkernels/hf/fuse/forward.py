@@ -100,7 +100,7 @@ class FusedForward(alterations.Equivalent):
         return plan
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _library.intercepted() and args and _suits_the_kernels(args[0]):
+        if not _library.intercepted() and args and suits_the_kernels(args[0]):
             plan = self.plan(requests.reads_copies())
             if plan is not None and (out := plan(*args, **kwargs)) is not None:
                 return out
@@ -108,7 +108,7 @@ class FusedForward(alterations.Equivalent):
         return type(block).forward(block, *args, **kwargs)
 
 
-def _suits_the_kernels(x: Any) -> bool:
+def suits_the_kernels(x: Any) -> bool:
     return (
         type(x) is Tensor
         and x.dtype is torch.float32

@@ -8,8 +8,9 @@ from torch import nn
 from uqkernels.engine.layers import LayerParts
 from uqkernels.hf import alterations, patching
 from uqkernels.hf.fuse import probe
-from uqkernels.hf.fuse.blocks import Arguments, FusedLayer, FusedLinear
+from uqkernels.hf.fuse.blocks import Arguments, FusedLayer
 from uqkernels.hf.fuse.forward import Plan
+from uqkernels.hf.fuse.linear import FusedLinear
 from uqkernels.hf.fuse.weights import Weights
 from uqkernels.ops import cpu_layers
 from uqkernels.ops.operators.linear import ACTIVATION_FUNCTIONS

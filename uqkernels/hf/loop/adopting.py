@@ -8,8 +8,8 @@ from transformers.cache_utils import DynamicLayer
 
 from uqkernels.engine.cache import CachedSequence
 from uqkernels.engine.transfers import to_device, to_host
+from uqkernels.hf.loop.calling import Calling
 from uqkernels.hf.loop.memory import Memory, memory_for
-from uqkernels.hf.loop.own_layers import Calling
 from uqkernels.hf.loop.runner import Runner, RunnerBatch
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.prompt import RecordedPrompt

@@ -12,7 +12,7 @@ from uqkernels.hf.backend import has_kernels
 from uqkernels.hf.fuse import stack as stacks
 from uqkernels.hf.fuse.forward import suspended
 from uqkernels.hf.fuse.snapshot import Snapshot, is_plain
-from uqkernels.hf.loop.own_layers import Calling
+from uqkernels.hf.loop.calling import Calling
 from uqkernels.hf.loop.trial import first_wrong_layer
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.passes.head import PLAIN_HEAD

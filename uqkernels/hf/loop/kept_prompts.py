@@ -16,7 +16,7 @@ from uqkernels.engine.cache import CachedSequence
 from uqkernels.engine.segments import PassOptions
 from uqkernels.engine.transfers import to_device, to_host
 from uqkernels.hf.loop.adopting import offsets_of
-from uqkernels.hf.loop.own_layers import Calling
+from uqkernels.hf.loop.calling import Calling
 from uqkernels.hf.loop.runner import Runner, RunnerBatch
 from uqkernels.hf.mask import Mask
 from uqkernels.hf.observe.prompt import RecordedPrompt

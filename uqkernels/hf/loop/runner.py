@@ -28,18 +28,18 @@ from uqkernels.engine.segments import PassOptions, Segment
 from uqkernels.engine.transfers import to_device
 from uqkernels.hf import alterations
 from uqkernels.hf.fuse.forward import is_suspended
+from uqkernels.hf.fuse.linear import few_row_products, multiply
 from uqkernels.hf.fuse.requests import same_request
 from uqkernels.hf.fuse.stack import Stack
+from uqkernels.hf.loop.calling import Calling
 from uqkernels.hf.loop.examining import Examined, examined, loop_knows
 from uqkernels.hf.loop.memory import Memory
-from uqkernels.hf.loop.own_layers import Calling, RowsTap
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe.embedding import embed
 from uqkernels.hf.observe.prompt import DEEPSTACK, RecordedPrompt
 from uqkernels.hf.passes import head
 from uqkernels.hf.passes.inputs import decoder_inputs
-from uqkernels.hf.passes.linear import few_row_products, multiply
-from uqkernels.hf.passes.tap import NothingLeftToCompute
+from uqkernels.hf.passes.rows_tap import NothingLeftToCompute, RowsTap
 from uqkernels.ops import _library
 
 _STEP, _SIDE_PASS = "the decode step", "the side pass"
@@ -94,14 +94,13 @@ class Runner:
 
     def _mass(self, rows: Rows, options: PassOptions) -> tuple[Tensor | None, list[Tensor | None]]:
         """Zeros for the whole mass, and each layer's place in them."""
-        places: list[Tensor | None] = [None] * self.anatomy.depth
         if not options.mass_layers:
-            return None, places
-        heads = (len(options.mass_layers), self.anatomy.text_config.num_attention_heads) if options.mass_by_head else ()
-        mass = rows.slots.new_zeros((rows.mass_lines, *heads, rows.block_table.shape[1]), dtype=torch.float32)
-        for index, layer in enumerate(options.mass_layers):
-            places[layer] = mass[:, index] if options.mass_by_head else mass
-        return mass, places
+            return None, [None] * self.anatomy.depth
+        assert rows.block_table is not None
+        return rows.masses(options, self.anatomy.depth, self.anatomy.heads, rows.block_table.shape[1])
+
+    def _tap(self, inputs: Mapping[str, Any], rows: Rows, masses: Sequence[Tensor | None]) -> RowsTap:
+        return RowsTap(self.anatomy, inputs, self.memory.cache, rows, masses, self.calling.windows)
 
     def _states(self, output: Any, layers: Sequence[int]) -> list[Tensor]:
         return [self.anatomy.states(output.last_hidden_state if i == -1 else output.hidden_states[i]) for i in layers]
@@ -127,7 +126,7 @@ class Runner:
             states = [by_layer[layer] for layer in layers]
         else:
             wanted = any(layer != -1 for layer in layers)
-            tap = RowsTap(self.anatomy, self.calling, cache, rows, masses, tokens, positions, deepstack, wanted)
+            tap = self._tap(self.calling.inputs(tokens, positions, deepstack, wanted), rows, masses)
             with contextlib.suppress(NothingLeftToCompute):
                 output = tap.run()
                 hidden, states = output.last_hidden_state[0], [x[0] for x in self._states(output, layers)]
@@ -147,9 +146,7 @@ class Runner:
             assert hidden is not None
             return Stepped(multiply(route.head, hidden.to(route.head.weight.dtype)), mass, states)
         (mass, masses), layers = self._mass(rows, options), options.state_layers
-        tap = RowsTap(
-            self.anatomy, self.calling, self.memory.cache, rows, masses, embedded, positions, (), bool(layers)
-        )
+        tap = self._tap(self.calling.inputs(embedded, positions, states=bool(layers)), rows, masses)
         logits, output = head.through_the_model(self.anatomy, tokens, torch.arange(count, device=tokens.device), tap)
         return Stepped(logits, mass, torch.stack(self._states(output, layers), 2)[0] if layers else None)
 
@@ -211,11 +208,7 @@ class Runner:
         kept = np.full(packed.rows, NOWHERE, dtype=np.int32)
         if slots is not None:
             kept[: len(slots)] = slots
-        rows = Rows(
-            to_device(kept, device), table, packed.prefix_len, packed.row_starts, packed.sequence,
-            packed.key_mask, packed.row_mask, packed.row_column.int(),
-            packed.mass_rows if options.mass_layers else None, packed.max_rows,
-        )  # fmt: skip
+        rows = Rows.of(packed, to_device(kept, device), table, with_mass=bool(options.mass_layers))
         given = decoder_inputs(self.anatomy, prompt, packed)
         embeds, added = given["inputs_embeds"], [x[0] for x in given.get(DEEPSTACK[1], ())]
 

@@ -18,8 +18,9 @@ from uqkernels.engine.transfers import to_device, to_host
 from uqkernels.hf import patching
 from uqkernels.hf.backend import Call
 from uqkernels.hf.fuse.stack import Stack
-from uqkernels.hf.loop.own_layers import Calling, RowsTap
+from uqkernels.hf.loop.calling import Calling
 from uqkernels.hf.models.anatomy import Anatomy
+from uqkernels.hf.passes.rows_tap import RowsTap
 
 # The most by which a row may differ, as a share of what its layer adds to it.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -93,7 +94,7 @@ def first_wrong_layer(anatomy: Anatomy, calling: Calling, stack: Stack) -> int |
         )
         embeds = anatomy.model.get_input_embeddings()(ids)
         tokens, masses = {"inputs_embeds": embeds}, [None] * stack.depth
-        tap = _Watching(anatomy, calling, theirs, rows, masses, tokens, positions)
+        tap = _Watching(anatomy, calling.inputs(tokens, positions), theirs, rows, masses, calling.windows)
         last, rotation = tap.run().last_hidden_state[0], stack.rotation(embeds, positions)
         states = [embeds[0], *tap.outputs]
         for layer, (queries, attended) in enumerate(tap.seen):

@@ -15,8 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from uqkernels.errors import InputError, UnsupportedError, UQKernelsError
 from uqkernels.hf.backend import NAME
 from uqkernels.hf.fuse import api as fusing
-from uqkernels.hf.models.chat import ChatTemplate, has_reasoning, template_variables
-from uqkernels.hf.models.chat import Turn as Turn
+from uqkernels.hf.models.chat import ChatTemplate, Turn, has_reasoning, template_variables
 from uqkernels.hf.models.defaults import DEFAULT_MODEL, DTYPE_NAMES, QUANTISATIONS
 from uqkernels.hf.models.placement import input_device
 from uqkernels.hf.models.quantisation import bitsandbytes_config, spare_odd_widths

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from uqkernels.hf.models.loading import LoadedModel, Turn
+from uqkernels.hf.models.chat import Turn
+from uqkernels.hf.models.loading import LoadedModel
 
 _SMALLEST_SIDE = 112  # little can be seen below this, so a prompt that needs less is left to be refused
 _LEAST_SHRINK = 0.95  # of the side, in one round

@@ -18,7 +18,7 @@ from uqkernels.engine.packing import Cores, PackedSegments
 from uqkernels.engine.planning import in_passes
 from uqkernels.engine.segments import PassOptions, Reading, Segment
 from uqkernels.engine.transfers import to_device
-from uqkernels.hf.backend import TAP
+from uqkernels.hf.fuse.linear import few_row_products, multiply
 from uqkernels.hf.fuse.requests import same_request
 from uqkernels.hf.loop.runner import Runner, RunnerBatch
 from uqkernels.hf.models.anatomy import Anatomy
@@ -28,8 +28,8 @@ from uqkernels.hf.observe.prompt import RecordedPrompt
 from uqkernels.hf.passes import head
 from uqkernels.hf.passes.crossing import cross_pass
 from uqkernels.hf.passes.inputs import decoder_inputs
-from uqkernels.hf.passes.linear import few_row_products, multiply
-from uqkernels.hf.passes.tap import NothingLeftToCompute, PassTap, WholeSequenceTap
+from uqkernels.hf.passes.rows_tap import NothingLeftToCompute
+from uqkernels.hf.passes.tap import PassTap, WholeSequenceTap
 
 _NOTHING_MORE = PassOptions()
 # In nats a token. In 16 bits, two correct passes differ by their rounding.
@@ -198,7 +198,7 @@ class TransformersEngine:
             if len(packed.predicting):
                 predictions, output = head.predict(self.anatomy, packed, tap, options.likeliest)
             else:
-                output = self.anatomy.decoder(**inputs, **{TAP: tap})
+                output = tap.run()
         states = self._states(output, packed, options)
         return packed.unpack(
             Reading(*predictions, tap.gathered_mass(), self.prompt.embeds[:0] if states is None else states)

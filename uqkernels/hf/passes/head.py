@@ -13,9 +13,9 @@ from uqkernels.engine.packing import PackedSegments
 from uqkernels.hf import patching
 from uqkernels.hf.alterations import is_stock, uncompiled
 from uqkernels.hf.backend import TAP
+from uqkernels.hf.fuse.linear import multiply
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.observe import hooks
-from uqkernels.hf.passes.linear import multiply
 from uqkernels.hf.passes.tap import PassTap
 
 # Families known to return `lm_head(hidden)` untouched, whose logits `linear_token_stats` need not store.
@@ -117,7 +117,7 @@ def all_logits(anatomy: Anatomy, packed: PackedSegments, tap: PassTap) -> tuple[
     head = plain_head(anatomy)
     if head is None:
         return through_the_model(anatomy, packed.token_ids, packed.predicting, tap)
-    output = anatomy.decoder(**tap.inputs, **{TAP: tap})
+    output = tap.run()
     return multiply(head, output.last_hidden_state[0, packed.predicting].to(head.weight.dtype)), output
 
 
@@ -127,5 +127,5 @@ def predict(anatomy: Anatomy, packed: PackedSegments, tap: PassTap, likeliest: b
     if head is None:
         logits, output = all_logits(anatomy, packed, tap)
         return from_logits(logits, packed, likeliest), output
-    output = anatomy.decoder(**tap.inputs, **{TAP: tap})
+    output = tap.run()
     return from_hidden(output.last_hidden_state[0, packed.predicting], head, packed, likeliest), output

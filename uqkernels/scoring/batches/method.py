@@ -60,4 +60,4 @@ def settings_of(method: Method) -> dict[str, Any]:
     fields: Sequence[Any] = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
     values = {field.name: getattr(method, field.name) for field in fields if field.compare}
     plain = json.loads(json.dumps({name: x for name, x in values.items() if not isinstance(x, Needs)}, default=str))
-    return older_formats.stored_form(method.name, plain)
+    return older_formats.method_as_stored(method.name, plain)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from uqkernels.hf.models.loading import Turn
+from uqkernels.hf.models.chat import Turn
 
 Box = tuple[float, float, float, float]
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from uqkernels.serving.messages import OpenObject
+from uqkernels.serving.parameters import ParameterError
 from uqkernels.serving.protocol import Body, Function
-from uqkernels.serving.uncertainty import ParameterError
 
 Json = dict[str, Any]
 # The chat route's parameters, under the names that they have here.

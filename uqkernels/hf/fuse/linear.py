@@ -1,35 +1,50 @@
-"""The products of a side pass on a CPU: leaving out rows that nobody reads, and using our kernel where it beats BLAS.
+"""A lone `nn.Linear` on our CPU kernel, wherever that beats BLAS.
 
-Each plain `nn.Linear` has its `forward` overridden for the thread. A `TorchFunctionMode` would touch no module,
-but it sends every operator of a pass through Python. The layers that `uq.fuse` has swapped whole need no override.
+`uq.fuse` gives a layer its `FusedLinear` for good. For a model that is not fused, `few_row_products` lends one to each
+layer for the length of a side pass. A `TorchFunctionMode` would touch no module, but it sends every operator of a pass
+through Python.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from uqkernels.hf import alterations, patching
-from uqkernels.hf.fuse.blocks import READ_ROWS
-from uqkernels.hf.fuse.forward import fused_forward
-from uqkernels.hf.fuse.requests import same_request
+from uqkernels.hf.fuse.forward import fused_forward, suits_the_kernels
+from uqkernels.hf.fuse.requests import reads_copies, same_request
 from uqkernels.ops import cpu_layers
+
+# A side pass sets this to the only rows that it will read from here on, and to how many rows it has in all.
+READ_ROWS: ContextVar[tuple[Tensor, int] | None] = ContextVar("read_rows", default=None)
+
+
+@dataclass(frozen=True)
+class FusedLinear:
+    product: cpu_layers.BoundLinear
+    width: int
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        if args or kwargs or x.shape[-1:] != (self.width,) or not x.numel():
+            return None
+        if not (self.product.packed and reads_copies()) and not cpu_layers.beats_blas(x.numel() // self.width):
+            return None
+        return self.product(x.reshape(-1, self.width)).view(*x.shape[:-1], self.product.width)
 
 
 def multiply(layer: nn.Linear, x: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """What the layer's `forward` gives, by the fastest means."""
-    weight, bias = layer.weight, layer.bias
-    if not x.is_cpu or fused_forward(layer) is not None or not cpu_layers.suits_linear(x, weight, bias):
-        return (forward or layer.forward)(x)
-    product = cpu_layers.BoundLinear([weight], [bias], [len(weight)])
-    return product(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], len(weight))
+    weight, out = layer.weight, None
+    if fused_forward(layer) is None and suits_the_kernels(x) and cpu_layers.can_bind(weight, layer.bias):
+        out = FusedLinear(cpu_layers.BoundLinear([weight], [layer.bias], [len(weight)]), weight.shape[1])(x)
+    return (forward or layer.forward)(x) if out is None else out
 
 
 def _forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return original(input)
     read = READ_ROWS.get()
     if read is None or input.shape[:-1] != (1, read[1]):
         return multiply(layer, input, original)
