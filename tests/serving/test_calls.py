@@ -10,9 +10,9 @@ from tests.serving.test_proxy import events, scripted  # noqa: F401  (a fixture)
 from tests.support.checks import CACHED
 from uqkernels.scoring.claims.doubt import DEFAULT
 from uqkernels.scoring.fields.shape import Shape
+from uqkernels.serving import uncertainty
 from uqkernels.serving.calls import Received
 from uqkernels.serving.options import ScoreOptions
-from uqkernels.serving.uncertainty import describe
 
 NOTE = '{"name": "f", "arguments": {"name": "f", "n": [7]}}'
 TWO = '{"name": "f", "arguments": {"a": 1}} {"name": "f", "arguments": {"a": 2}}'
@@ -26,7 +26,9 @@ def describe(loaded, written, calls, content="", required=()):
     answer = replace(answer, truncated=True)
     wanted, shape = ScoreOptions(claims=True, fields=True, view=True), Shape({"required": required}, grammar="")
     text = content + "".join(calls)
-    return answer.fields, describe(answer, wanted, text, loaded.tokenizer, None, DEFAULT, repr, shape, calls)
+    return answer.fields, uncertainty.describe(
+        answer, wanted, text, loaded.tokenizer, None, DEFAULT, repr, shape, calls
+    )
 
 
 @pytest.mark.parametrize(

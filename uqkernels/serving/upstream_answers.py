@@ -144,7 +144,8 @@ class UpstreamScorer:
         return Unscored(
             self._conversation, self.wanted, ids, upstream.received.text, ended,
             seed if isinstance(seed, int) else 0, limit if isinstance(limit, int) else None, unsent,
-            required_shape(self._body), lambda answer: self._logprob_warnings(upstream, answer), upstream.received.calls,
+            required_shape(self._body), lambda answer: self._logprob_warnings(upstream, answer),
+            upstream.received.calls,
         )  # fmt: skip
 
     def _prompt_warnings(self, usage: Any, prompt_ids: Any) -> list[str]:
