@@ -41,14 +41,15 @@ class Prefill:
 
     engine: TransformersEngine
     spec: CaptureSpec
-    first_logits: Tensor  # [B, V], for each answer's first token
+    first_logits: Tensor | None  # [B, V], for each answer's first token; not needed without a cache
     states: Tensor | None  # [B, P, hidden], after `spec.prompt_layer` layers
     altered: bool  # whether the user's hooks or wrappers changed what the model computed
 
     @classmethod
     def of(cls, recorder: Recorder) -> "Prefill":
         engine = TransformersEngine(recorder.anatomy, recorder.prompt)
-        return cls(engine, recorder.spec, recorder.first_logits, recorder.prompt_states, recorder.altered)
+        first_logits = None if recorder.prompt.cache is None else recorder.first_logits
+        return cls(engine, recorder.spec, first_logits, recorder.prompt_states, recorder.altered)
 
     @property
     def prompt(self) -> RecordedPrompt:
@@ -79,6 +80,7 @@ def read_answers(
     index, first_tokens = to_device([rows, [ids[0] for ids in answers]], prompt.ids.device)
     entropy, logprob = (pad_sequence([getattr(x, name) for x in readings], True) for name in ("entropy", "logprob"))
     if prompt.cache is not None:
+        assert prefill.first_logits is not None
         first = ops.token_stats(prefill.first_logits[index], first_tokens)
         assert first.logprob is not None
         entropy, logprob = (
