@@ -81,7 +81,7 @@ bench-vllm: .venv-vllm/installed
 	$(VLLM)/python -m bench.report
 
 bench: setup
-	$(BIN)/python -m pytest bench
+	$(BIN)/python -m pytest bench/speed
 
 docs: setup
 	$(BIN)/python -m bench.report

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from bench.browser import chromium
+from tests.support.browser import chromium
 from uqkernels.cli import main
 
 ROOT = Path(__file__).parents[1]

@@ -17,12 +17,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from bench import timing
-from tests.serving.servers import question
-from tests.vllm.servers import OURS, STOCK, Server, serving
-from uqkernels.files.images import read_image
-from uqkernels.hf.models.loading import load
+from bench.servers import VLLM, Server, checkpoint, request, serving
 
-PHOTO = read_image(Path(__file__).parents[1] / "examples" / "photos" / "coffee.png")
 TOKENS = 64
 ROUNDS = {1: 20, 4: 18, 16: 9}  # by the number of clients, each of which sends one request in a round
 _ENGINE = (
@@ -47,26 +43,15 @@ class Way(NamedTuple):
     scored: bool
 
 
-def _checkpoint(folder: Path) -> str:
-    """A copy that every server reads alike: one tile an image, and no answer shorter than `TOKENS`."""
-    if not (folder / "model.safetensors").exists():
-        loaded = load(device="cpu")
-        loaded.processor.image_processor.do_image_splitting = False
-        loaded.model.generation_config.min_new_tokens = TOKENS
-        loaded.processor.save_pretrained(folder)
-        loaded.model.save_pretrained(folder)
-    return str(folder)
-
-
 @contextlib.contextmanager
 def _ways(model: str) -> Iterator[dict[str, Way]]:
-    own = ("-m", "uqkernels", "serve", "--replay", "cached", "--no-claims")
+    own = ("uqkernels", "serve", "--model", model, "--replay", "cached", "--no-claims")
     one_tile = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
     with (
-        serving(STOCK, model, *_ENGINE, *one_tile) as stock,
-        serving(OURS, model, "--no-claims", *_ENGINE) as plugin,
-        serving(own, model, "--upstream", f"{stock.url}/v1") as proxy,
-        serving(own, model) as transformers,
+        serving(*VLLM, "--model", model, *_ENGINE, *one_tile) as stock,
+        serving(*own[:4], "--engine", "vllm", "--no-claims", *_ENGINE) as plugin,
+        serving(*own, "--upstream", f"{stock.url}/v1") as proxy,
+        serving(*own) as transformers,
     ):
         yield {
             "stock": Way([stock], _LENGTH, False),
@@ -78,19 +63,8 @@ def _ways(model: str) -> Iterator[dict[str, Way]]:
 
 
 def _request(way: Way, model: str, number: int) -> float:
-    """The seconds to the first token. Each `number` has an image of its own."""
-    messages = question(PHOTO.crop((number % 32, number // 32, *PHOTO.size)), text="Describe this image in detail.")
-    start, first, score = time.perf_counter(), 0.0, None
-    for chunk in way.servers[0].client.chat.completions.create(
-        model=model, messages=messages, max_tokens=TOKENS, temperature=0, extra_body=way.body,
-        stream=True, stream_options={"include_usage": True},
-    ):  # fmt: skip
-        for choice in chunk.choices:
-            first = first or (time.perf_counter() - start if choice.delta.content else 0.0)
-            score = getattr(choice.delta, "uncertainty", {}).get("vauq", score)
-    assert chunk.usage.completion_tokens == TOKENS and chunk.usage.prompt_tokens < 128
-    assert (score is not None) == way.scored
-    return first
+    """The seconds to the first token."""
+    return request(way.servers[0], model, TOKENS, number, way.body, way.scored)[0]
 
 
 def _processes(way: Way) -> list[psutil.Process]:
@@ -112,7 +86,7 @@ def _round(way: Way, model: str, numbers: range) -> dict[str, float]:
 
 
 def measure(work: Path) -> None:
-    model, kept, number = _checkpoint(work / "model"), work / "rounds.json", 0
+    model, kept, number = checkpoint(work / "model", TOKENS), work / "rounds.json", 0
     rounds = json.loads(kept.read_text()) if kept.exists() else {str(clients): [] for clients in ROUNDS}
     with _ways(model) as ways:
         for clients, count in ROUNDS.items():

@@ -4,6 +4,7 @@ import ast
 import functools
 import graphlib
 import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -93,6 +94,12 @@ def test_no_module_imports_itself_by_way_of_others():
                 named = (f"{node.module}.{alias.name}" for alias in node.names)
                 graph[module] |= {name if name in FILES else node.module for name in named}
     graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize(("own", "other"), [("tests", "bench"), ("bench", "tests")])
+def test_tests_and_benchmarks_do_not_import_each_other(own, other):
+    pattern = re.compile(rf"^\s*(from|import) {other}\b", re.MULTILINE)
+    assert not [path for path in (PACKAGE.parent / own).rglob("*.py") if pattern.search(path.read_text())]
 
 
 def test_errors_is_the_only_loose_module():

@@ -1,1 +1,1 @@
-"""Checks of the GPU kernels: `python -m bench.gpu` with a GPU, `bench.gpu.compiled` without."""
+"""Checks of the GPU kernels: `python -m bench.gpu` with a GPU, `tests.support.compiled` without."""

@@ -33,10 +33,18 @@ _TESTS = {"families": ["tests/api/test_on_a_gpu.py"], "tests": ["tests/ops", "-k
 
 def command(step: str, records: Path, rehearse: bool) -> list[str]:
     if step not in _TESTS:
-        return [sys.executable, "-m", "bench.gpu.step", step, str(records), *["--rehearse"] * rehearse]
+        return [
+            sys.executable,
+            "-m",
+            *["tests.support.rehearsal"] * rehearse,
+            "bench.gpu.step",
+            step,
+            str(records),
+            *["--rehearse"] * rehearse,
+        ]
     few = ["-m", "smoke"] if step == "tests" else []
     workers = ["-n", "1", *few] if rehearse else ["-n", str(min(16, os.cpu_count() or 1))]
-    needs_no_gpu = [f"--ignore=tests/ops/triton/test_{name}.py" for name in ("compiled", "gpu_check")]
+    needs_no_gpu = ["--ignore=tests/ops/triton/test_compiled.py"]
     reporting = ["-q", "--tb=short", "-p", "bench.gpu.early_tracebacks", "-o", "faulthandler_timeout=60"]
     options = [*reporting, "-p", "no:cacheprovider", *workers, *needs_no_gpu]
     return [sys.executable, "-m", "pytest", *_TESTS[step], *options]

@@ -11,8 +11,6 @@ import triton
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench.gpu.stand_ins import cpu_as_gpu
-from bench.gpu.variants import launches_that_do_nothing
 from bench.timing import Race, seconds
 from uqkernels.ops import _dispatch
 
@@ -36,14 +34,8 @@ class _NoWaiting(TorchDispatchMode):
 
 class Rig:
     def __init__(self, rehearse: bool) -> None:
-        """A rehearsal's kernels run in Triton's interpreter, or do nothing if this process is not interpreting."""
         self.rehearse = rehearse
         self.device = "cpu" if rehearse else "cuda"
-        self._pretences = contextlib.ExitStack()  # never closed, since a step is a process
-        if rehearse:
-            self._pretences.enter_context(
-                cpu_as_gpu() if triton.knobs.runtime.interpret else launches_that_do_nothing()
-            )
 
     def pick(self, real: T, rehearsal: T) -> T:
         return rehearsal if self.rehearse else real

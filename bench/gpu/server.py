@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import triton
+
 import uqkernels as uq
 from bench.gpu.models import Llava
 from bench.gpu.processor import DESCRIPTION, llava_processor
 from bench.gpu.rig import Measurements, Rig
-from bench.gpu.variants import compilations
 from bench.timing import seconds
 from uqkernels.files.images import drawn_shapes
 from uqkernels.hf.models.loading import LoadedModel
@@ -56,7 +57,9 @@ def _serve(rig: Rig) -> dict[str, Any]:
         rig.pick(32, 2),
     )
     start = time.monotonic()
-    with compilations() as compiled, TestClient(app) as client:
+    compiled: list[str] = []  # each variant that this process meets for the first time
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.append(fn.name)
+    with TestClient(app) as client:
         while not client.get("/ready").is_success:
             client.get("/health").raise_for_status()
             time.sleep(0.1)

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import uqkernels as uq
 from tests.evaluation.conftest import photo, questions, read_lines, write_lines
-from uqkernels.evaluation.analysis import fitting, labelled, metrics, risk_models
+from uqkernels.evaluation.analysis import answer_fitting, fitting, labelled, metrics, risk_models
 from uqkernels.evaluation.datasets.data import DataSet
 from uqkernels.files import arrays
 from uqkernels.hf.models.loading import load
@@ -123,12 +123,12 @@ def test_run_ask_and_the_api_give_the_risk_that_was_fitted(
     monkeypatch.setattr(fitting, "measure", lambda *_: {})
     monkeypatch.setattr(fitting, "_with_threshold", lambda *_: None)
     read = labelled.read_labelled([tmp_path / "out.jsonl"], features=True)
-    evidence, _ = fitting.gather(read, replay)
+    evidence, _ = answer_fitting.gather(read, replay)
     trained = risk_models.train(evidence)
     model = trained.probe if probe else trained.vauq
     monkeypatch.setattr(fitting, "train", lambda *_: trained._replace(chosen=model))
     expected, path = model.risk(evidence), tmp_path / "calibration.json"
-    calibration = replace(fitting.fit(read, replay), threshold=float(expected[0]) - 0.001)
+    calibration = replace(answer_fitting.fit(read, replay), threshold=float(expected[0]) - 0.001)
     calibration.save(path)
     assert np.ptp(expected[:3]) > 1e-3
 

@@ -2,8 +2,8 @@ import pytest
 from playwright.sync_api import expect
 
 import uqkernels as uq
-from bench import browser as browsers
 from tests.serving.servers import photo
+from tests.support import browser as browsers
 from tests.support import tiny
 from uqkernels.hf.models.loading import load
 

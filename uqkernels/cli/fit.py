@@ -194,7 +194,7 @@ def run(args: argparse.Namespace) -> None:
         _without_labels(args)
         return
     require("sklearn")
-    from uqkernels.evaluation.analysis import claim_fitting, fitting, labelled
+    from uqkernels.evaluation.analysis import answer_fitting, claim_fitting, labelled
 
     with _common.status("Fitting"):
         by_answer, seed = args.unit == "answer", args.seed % 2**32
@@ -205,7 +205,7 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"the results have no column {args.by!r}")
         if by_answer:
             options = (args.max_error, args.confidence, args.by or "kind", seed, not args.no_probe)
-            calibration = fitting.fit(data, args.replay, *options)
+            calibration = answer_fitting.fit(data, args.replay, *options)
         else:
             calibration = claim_fitting.fit(data, args.max_error, args.confidence, seed, not args.no_probe)
     calibration.save(args.out)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from bench.gpu.stand_ins import cpu_as_gpu
 from tests.support.pretend import PretendGPUs
+from tests.support.stand_ins import cpu_as_gpu
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ def variants_around(work, *args):
     """Those that `work` compiles before it yields, and after. Each case starts with no kernel in the JIT's cache."""
     import triton
 
-    from bench.gpu.variants import compilations, launches_that_do_nothing
+    from tests.support.variants import compilations, launches_that_do_nothing
 
     for kernel in [x for x in gc.get_objects() if type(x) is triton.JITFunction]:
         kernel.device_caches.clear()

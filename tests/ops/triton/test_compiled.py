@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from bench.gpu.compiled import CASES, compile_case
+from tests.support.compiled import CASES, compile_case
 
 pytest.importorskip("triton")
 
@@ -46,7 +46,7 @@ def compiled():
 
 @builds()
 def test_machine_code(compiled, arch, name):
-    from bench.gpu.stub_driver import CHIPS
+    from tests.support.stub_driver import CHIPS
 
     kernels = compiled(arch, name)
     assert kernels

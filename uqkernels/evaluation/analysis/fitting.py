@@ -1,179 +1,90 @@
-"""Fits a calibration to labelled results, and measures it by nested cross-validation.
+"""What the fits of answers, claims and fields share: the regression, the folds, the tested cut-off and the figures."""
 
-Each training fold tunes VAUQ, picks the probe's regularisation and decides whether to use the probe, all by itself.
-It is then judged on images that it never saw, so none of those choices flatters the figures.
-"""
-
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import numpy as np
-from sklearn.feature_extraction import DictVectorizer
+from scipy import special
 from sklearn.linear_model import LogisticRegression
 
-from uqkernels.errors import InputError
-from uqkernels.evaluation.analysis import abstention, compare, cut_offs, metrics
-from uqkernels.evaluation.analysis.labelled import Labelled
-from uqkernels.evaluation.analysis.risk_models import Evidence, Trained, train
-from uqkernels.files import arrays
-from uqkernels.scoring.calibration import Calibration, fitted_settings, reask_features
-from uqkernels.scoring.config import VAUQConfig
-from uqkernels.text.wording import normalise
+from uqkernels.evaluation.analysis import abstention, cut_offs, metrics
 
-_MIN_ITEMS, _MIN_EACH = 50, 10
-_MOST_KINDS = 12
-HELD_OUT = 1 / 3
+_HELD_OUT = 1 / 3  # of the images, for testing a cut-off
 
 
-def _shortfall(data: Evidence) -> str | None:
-    return metrics.shortfall(data.wrong, data.groups, _MIN_ITEMS, _MIN_EACH)
+@dataclass(frozen=True)
+class Examples:
+    """Arrays over n labelled items, which can be indexed together. `groups` numbers their images."""
+
+    wrong: np.ndarray
+    groups: np.ndarray
+
+    def __getitem__(self, index: np.ndarray) -> Self:
+        return type(self)(*(x[index] for x in vars(self).values()))
 
 
-def _reask(data: Labelled) -> np.ndarray:
-    """[n, 2] from the method `reask` or from a short answer's claim, or [n, 0] if the results do not have it."""
-    if not all("reask" in row["scores"] or "claims" in row for row in data.rows):
-        return np.empty((len(data.rows), 0))
-    in_claims = (next((own["signals"].get("reask") for own in row.get("claims", ())), None) for row in data.rows)
-    values = [row["scores"].get("reask", value) for row, value in zip(data.rows, in_claims, strict=True)]
-    return np.array(list(map(reask_features, values)), dtype=float)[:, : 0 if set(values) == {None} else 2]
+Data = TypeVar("Data", bound=Examples)
+Fitted = TypeVar("Fitted")
 
 
-def gather(data: Labelled, replay: str | None) -> tuple[Evidence, list[list[Any]]]:
-    """The results as arrays, for one replay mode (by default the first), and the settings recorded in that mode."""
-    if note := metrics.shortfall(data.wrong, data.groups, _MIN_ITEMS, _MIN_EACH):
-        raise InputError(f"cannot fit with {note}")
-    try:
-        grid = data.settings["grid"]
-        replay = replay or grid[0][0]
-        if not (columns := [index for index, point in enumerate(grid) if point[0] == replay]):
-            raise InputError(f"the results have no {replay} replay: `uqkernels run --replay {replay}` records it")
-        masked = np.array([row["masked_entropy"] for row in data.rows], dtype=float)[:, columns]
-        heads, states = (np.stack([arrays.unpack(row["features"][replay][i]) for row in data.rows]) for i in (0, 1))
-        reask = _reask(data)
-    except InputError:
-        raise
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError):
-        raise InputError("the results lack the settings or features that `uqkernels run` records for a fit") from None
-    evidence = Evidence(data.wrong, data.groups, data.scores("entropy"), masked, heads, states, reask)
-    if not all(np.isfinite(x).all() for x in vars(evidence).values()):
-        raise InputError("the results hold NaN or infinity")
-    return evidence, [grid[index] for index in columns]
+def regressions(
+    features: np.ndarray, wrong: np.ndarray, freedoms: np.ndarray, strengths: Sequence[float] = (1.0,)
+) -> Iterator[tuple[np.ndarray, float]]:
+    """The weights and the bias of a logistic regression, for each of `strengths`, which is scikit-learn's C.
+
+    Each feature is scaled to a spread of its `freedoms`, and that scale is folded into its weight.
+    """
+    mean, spread = features.mean(0), features.std(0)
+    scale = np.divide(freedoms, spread, out=np.zeros_like(spread), where=spread > 1e-6)
+    regression = LogisticRegression(max_iter=1000, warm_start=True)
+    for strength in strengths:
+        if len(set(wrong)) == 1:
+            yield np.zeros_like(scale), float(special.logit((wrong.sum() + 1) / (len(wrong) + 2)))
+        else:
+            weights = regression.set_params(C=strength).fit((features - mean) * scale, wrong).coef_[0] * scale
+            yield weights, float(regression.intercept_[0] - mean @ weights)
 
 
-def _predictions(trained: Trained, data: Evidence) -> dict[str, np.ndarray]:
-    models = {"risk": trained.chosen, "tuned_vauq": trained.vauq, "probe": trained.probe}
-    return {name: model.risk(data) for name, model in models.items() if model is not None}
+def out_of_fold(data: Data, splits: Sequence[metrics.Split], predict: Callable[[Data, Data], Any]) -> np.ndarray:
+    """[..., n]: each item's predictions by `predict(training, test)`, from the fold that did not train on it."""
+    found = np.concatenate([predict(data[inside], data[outside]) for inside, outside in splits], -1)
+    return found[..., np.argsort(np.concatenate([outside for _, outside in splits]))]
 
 
-def _habits(data: Labelled, kinds: np.ndarray, splits: list[metrics.Split]) -> np.ndarray:
-    """The first control: a cross-validated risk from only the kind of question and the answer's text."""
-    answers = (" ".join(normalise(str(row.get("answer", "")))) for row in data.rows)
-    cells = [{"kind": str(kind), "answer": x, "both": f"{kind}/{x}"} for kind, x in zip(kinds, answers, strict=True)]
-    features, wrong, risk = DictVectorizer().fit_transform(cells), data.wrong, np.empty(len(kinds))
-    features.indices, features.indptr = features.indices.astype(np.int32), features.indptr.astype(np.int32)
-    for inside, outside in splits:
-        risk[outside] = LogisticRegression().fit(features[inside], wrong[inside]).predict_proba(features[outside])[:, 1]
-    return risk
+def with_tested_cut_off(
+    data: Data,
+    train: Callable[[Data], tuple[Fitted, np.ndarray] | None],
+    predict: Callable[[Fitted, Data], np.ndarray],
+    max_error: float,
+    confidence: float,
+    seed: int,
+) -> tuple[Fitted, float, dict[str, Any]] | None:
+    """Train on some images and test a cut-off on the rest. Returns None if no cut-off passes.
+
+    `train` also gives its out-of-fold predictions, or None for too few items. The guarantee covers only the model that
+    was tested, so the caller must keep it and not train again on all the data.
+    """
+    images = np.random.default_rng(seed).permutation(np.unique(data.groups))
+    held = np.isin(data.groups, images[: round(_HELD_OUT * len(images))])
+    if (trained := train(data[~held])) is None:
+        return None
+    (fitted, own), test = trained, data[held][abstention.one_per_image(data.groups[held], seed)]
+    found = abstention.tested(own, data.wrong[~held], predict(fitted, test), test.wrong, max_error, confidence)
+    return found and (fitted, found[0], {"trained_on": len(own), "threshold_test": found[1]})
 
 
-def _unseen_kind(
-    data: Evidence, own: np.ndarray, splits: list[metrics.Split], seed: int, probe: bool
-) -> dict[str, Any]:
-    """The second control: the AUROC on one kind of question, the items `own`, when no fold trains on that kind."""
-    test, risks = data[own], np.empty(len(own))
-    if note := metrics.shortfall(test.wrong, test.groups) or _shortfall(data[~own]):
-        return {"note": note}
-    name = "probe" if probe else "tuned_vauq"
-    for inside, outside in splits:
-        if len(set((others := data[inside[~own[inside]]]).groups)) < metrics.FOLDS:
-            return {"note": "too few items of other kinds"}
-        risks[outside] = _predictions(train(others, seed, probe), data[outside])[name]
-    return {name: compare.ranking(test.wrong, risks[own], test.entropy, test.groups)}
-
-
-def measure(labelled: Labelled, data: Evidence, by: str, seed: int, probe: bool, max_error: float) -> dict[str, Any]:
-    """The cross-validated figures and controls that go into `Calibration.measured`."""
-    splits, kinds = metrics.folds(data.groups, seed), labelled.column(by)
-    scores = {"entropy": data.entropy}
-    for inside, outside in splits:
-        for name, risk in _predictions(train(data[inside], seed, probe), data[outside]).items():
-            scores.setdefault(name, np.empty(len(data.wrong)))[outside] = risk
-    scores["kind_and_answer"] = _habits(labelled, kinds, splits)
-
-    def rankings(own: np.ndarray) -> dict[str, Any]:
-        wrong, groups = data.wrong[own], data.groups[own]
-        if note := metrics.shortfall(wrong, groups):
-            return {"note": note}
-        return {name: compare.ranking(wrong, x[own], data.entropy[own], groups) for name, x in scores.items()}
-
-    over_vauq = compare.ranking(data.wrong, scores["risk"], scores["tuned_vauq"], data.groups)
-    names, counts = np.unique(kinds, return_counts=True)
-    largest = sorted(map(str, names[np.argsort(-counts, kind="stable")][:_MOST_KINDS])) if len(names) > 1 else []
+def figures(data: Examples, predicted: np.ndarray, seed: int) -> dict[str, Any]:
+    """What `Calibration.measured` holds for every kind of fit, from its out-of-fold probabilities."""
     return {
         "items": len(data.wrong),
         "wrong": int(data.wrong.sum()),
         "images": len(set(data.groups)),
-        "out_of_fold": rankings(np.ones(len(kinds), dtype=bool)),
-        "risk_versus_tuned_vauq": [over_vauq["versus_entropy"], *over_vauq["versus_entropy_interval"]],
-        "calibration_error": metrics.calibration_error(data.wrong, scores["risk"]),
-        "calibration_floor": metrics.calibration_floor(scores["risk"], seed),
-        "cut_offs": cut_offs.spread(data.wrong, scores["risk"], data.groups),
-        "suggested": cut_offs.suggest(data.wrong, scores["risk"], data.groups, max_error),
-        "by": by,
-        "within_kind": {name: rankings(kinds == name) for name in largest},
-        "unseen_kind": {name: _unseen_kind(data, kinds == name, splits, seed, probe) for name in largest},
+        "calibration_error": metrics.calibration_error(data.wrong, predicted),
+        "calibration_floor": metrics.calibration_floor(predicted, seed),
+        "cut_offs": cut_offs.spread(data.wrong, predicted, data.groups),
+        "seed": seed,
     }
-
-
-def held_out(groups: np.ndarray, seed: int) -> np.ndarray:
-    """Which items are about the images that are kept for testing a threshold."""
-    images = np.random.default_rng(seed).permutation(np.unique(groups))
-    return np.isin(groups, images[: round(HELD_OUT * len(images))])
-
-
-def _with_threshold(
-    data: Evidence, max_error: float, confidence: float, seed: int, probe: bool
-) -> tuple[Trained, float, dict[str, Any]] | None:
-    """Train on some images and find a threshold on the rest. Returns None if no threshold passes.
-
-    The guarantee covers only the model that was tested, so the caller must keep it and not retrain on all the data.
-    """
-    held = held_out(data.groups, seed)
-    if _shortfall(learning := data[~held]):
-        return None
-    trained = train(learning, seed, probe)
-    test = data[held][abstention.one_per_image(data.groups[held], seed)]
-    risk = trained.chosen.risk(test)
-    found = abstention.tested(trained.out_of_fold, learning.wrong, risk, test.wrong, max_error, confidence)
-    return found and (trained, found[0], {"trained_on": len(learning.wrong), "threshold_test": found[1]})
-
-
-def fit(
-    labelled: Labelled,
-    replay: str | None = None,
-    max_error: float = 0.1,
-    confidence: float = 0.9,
-    by: str = "kind",
-    seed: int = 0,
-    probe: bool = True,
-) -> Calibration:
-    """What `uqkernels fit` does. The arguments are its options, which docs/calibration.md describes."""
-    data, grid = gather(labelled, replay)
-    certified = _with_threshold(data, max_error, confidence, seed, probe)
-    trained, limit, how = certified or (train(data, seed, probe), None, {"trained_on": len(data.wrong)})
-    model = trained.chosen
-    mode, start, stop, ratio = grid[model.tuned.combination]
-    return Calibration(
-        VAUQConfig(range(start, stop), ratio, model.tuned.alpha, mode),
-        fitted_settings(labelled.settings),
-        tuple(model.weights),
-        model.bias,
-        labelled.settings["state_layer"] if model.probe else None,
-        limit,
-        max_error,
-        confidence,
-        rounded(measure(labelled, data, by, seed, probe, max_error) | how | {"seed": seed}),
-        reask=bool(data.reask.size),
-    )
 
 
 def rounded(value: Any) -> Any:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import special, stats
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from uqkernels.evaluation.analysis import metrics
+from uqkernels.evaluation.analysis import fitting, metrics
 from uqkernels.scoring import formula
 from uqkernels.scoring.calibration import entropy_features
 
@@ -21,19 +20,14 @@ _STRENGTHS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # scikit-learn's C: larger is les
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Arrays over n labelled answers. `groups` numbers their images, and G counts the (layers, mask ratio) pairs."""
+class Evidence(fitting.Examples):
+    """Labelled answers. G counts the (layers, mask ratio) pairs."""
 
-    wrong: np.ndarray
-    groups: np.ndarray
     entropy: np.ndarray
     masked_entropy: np.ndarray  # [n, G]
     heads: np.ndarray  # [n, layers * H]
     states: np.ndarray  # [n, hidden]
     reask: np.ndarray  # [n, 2], as `reask_features` gives them, or [n, 0]
-
-    def __getitem__(self, index: np.ndarray) -> "Evidence":
-        return Evidence(*(x[index] for x in vars(self).values()))
 
 
 class Tuned(NamedTuple):
@@ -77,19 +71,10 @@ def tune(data: Evidence) -> Tuned:
 def _logistic(data: Evidence, tuned: Tuned, probe: bool, strengths: tuple[float, ...]) -> list[Model]:
     """One model for each strength, with the features' scaling folded into its weights."""
     blocks = tuned.blocks(data, probe)
-    features = np.hstack(blocks).astype(float)
-    if len(set(data.wrong)) == 1:
-        bias = float(special.logit((data.wrong.sum() + 1) / (len(data.wrong) + 2)))
-        return [Model(tuned, probe, np.zeros(features.shape[1]), bias)] * len(strengths)
     # Each block has unit variance in all, or hundreds of states would drown four entropies.
     widths = np.concatenate([np.full(block.shape[1], block.shape[1]) for block in blocks])
-    mean, spread = features.mean(0), features.std(0)
-    scale = np.divide(1, spread * np.sqrt(widths), out=np.zeros_like(spread), where=spread > 1e-6)
-    scaled, regression, models = (features - mean) * scale, LogisticRegression(max_iter=1000, warm_start=True), []
-    for strength in strengths:
-        weights = regression.set_params(C=strength).fit(scaled, data.wrong).coef_[0] * scale
-        models.append(Model(tuned, probe, weights, float(regression.intercept_[0] - mean @ weights)))
-    return models
+    found = fitting.regressions(np.hstack(blocks).astype(float), data.wrong, widths**-0.5, strengths)
+    return [Model(tuned, probe, weights, bias) for weights, bias in found]
 
 
 def _models(data: Evidence, strengths: tuple[float, ...]) -> list[Model]:
@@ -108,9 +93,8 @@ class Trained(NamedTuple):
 def train(data: Evidence, seed: int = 0, probe: bool = True) -> Trained:
     """Fit both models. The probe is chosen only if cross-validation gives it a higher AUROC and a lower log loss."""
     strengths = _STRENGTHS if probe else ()
-    risks = np.empty((1 + len(strengths), len(data.wrong)))
-    for inside, outside in metrics.folds(data.groups, seed):
-        risks[:, outside] = [model.risk(data[outside]) for model in _models(data[inside], strengths)]
+    splits = metrics.folds(data.groups, seed)
+    risks = fitting.out_of_fold(data, splits, lambda some, rest: [own.risk(rest) for own in _models(some, strengths)])
     if not probe:
         (vauq,) = _models(data, ())
         return Trained(vauq, None, vauq, risks[0])
