@@ -86,7 +86,8 @@ def serving() -> str:
 def beams() -> str:
     found = load("beams")
     seconds, share = found["seconds"], found["cache_share"]
-    return f"We take {seconds['uqkernels']:.1f} s and transformers {seconds['transformers']:.0f} s, with {share:.0%} of its cache."
+    times = "{uqkernels:.1f} s, where transformers' takes {transformers:.0f} s".format(**seconds)
+    return f"Our search takes {times}, and holds {share:.0%} as much cache."
 
 
 def memory() -> str:

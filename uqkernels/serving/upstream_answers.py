@@ -107,12 +107,12 @@ class UpstreamScorer:
         """`usage` and `prompt_ids` are the upstream's, or None."""
         service, conversation = self._service, self._conversation
         try:
-            if isinstance(recorder := await self._prefill, Exception):
-                raise recorder
+            if isinstance(prefill := await self._prefill, Exception):
+                raise prefill
             ended = upstream.ended(bool(self._body.get("stop")))
-            (ids,) = check_answers(recorder.anatomy, [await self._answer_ids(upstream, ended)], 1)
+            (ids,) = check_answers(prefill.engine.anatomy, [await self._answer_ids(upstream, ended)], 1)
             found = await service.worker.call(
-                lambda: service.scoring.given(recorder, self._unscored(upstream, ids, ended))
+                lambda: service.scoring.given(prefill, self._unscored(upstream, ids, ended))
             )
         except Exception as error:
             found = service.scoring.failed(error, self.wanted)
