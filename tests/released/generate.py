@@ -1,8 +1,11 @@
-"""Writes `interface.json`, `expected.json` and `stored/`. Run it with the release on PYTHONPATH: see README.md."""
+"""`generate.py first` or `generate.py second` records a release, which must be on PYTHONPATH: see README.md."""
 
 import contextlib
+import importlib
 import json
+import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,24 +17,16 @@ import usage
 from PIL import Image
 
 import uqkernels
-from tests.support import tiny
 from uqkernels import baselines
 
 HERE = Path(__file__).resolve().parent
-# The release's docs do not describe these: they are how its own modules built a batch and applied a calibration.
-UNDOCUMENTED = {
-    "uqkernels.baselines.Batch": (
-        "",
-        ".clock",
-        ".config",
-        ".device",
-        ".generate",
-        ".max_new_tokens",
-        ".text",
-        ".timed",
-    ),
-    "uqkernels.Calibration": (".adopt", ".resolve", ".risks", ".score"),
-}
+RELEASE = Path(uqkernels.__file__).resolve().parents[1]
+MADE_BY_USERS = ("VAUQConfig", "TLCConfig", "Parts", "Needs", "Estimator")  # the docs show no other constructor
+UNNAMED = {"baselines", "ConfiguredModel", "Question", "Reranked", "TokenStats"}  # only their members are shown
+# The docs have these words, but for something else.
+OTHER_MEANING = re.compile(
+    r"Batch\.(config|device|generate|max_new_tokens|needs|text)$|Calibration\.(doubt_weights|reask)$"
+)
 
 
 def write_json(path, tables):
@@ -48,6 +43,7 @@ def write_lines(name, rows):
 
 
 def write_model():
+    tiny = importlib.import_module("tests.tiny")  # the release's own
     tiny.save_llava("model")
     processor = hf.AutoProcessor.from_pretrained("model")
     processor.image_processor.do_normalize, processor.image_processor.rescale_factor = False, 1 / 128
@@ -67,12 +63,16 @@ def write_photos(folder, count):
         Image.fromarray(blocks.repeat(8, 0).repeat(8, 1)).save(f"{folder}/{seed}.png")
 
 
-def write_calibrations(scratch):
+def write_questions(scratch):
     """Every other word is mostly a wrong answer, which the probe can learn from the hidden states and VAUQ cannot."""
     write_photos(scratch, 120)
     words = ("yes", "no", "cat", "dog", "red", "two")
     answers = [{"answer": words[n % 6], "correct": (n % 2 == 0) != (n % 11 == 0)} for n in range(120)]
     write_lines(f"{scratch}/q.jsonl", [{"image": f"{n}.png", "question": "What?", **x} for n, x in enumerate(answers)])
+
+
+def write_calibrations(scratch):
+    write_questions(scratch)
     usage.command(f"run {scratch}/q.jsonl {usage.MODEL} {usage.GRID} --out {scratch}/r.jsonl")
     for name, options in zip(usage.CALIBRATIONS, ("--no-probe", "", "--replay cached"), strict=True):
         fitted = usage.command(f"fit {scratch}/r.jsonl --out {name} --max-error 0.4 {options}")
@@ -115,26 +115,56 @@ def expected():
     }
 
 
-def described():
-    names = interface.names()
-    for owner, members in UNDOCUMENTED.items():
-        for member in members:
-            del names[owner + member]
+def documented():
+    """The part of the release's interface that its docs show."""
+    docs = "".join(page.read_text() for page in (RELEASE / "README.md", *RELEASE.glob("docs/*.md")))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", docs, re.DOTALL))
+    words = set(re.findall(r"--[\w-]+|\w+", code))
+    names = {}
+    for path, parameters in interface.names().items():
+        if set(re.findall(r"\w+", path.partition(" is a ")[0])[1:]) - UNNAMED <= words and not OTHER_MEANING.search(
+            path
+        ):
+            last = path.rpartition(".")[2]
+            names[path] = None if last[0].isupper() and last not in MADE_BY_USERS else parameters
     return {
-        "names": names | {"uqkernels.baselines.Batch": None},
-        "operators": interface.operators(),
-        "options": interface.options(),
+        "names": names,
+        "operators": {name: None for name in interface.operators() if name.partition("::")[2] in words},
+        "options": {name: x for name, x in interface.options().items() if "#" in name or name.split()[-1] in words},
         "lists": {"routes": interface.routes("model"), "methods": [*baselines.METHODS, *baselines.GROUPS, "all"]},
     }
 
 
-if __name__ == "__main__":
-    assert HERE.parents[1] not in Path(uqkernels.__file__).resolve().parents, "this must import the release"
+def first(scratch):
     shutil.rmtree(HERE / "stored", ignore_errors=True)
     (HERE / "stored").mkdir()
-    with tempfile.TemporaryDirectory() as scratch:
-        with contextlib.chdir(HERE / "stored"):
-            write_stored(scratch)
-        with contextlib.chdir(shutil.copytree(HERE / "stored", f"{scratch}/copy")):
-            write_json(HERE / "expected.json", expected())
-            write_json(HERE / "interface.json", described())
+    with contextlib.chdir(HERE / "stored"):
+        write_stored(scratch)
+    with contextlib.chdir(shutil.copytree(HERE / "stored", f"{scratch}/copy")):
+        write_json(HERE / "expected.json", expected())
+
+
+def second(scratch):
+    """Its files go to `stored/second/`, and share the first release's model, photos and questions."""
+    with contextlib.chdir(HERE / "stored"):
+        shutil.rmtree("second", ignore_errors=True)
+        Path("second").mkdir()
+        write_lines(
+            "second/receipts.jsonl", [{"image": f"../photos/{n}.png", "fields": {"No.": "1"}} for n in range(3)]
+        )
+        write_questions(scratch)
+        usage.command(f"run {scratch}/q.jsonl {usage.MODEL} {usage.GRID} --claims --out {scratch}/r.jsonl")
+        for name, options in usage.SECOND_CALIBRATIONS.items():
+            assert usage.command(f"fit {scratch}/r.jsonl --out {name} --max-error 0.4 {options}")["version"] == 2
+        for line in (*usage.SECOND_LINES.values(), usage.SECOND_TRAIN):
+            usage.command(line)
+        for leftover in Path().glob("**/.*.lock"):
+            leftover.unlink()
+        write_json(Path("second/expected.json"), {"eval": usage.second_figures()})
+        write_json(HERE / "interface.json", documented())
+
+
+if __name__ == "__main__":
+    assert HERE.parents[1] != RELEASE, "this must import the release"
+    with tempfile.TemporaryDirectory() as folder:
+        {"first": first, "second": second}[sys.argv[1]](folder)

@@ -10,7 +10,7 @@ import torch
 
 from uqkernels.cli import main
 
-MODULES = ("uqkernels", "uqkernels.ops", "uqkernels.tlc", "uqkernels.baselines")
+MODULES = ("uqkernels", "uqkernels.ops", "uqkernels.tlc", "uqkernels.baselines", "uqkernels.vllm")
 
 
 def _parameters(function):
@@ -49,17 +49,8 @@ def names():
 
 
 def operators():
-    """The arguments and the results of each `torch.ops.uqkernels` operator."""
-    found = {}
-    for schema in torch._C._jit_get_all_schemas():
-        if schema.name.startswith("uqkernels::"):
-            arguments = [
-                f"{x.type} {x.name}" + (f"={x.default_value!r}" if x.has_default_value() else "")
-                for x in schema.arguments
-            ]
-            found[schema.name] = [*arguments, "*"]
-            found[f"{schema.name} returns {', '.join(str(x.type) for x in schema.returns)}"] = None
-    return dict(sorted(found.items()))
+    """The names in `torch.ops.uqkernels`."""
+    return dict.fromkeys(sorted(x.name for x in torch._C._jit_get_all_schemas() if x.name.startswith("uqkernels::")))
 
 
 def _options(parser, found):

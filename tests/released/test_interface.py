@@ -64,7 +64,7 @@ def test_command_line_options():
     ("command", "names"),
     [
         ("run questions.jsonl --out out.jsonl", [*INTERFACE["lists"]["methods"], "vauq", "entropy", "verbalized"]),
-        ("bench", INTERFACE["options"]["uqkernels bench --methods"]["choices"]),
+        ("bench", ["exact", "cached", "three_passes", "vl_uncertainty", "semantic_entropy", "eigenscore", "svar"]),
     ],
 )
 def test_method_names(stored, capsys, command, names):

@@ -95,7 +95,7 @@ def test_new_rows_have_the_features_that_fit_reads():
 def test_a_calibration_gives_the_same_risks_and_is_saved_whole(name):
     assert_close(usage.risks(name), EXPECTED["risks"][name])
     uq.Calibration.load(name).save("saved.json")
-    assert_close(*(json.loads(Path(one).read_text()) for one in ("saved.json", name)))
+    assert_close(json.loads(Path("saved.json").read_text()), json.loads(Path(name).read_text()) | {"version": 2})
 
 
 @pytest.mark.parametrize(("version", "hit"), [(EXPECTED["versions"]["transformers"], True), ("5.99.0", False)])

@@ -29,6 +29,19 @@ CAPTION = (
     f"caption photos/0.png photos/1.png photos/2.png {MODEL} --out captions.jsonl "
     "--beams 3 --max-new-tokens 4 --length-penalty 2"
 )
+SECOND_CALIBRATIONS = {"second/reask.json": "--no-probe", "second/claims.json": "--unit claim"}
+# By the file of JSON lines that each writes.
+SECOND_LINES = {
+    f"second/{name}.jsonl": f"{line} --out second/{name}.jsonl"
+    for name, line in {
+        "results": f"run questions.jsonl {MODEL} {GRID} --claims --methods eigenscore",
+        "fields": f"run second/receipts.jsonl {MODEL} --max-new-tokens 12 --features second/features",
+        "with-reask": "run questions.jsonl --device cpu --limit 3 --calibration second/reask.json",
+        "with-claims": "run questions.jsonl --device cpu --limit 3 --calibration second/claims.json",
+        "captions": CAPTION.replace(" --out captions.jsonl", ""),
+    }.items()
+}
+SECOND_TRAIN = TRAIN.replace("estimator.safetensors --work work", "second/estimator.safetensors --work second/work")
 
 
 def command(line):
@@ -40,6 +53,12 @@ def command(line):
 
 def rows(name):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def second_figures():
+    """What `eval` makes of the second release's results, by answer and by claim."""
+    found = {unit: command(f"eval second/results.jsonl --unit {unit}") for unit in ("answer", "claim")}
+    return {unit: {name: x["auroc"] for name, x in figures["methods"].items()} for unit, figures in found.items()}
 
 
 def _model_and_inputs():
