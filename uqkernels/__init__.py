@@ -12,7 +12,7 @@ import wrapt
 
 # The names are listed in `__init__.pyi`, which type checkers read too.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each of these two modules registers itself as it is imported. If it is the one that is importing the library, the
 # hook finds it half imported and does nothing, and the module then finishes the job.

@@ -1,5 +1,6 @@
 """The one image reader. Expected pixels come from NumPy arrays, and never from another read."""
 
+import sys
 import io
 import struct
 import zlib
@@ -306,3 +307,10 @@ def test_a_truncated_file_is_an_input_error(kind):
 def test_a_format_that_is_not_listed_is_refused():
     with pytest.raises(InputError, match="not an image in PNG, HEIF"):
         read_pages(document("PDF"), formats=("PNG", "HEIF"))
+
+
+def test_a_video_without_its_extra_names_the_extra(monkeypatch):
+    data = video("mp4")
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match="video extra"):
+        images.read_pages(data)

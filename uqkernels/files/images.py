@@ -8,6 +8,7 @@ PDF and TIFF files have pages. Those of a video or an animation are a few evenly
 Every fault in a file is an InputError, and the limits are checked before any pixel is decoded.
 """
 
+import importlib.util
 import contextlib
 import hashlib
 import io
@@ -245,6 +246,8 @@ def _document(file: IO[bytes], formats: Sequence[str] | None, frames: int) -> _D
     head = file.read(1024)
     for kind, (start, container) in _VIDEOS.items():
         if re.match(start, head, re.DOTALL) and kind in (formats or [kind]):
+            if importlib.util.find_spec("av") is None:
+                raise InputError('reading a video needs the video extra: pip install ".[video]" in a clone')
             return _Video(file, container, frames)
     if head[4:8] == b"ftyp":
         import pi_heif
