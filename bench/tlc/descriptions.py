@@ -18,8 +18,6 @@ import numpy as np
 import torch
 
 from bench import timing
-from bench.tlc import tables as tlc_tables
-from bench.tlc.captions import bootstrap
 from uqkernels import tlc
 from uqkernels.evaluation.captions import chair, matching
 from uqkernels.evaluation.datasets.caption_data import Annotations
@@ -34,7 +32,7 @@ from uqkernels.text import alignment as text
 
 # Fixed before any test photo was described. The first 200 photos of the shuffle are for development.
 SEED, TEST = 0, slice(200, 350)
-MATCHED_PHOTOS, BATCH = 100, 50
+MATCHED_PHOTOS, BATCH, RESAMPLES = 100, 50, 2000
 ROWS = lines.LineFormat("bench", "image", lambda row: "image" in row, 1)
 GREEDY = f"{Path(DEFAULT_MODEL).name}.jsonl"
 
@@ -119,7 +117,15 @@ class Study:
         figures["with_nothing_rejected"] = {"photos": len(untouched), "equal_to_greedy": same}
         figures["search"] = {name: _effort(list(methods[name].values())) for name in ("softmax", "doubt")}
         timing.save("tlc_descriptions", figures | {"matching": _matching(list(self._rows("matched.jsonl").values()))})
-        tlc_tables.main()
+
+
+def bootstrap(images: int, statistic: Callable[[np.ndarray], dict[str, Any]]) -> dict[str, Any]:
+    """Each figure with the ends of its 95% percentile interval, resampling images."""
+    draws = [statistic(rows) for rows in np.random.default_rng(SEED).integers(images, size=(RESAMPLES, images))]
+    return {
+        name: [round(float(x), 3) for x in (value, *np.percentile([draw[name] for draw in draws], (2.5, 97.5)))]
+        for name, value in statistic(np.arange(images)).items()
+    }
 
 
 def _description_row(description: tlc.Description) -> lines.Row:

@@ -1,7 +1,6 @@
-"""The README's tables, from bench/results/tlc*.json."""
+"""The README's tables, from bench/results/tlc_descriptions.json."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from bench.markdown import table
 from bench.timing import load
@@ -9,60 +8,6 @@ from bench.timing import load
 
 def _figure(values: Sequence[float], form: str = ".1f") -> str:
     return "{} ({} to {})".format(*(format(value, form) for value in values))
-
-
-def _method(key: str) -> str:
-    measure, _, precision = key.partition(" at ")
-    return f"{'TLC-L' if measure == 'learned' else 'TLC-A'}, {float(precision):.0%}" if precision else "Top beam"
-
-
-def caption_tables(figures: dict[str, Any]) -> dict[str, str]:
-    captions = {_method(key): row for key, row in figures["captions"].items()}
-    ranked = {name: row for name, row in captions.items() if "threshold" in row}
-    areas, matching = figures["precision_recall_area"], figures["matching"]
-    return {
-        "captions": table(
-            ["Caption", "CHAIRs %", "CHAIRi %", "Words", "Objects named", "CIDEr"],
-            [
-                [name, *(_figure(row[key]) for key in ("chair_s", "chair_i", "words_per_caption")),
-                 _figure(row["objects_per_caption"], ".2f"), f"{row['cider']:.1f}"]
-                for name, row in captions.items()
-            ],
-        ),
-        "changes": table(
-            ["Against the top beam", "CHAIRs, points", "CHAIRi, points", "Objects named", "Captions changed",
-             "No beam passed"],
-            [
-                [name, _figure(row["chair_s_change"], "+.1f"), _figure(row["chair_i_change"], "+.1f"),
-                 _figure(row["objects_per_caption_change"], "+.2f"), row["changed"], row["none_passed"]]
-                for name, row in ranked.items()
-            ],
-        ),
-        "thresholds": table(
-            ["Target", "Threshold", "Reached", "Mentions kept", "Precision", "Recall"],
-            [
-                [name, f"{fit['value']:.3f}", "yes" if fit["reached"] else "no", f"{fit['kept']} of {fit['mentions']}",
-                 f"{fit['precision']:.1%}", f"{fit['recall']:.1%}"]
-                for name, fit in ((name, row["threshold"]) for name, row in ranked.items())
-            ],
-        ),
-        "areas": table(
-            ["Confidence",
-             *(f"{key.capitalize()}: {x['invented']} of {x['mentions']} invented" for key, x in areas.items())],
-            [
-                [name.capitalize(), *(_figure(column[name]) for column in areas.values())]
-                for name in ("chance", "softmax", "logit", "entropy", "energy", "learned")
-            ],
-        ),
-        "matching": f"On {matching['all']['pairs']} of the {figures['pairs_in_all']} pairs, from "
-        f"{matching['all']['images']} images:\n\n" + table(
-            ["Kind", "Pairs", "TLC-A %", "Blank image %", "Difference"],
-            [
-                [kind, row["pairs"], _figure(row["image"]), _figure(row["blank"]), _figure(row["gain"], "+.1f")]
-                for kind, row in matching.items()
-            ],
-        ),
-    }  # fmt: skip
 
 
 _DESCRIBED = {
@@ -74,7 +19,8 @@ _DESCRIBED = {
 }
 
 
-def description_tables(figures: dict[str, Any]) -> dict[str, str]:
+def tables() -> dict[str, str]:
+    figures = load("tlc_descriptions")
     published, matching = figures["published"], figures["matching"]
     return {
         "descriptions": table(
@@ -111,7 +57,3 @@ def description_tables(figures: dict[str, Any]) -> dict[str, str]:
             ],
         ),
     }  # fmt: skip
-
-
-def tables() -> dict[str, str]:
-    return caption_tables(load("tlc")) | description_tables(load("tlc_descriptions"))

@@ -1,8 +1,8 @@
 """The one image reader. Expected pixels come from NumPy arrays, and never from another read."""
 
-import sys
 import io
 import struct
+import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 

@@ -8,9 +8,9 @@ PDF and TIFF files have pages. Those of a video or an animation are a few evenly
 Every fault in a file is an InputError, and the limits are checked before any pixel is decoded.
 """
 
-import importlib.util
 import contextlib
 import hashlib
+import importlib.util
 import io
 import itertools
 import json

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from uqkernels.baselines import Batch, Method, catalogue
+from uqkernels.scoring.batches.isolating import isolating
 from uqkernels.scoring.batches.method import checked_scores, load_methods, needs_of
-from uqkernels.scoring.batches.scorer import isolating
 from uqkernels.serving.options import ScoreOptions
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings

@@ -18,7 +18,8 @@ from uqkernels.hf.observe import tracing
 from uqkernels.hf.observe.recorder import Recorder
 from uqkernels.hf.precompile import compile_kernels
 from uqkernels.scoring.answer import Answer
-from uqkernels.scoring.batches.scorer import BatchScorer, ScoreRequest, isolating
+from uqkernels.scoring.batches.isolating import isolating
+from uqkernels.scoring.batches.scorer import BatchScorer, ScoreRequest
 from uqkernels.scoring.fields.shape import Shape
 from uqkernels.scoring.foreign import for_checking
 from uqkernels.scoring.second_look import look_again, require_second_look

@@ -9,7 +9,8 @@ from uqkernels.baselines import Batch, Question
 from uqkernels.engine.segments import PassOptions, Segment
 from uqkernels.errors import InputError
 from uqkernels.scoring.batches.grid import settings_grid
-from uqkernels.scoring.batches.scorer import BatchScorer, ScoreRequest, isolating
+from uqkernels.scoring.batches.isolating import isolating
+from uqkernels.scoring.batches.scorer import BatchScorer, ScoreRequest
 from uqkernels.text.alignment import REASONING, align
 from uqkernels.vllm import methods
 from uqkernels.vllm.checkpoint import Checkpoint, VllmAnatomy

@@ -12,6 +12,7 @@ from uqkernels.files import lines
 from uqkernels.files.lines import Row
 from uqkernels.files.writing import write_file
 from uqkernels.scoring.answer import Answer
+from uqkernels.scoring.batches.isolating import isolating
 
 FORMAT = lines.LineFormat("check", "id", lambda row: row.keys() >= {"id", "checked", "settings"}, 1)
 _TEXTS_AT_ONCE = 16
@@ -33,13 +34,10 @@ def _verdict(answer: Answer) -> Row:
 
 
 def _verdicts(check: Checker, items: Sequence[Item]) -> list[Row]:
-    """If texts fail together, each is tried alone, so that only the one at fault gets an error."""
-    try:
-        return list(map(_verdict, check(items)))
-    except (UQKernelsError, OSError) as error:
-        if len(items) == 1:
-            return [{"text": items[0].answer, "error": str(error)}]
-    return [row for item in items for row in _verdicts(check, [item])]
+    def failed(item: Item, error: Exception) -> Row:
+        return {"text": item.answer, "error": str(error)}
+
+    return isolating(lambda some: list(map(_verdict, check(some))), items, failed, (UQKernelsError, OSError))
 
 
 def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:

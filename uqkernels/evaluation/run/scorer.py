@@ -22,8 +22,9 @@ from uqkernels.hf.models.fingerprints import describe_model
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.batches.grid import probe_layer, settings_grid
+from uqkernels.scoring.batches.isolating import isolating
 from uqkernels.scoring.batches.method import load_methods, settings_of
-from uqkernels.scoring.batches.scorer import BatchScorer, OtherEngine, Scored, ScoreRequest, isolating
+from uqkernels.scoring.batches.scorer import BatchScorer, OtherEngine, Scored, ScoreRequest
 from uqkernels.scoring.calibration import Calibration
 from uqkernels.text.alignment import final_text
 

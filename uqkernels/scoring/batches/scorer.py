@@ -1,9 +1,9 @@
 """The one place that scores a batch of answers. `uqkernels run`, our server and vLLM's worker all call it."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.engine.trace import Trace
@@ -20,9 +20,6 @@ from uqkernels.scoring.calibration import Calibration
 from uqkernels.scoring.claims.mentions import find_mentions
 from uqkernels.scoring.config import VAUQConfig
 from uqkernels.scoring.plan import ScoringPlan
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,19 +123,3 @@ class OtherEngine(Protocol):
         max_new_tokens: int,
     ) -> Sequence[Scored | Exception]:
         """A question whose `token_ids` are None is answered greedily. One that fails has its error in its place."""
-
-
-def isolating(
-    work: Callable[[Sequence[Item]], Sequence[Result]],
-    items: Sequence[Item],
-    failed: Callable[[Item, Exception], Result],
-    errors: tuple[type[Exception], ...] = (Exception,),
-) -> list[Result]:
-    """`work(items)`. If that raises, each item is tried alone, so that only those at fault get `failed`'s result."""
-    try:
-        return list(work(items))
-    except errors as error:
-        if len(items) == 1:
-            return [failed(items[0], error)]
-    # Outside the handler, whose traceback would keep the failed batch's memory.
-    return [result for item in items for result in isolating(work, [item], failed, errors)]
