@@ -6,12 +6,13 @@ It runs the default model, and needs Chromium on the PATH. The picture is set in
 """
 
 import io
+import shutil
 import tempfile
 from pathlib import Path
 
 from PIL import Image
+from playwright.sync_api import sync_playwright
 
-from tests.support.browser import chromium
 from uqkernels.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +22,8 @@ INVENTED = "compartment"  # the suit has none on its chest
 
 
 def screenshot(page_file: Path) -> Image.Image:
-    with chromium() as browser:
+    options = {"executable_path": shutil.which("chromium"), "args": ["--host-resolver-rules=MAP * ~NOTFOUND"]}
+    with sync_playwright() as playwright, playwright.chromium.launch(**options) as browser:
         page = browser.new_page(viewport={"width": 1100, "height": 900}, device_scale_factor=1.5)
         page.goto(page_file.as_uri())
         page.locator(".uq-claim.uq-doubtful", has_text=INVENTED).first.hover()  # it fails if that is no longer caught

@@ -1,4 +1,4 @@
-"""The peak memory of one request on the quarter-width LLaVA: `python -m bench.speed.memory WORK IMAGES`.
+"""The peak memory of one request on the random LLaVA with 8 layers: `python -m bench.speed.memory WORK IMAGES`.
 
 It prints two peaks, in MiB: the process's resident memory, and what it has taken from `malloc` and not yet freed. The
 second is sampled, and needs glibc.
@@ -32,7 +32,7 @@ def _watch_malloc(samples: list[int], stop: threading.Event) -> None:
 
 
 def _request(work: str, images: int) -> None:
-    model = random_llava.llava("quarter")
+    model = random_llava.llava("shallow")
     inputs, depth = random_llava.prompt(model, images), model.config.text_config.num_hidden_layers
     layers = range(depth * 10 // 32, depth * 25 // 32)
     if work == "plain":

@@ -2,13 +2,13 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from PIL import Image
 
 import uqkernels as uq
 from tests.serving.servers import photo
-from tests.support import heif
 from tests.view.conftest import looking_at
 from uqkernels.files.images import read_pages
 
@@ -79,7 +79,7 @@ def test_a_phone_photo_is_drawn_as_the_processor_saw_it(loaded, answer, tmp_path
 
 @pytest.mark.parametrize(("name", "count"), [("a.pdf", 2), ("a.tif", 2), ("a.heic", 1), ("a.avif", 1), ("a.gif", 2)])
 def test_a_file_that_ask_has_read_is_drawn(folder, tmp_path, name, count):
-    heif.enable_saving()
+    pillow_heif.register_heif_opener()
     photo().save(path := tmp_path / name, save_all=True, append_images=[photo(1)][: count - 1])
     vlm = uq.load(folder)
     answer = vlm.ask(path, "What?", answer="A cat sees a dog.")

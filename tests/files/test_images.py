@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageFile, TiffImagePlugin
 
-from tests.support import heif
 from uqkernels import InputError
 from uqkernels.files import images
 from uqkernels.files.images import measure_pages, parse_pages, read_image, read_pages
@@ -243,7 +243,7 @@ def test_threads_may_read_pdfs_at_once():
 
 @pytest.mark.parametrize("kind", ["HEIF", "AVIF", "JPEG", "WEBP", "PNG"])
 def test_a_phones_photo_is_turned_once(kind):
-    heif.enable_saving()
+    pillow_heif.register_heif_opener()
     exif = Image.Exif()
     exif[274] = 6
     data = encoded(Image.fromarray(STORED[6](GREY)).convert("RGB"), kind, exif=exif.tobytes(), quality=95)
@@ -296,7 +296,7 @@ def test_a_photo_is_upright_though_another_tag_is_malformed():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", images.COMMON_FORMATS)
 def test_a_truncated_file_is_an_input_error(kind):
-    heif.enable_saving()
+    pillow_heif.register_heif_opener()
     videos = {"MP4": ("mp4",), "WEBM": ("webm", "libvpx"), "AVI": ("avi", "mpeg4")}
     data = video(*videos[kind]) if kind in videos else encoded(Image.effect_noise((64, 64), 60).convert("RGB"), kind)
     for size in (0, 20, 200 if kind in videos else len(data) // 2):

@@ -40,8 +40,13 @@ def _no_gradients():
 @pytest.fixture
 def products(monkeypatch):
     """The kernel's calls, each as the dtype of its weight."""
+
+    def weight_dtype(args):
+        """Rows and results are float32, so any other dtype is a weight's."""
+        return next((x.dtype for x in args if getattr(x, "dtype", torch.float32) != torch.float32), torch.float32)
+
     calls, kernel = [], _extension.kernels.linear
-    monkeypatch.setattr(_extension.kernels, "linear", lambda *args: calls.append(args[5].dtype) or kernel(*args))
+    monkeypatch.setattr(_extension.kernels, "linear", lambda *args: calls.append(weight_dtype(args)) or kernel(*args))
     return calls
 
 

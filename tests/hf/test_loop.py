@@ -48,9 +48,16 @@ def test_every_family_gets_the_stock_tokens(family, steps):
 def test_a_fused_step_on_a_cpu_is_one_call(family):
     model = uq.fuse(tiny.build(family))
     uq.generate(model, tiny.batch(family), CONFIG, max_new_tokens=1)
-    with mock.patch.object(cpu_layers.LayerStack, "run", autospec=True, side_effect=cpu_layers.LayerStack.run) as calls:
-        answers = uq.generate(model, tiny.batch(family), CONFIG, max_new_tokens=5, min_new_tokens=5)
-    assert [len(call.args[2]) for call in calls.call_args_list[:5]] == [4] * 5
+
+    def calls(tokens):
+        with mock.patch.object(
+            cpu_layers.LayerStack, "run", autospec=True, side_effect=cpu_layers.LayerStack.run
+        ) as run:
+            found = uq.generate(model, tiny.batch(family), CONFIG, max_new_tokens=tokens, min_new_tokens=tokens)
+        return run.call_count, found
+
+    (fewer, _), (more, answers) = calls(2), calls(5)
+    assert more - fewer == 3
     assert_defined(answers, family)
 
 

@@ -3,6 +3,7 @@
 import base64
 
 import openai
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -10,7 +11,7 @@ import uqkernels as uq
 from tests.files.test_images import animation, document, encoded, video
 from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.servers import data_url, in_process, photo, question
-from tests.support import heif, tiny
+from tests.support import tiny
 from uqkernels.files.images import read_pages
 from uqkernels.hf.models.chat import Turn
 from uqkernels.hf.models.loading import load
@@ -90,7 +91,7 @@ def test_photos_and_pages_past_the_limit_on_pixels_are_scaled_down(served):
 
 
 def test_a_heic_photo(served, loaded):
-    heif.enable_saving()
+    pillow_heif.register_heif_opener()
     data = encoded(photo(side=64), "HEIF", quality=-1, chroma=444, matrix_coefficients=0)  # lossless
     assert_saw(served.chat(question(data_url(data))), loaded, [Turn("user", [photo(side=64), "What?"])])
 

@@ -59,7 +59,7 @@ class _Preset(NamedTuple):
     mask_ratio: tuple[float, ...]
 
 
-# The paper's Appendix E, but for SmolVLM, which the paper does not cover: its settings are from docs/vauq-results.md.
+# The paper's Appendix E, but for SmolVLM, which the paper does not cover: its settings are from bench/vauq/README.md.
 _LLAVA_7B = _Preset(32, range(10, 25), (0.6, 0.6, 0.3, 1.2), (0.6, 0.4, 0.6, 0.3))
 _LLAVA_13B = _Preset(40, range(10, 35), (1.5, 0.4, 0.2, 1.2), (0.2, 0.3, 0.6, 0.4))
 _SMOLVLM = _Preset(30, range(10, 25), (0.1,) * 4, (0.8,) * 4)

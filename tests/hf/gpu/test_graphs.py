@@ -1,7 +1,9 @@
 """Steps, side passes and vision towers in pretend CUDA graphs, which replay their operators and run no Python."""
 
 import dataclasses
+import gc
 import itertools
+import weakref
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from tests.support import pretend_graphs, tiny
 from tests.support.checks import CACHED, CONFIG, assert_defined, assert_same, stop_after
 from tests.support.pretend import PretendGPUs
 from uqkernels.engine import buckets, planning
+from uqkernels.engine.cache import KeyCache
 from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.engine.loop import Generation
 from uqkernels.engine.segments import PassOptions
@@ -200,11 +203,14 @@ def test_the_kept_cache_is_let_go(gpus, monkeypatch, cause):
     monkeypatch.setattr(memory, "_FEWEST_SLOTS", 1)
     monkeypatch.setattr("uqkernels.hf.loop.handover.ROOM", 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 8 * 50 * 1024))  # 50 tokens may be kept
-    model = tiny.build().cuda()
+    model, caches, make = tiny.build().cuda(), weakref.WeakSet(), KeyCache.__init__
+    monkeypatch.setattr(KeyCache, "__init__", lambda own, *args, **named: caches.add(own) or make(own, *args, **named))
     generate(model)
-    assert model.get_decoder() in memory._KEPT
+    gc.collect()
+    assert caches
     uq.unfuse(model) if cause == "unfuse" else generate(model, max_new_tokens=30, min_new_tokens=30)
-    assert model.get_decoder() not in memory._KEPT
+    gc.collect()
+    assert not caches
 
 
 @pytest.mark.slow

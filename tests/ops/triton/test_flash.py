@@ -129,7 +129,9 @@ def test_versions_3_and_4_serve_prefills_by_themselves(called, monkeypatch, rows
     install(monkeypatch, "flash_attn.cute" if version == "4" else "flash_attn_interface", flash_attn_func=function)
     check(rows, keys, causal)
     assert called == [version]
-    assert flash._installed(torch.device("cpu"), False) is None
+    q, k, v = inputs(1, 2, 2, 1, keys, 64, torch.bfloat16)
+    flash.decoding_kernel(q, k, v, AttentionOptions(0.2))(q, k, v)
+    assert called[-1] != version, "these versions take only prefills"
 
 
 @pytest.mark.smoke

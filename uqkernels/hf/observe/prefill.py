@@ -65,7 +65,7 @@ def _decoder_arguments(anatomy: Anatomy, tap: PrefillTap) -> dict[str, Any]:
         # A setting is passed on as it is; a tensor would have to be cut to the rows of each pass.
         if name not in _REBUILT and tree_any(torch.is_tensor, value):
             kind = "cross-attention through" if "cross" in name or "encoder" in name else "the unknown"
-            raise anatomy.refuse(f"{kind} decoder input {name!r}: see docs/adding-a-family.md")
+            raise anatomy.refuse(f"{kind} decoder input {name!r}: see docs/architecture.md")
     return given
 
 

@@ -1,4 +1,4 @@
-"""The `triton` backend, with one file for each kernel. `docs/gpu-kernels.md` describes the design.
+"""The `triton` backend, with one file for each kernel. `docs/gpu.md` describes the design.
 
 Every kernel keeps four rules:
 
