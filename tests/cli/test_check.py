@@ -2,7 +2,7 @@
 
 import csv
 import json
-import random
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +15,7 @@ from uqkernels.files.images import drawn_shapes
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.scoring import foreign, second_look
 from uqkernels.scoring.claims import questions
-from uqkernels.scoring.claims.doubt import DEFAULT, DoubtWeights
+from uqkernels.scoring.claims.doubt import DEFAULT, OBJECT_WITHOUT_LENS
 
 TEXTS = ["A red cat naps by a <script> dog.", "Two owls, and no fox."]
 
@@ -60,6 +60,33 @@ def test_somebody_elses_json_is_unchecked(vlm):
     answer = vlm.check(drawn_shapes(), '{"animal": "red cat", "count": 2}')
     said = " ".join(answer.text[start:stop] for start, stop in answer.unchecked)
     assert not answer.claims and "red cat" in said and "2" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "claims", "unchecked"),
+    [
+        ("Two cats, aged 12, in 2019.", ["Two", "cats"], ["aged 12, in 2019"]),
+        ('A two story house called "Rosebud".', ["story house"], ["two", "called", "Rosebud"]),
+        ("Un chat violet mange une pizza.", [], ["chat violet mange", "pizza"]),
+    ],
+)
+def test_what_an_image_cannot_bear_out_is_unchecked(vlm, text, claims, unchecked):
+    answer = vlm.check(drawn_shapes(), text)
+    assert [claim.text for claim in answer.claims] == claims
+    assert [text[start:stop] for start, stop in answer.unchecked] == unchecked
+
+
+def test_a_value_is_a_claim_where_a_question_asks_for_it(vlm):
+    text = "The year on the sign is 2019."
+    for question, expected in (("What year is on the sign?", True), ("Describe this image.", False)):
+        kinds = [claim.kind for claim in vlm.ask(drawn_shapes(), question, answer=text).claims]
+        assert ("number" in kinds) == expected
+
+
+def test_describe_is_the_function_with_the_models_own_prompt(vlm):
+    inputs = vlm.inputs(drawn_shapes(), "Describe this image in detail.")
+    (expected,) = uq.describe(vlm.model, inputs, tokenizer=vlm.processor, max_new_tokens=6)
+    assert vlm.describe(drawn_shapes(), max_new_tokens=6).token_ids == expected.token_ids
 
 
 def test_half_an_emoji_fails_only_its_own_row(command, tmp_path):
@@ -135,31 +162,36 @@ def test_a_second_look_asks_about_the_enlarged_place_that_a_claim_points_to(vlm,
     assert seen.doubt < answer.claims[0].doubt < unseen.doubt
 
 
-def test_fitting_without_labels_undoes_a_change_of_scale(command, tmp_path):
-    (tmp_path / "data.jsonl").write_text(json.dumps({"image": "a.png", "question": "Say."}))
-    assert command("run", "data.jsonl", "--out", "run.jsonl", "--claims", "--max-new-tokens", "2")[0] == 0
+def test_fitting_without_labels_undoes_a_change_of_scale_and_spares_a_surer_model():
+    default, signals = unlabelled_fitting.DEFAULT_ANCHORS, dict.fromkeys(OBJECT_WITHOUT_LENS.weights, -2.0)
+    moved = {name: unlabelled_fitting.Anchors(2 * x.usual - 3, 2 * x.fall) for name, x in default.items()}
+    doubt = unlabelled_fitting.rescaled(moved).doubt({name: 2 * x - 3 for name, x in signals.items()})
+    assert doubt == pytest.approx(OBJECT_WITHOUT_LENS.doubt(signals))
+    surer = unlabelled_fitting.rescaled({name: x._replace(fall=2 * x.fall) for name, x in default.items()})
+    low = {name: x.usual - x.fall for name, x in default.items()}
+    assert surer.doubt(low) < OBJECT_WITHOUT_LENS.doubt(low)
+    with pytest.raises(uq.InputError, match="no lower on another photo"):
+        unlabelled_fitting.rescaled({name: x._replace(fall=0.0) for name, x in default.items()})
+
+
+def test_fitting_without_labels_scores_each_description_on_the_other_photo(command, vlm, monkeypatch):
+    monkeypatch.setattr("uqkernels.scoring.claiming.is_foreign", lambda *_: False)
+    rows = [{"image": name, "question": "Say.", "answer": "A cat and a dog nap."} for name in ("a.png", "b.png")]
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert command("run", "data.jsonl", "--out", "run.jsonl", "--claims")[0] == 0
     assert "it takes 100 objects" in command("fit", "run.jsonl", "--no-labels", model=False)[2]
-    row, chance, names = (
-        json.loads((tmp_path / "run.jsonl").read_text()),
-        random.Random(0),
-        DEFAULT.rules["object"][4].weights,
-    )
-    objects = [{name: chance.gauss() for name in names} for _ in range(200)]
-    doubts = []
-    for scale, shift in ((1, 0), (7, -3)):
-        moved = [{name: scale * x + shift for name, x in own.items()} for own in objects]
-        claims = [{"kind": "object", "name": str(index), "signals": own} for index, own in enumerate(moved)]
-        rows = (row | {"images": [str(first)], "claims": claims[first::20]} for first in range(20))
-        (tmp_path / "many.jsonl").write_text("".join(json.dumps(own) + "\n" for own in rows))
-        assert command("fit", "many.jsonl", "--no-labels", model=False)[0] == 0
-        weights = uq.Calibration.load("calibration.json").doubt_weights(DEFAULT)
-        judged = [weights.judge(uq.Claim("", 0, 0, 0, False, "object", "", own, [], [])) for own in moved]
-        doubts.append([claim.doubt for claim in judged])
-    assert doubts[0] == pytest.approx(doubts[1], abs=1e-6)
-    assert sum(claim.doubtful for claim in judged) == pytest.approx(200 * unlabelled_fitting.DOUBTFUL, abs=1)
-    given = uq.Claim("", 0, 0, 0, False, "object", "", moved[0] | {"given": 1.0}, [], [])
-    assert weights.judge(given) == DoubtWeights.judge(DEFAULT, given)
-    assert json.loads(command("check", "a.png", "A cat.", "--calibration", "calibration.json", "--json")[1])["claims"]
+
+    pairs, default = [], unlabelled_fitting.DEFAULT_ANCHORS
+    monkeypatch.setattr(unlabelled_fitting, "FEWEST_PHOTOS", 2)
+    monkeypatch.setattr(unlabelled_fitting, "FEWEST_OBJECTS", 4)
+    monkeypatch.setattr(unlabelled_fitting, "anchors", lambda both: pairs.extend(both) or default)
+    assert command("fit", "run.jsonl", "--no-labels", "--device", "cpu", model=False)[0] == 0
+    (a, a_on_b), (b, b_on_a) = ([claims[1]["signals"] for claims in pair] for pair in pairs)
+    assert a_on_b == pytest.approx(b, abs=1e-4) and b_on_a == pytest.approx(a, abs=1e-4) and a != b
+    checked = json.loads(command("check", "a.png", "A cat.", "--calibration", "calibration.json", "--json")[1])
+    assert checked["doubt"] == pytest.approx(vlm.check("a.png", "A cat.").doubt, abs=1e-4)
+    drawn_shapes().rotate(180).save("a.png")
+    assert "has changed" in command("fit", "run.jsonl", "--no-labels", model=False)[2]
 
 
 def test_a_second_look_is_the_same_wherever_it_is_asked_for(command, vlm, monkeypatch):
@@ -169,7 +201,11 @@ def test_a_second_look_is_the_same_wherever_it_is_asked_for(command, vlm, monkey
     inputs, ids = vlm.inputs("a.png", "Read."), [LoadedModel(vlm.model, vlm.processor).answer_ids("Read.", text)]
     (scored,) = uq.score(vlm.model, inputs, ids, images=["a.png"], **options)[0].claims
     (printed,) = json.loads(command("ask", "a.png", "Read.", "--answer", text, "--second-look", "--json")[1])["claims"]
-    odds = [own["second_look"] for own in (scored.signals, printed["signals"])]
-    assert odds == pytest.approx([asked.signals["second_look"]] * 2, abs=1e-4)
+    Path("data.jsonl").write_text(json.dumps({"image": "a.png", "question": "Read.", "answer": text}))
+    assert command("run", "data.jsonl", "--out", "run.jsonl", "--second-look")[0] == 0
+    row = json.loads(Path("run.jsonl").read_text())
+    odds = [own["second_look"] for own in (scored.signals, printed["signals"], row["claims"][0]["signals"])]
+    assert odds == pytest.approx([asked.signals["second_look"]] * 3, abs=1e-4)
+    assert row["scores"]["doubt"] == pytest.approx(asked.doubt, abs=1e-4)
     with pytest.raises(uq.InputError, match="needs processor=, and images="):
         uq.generate(vlm.model, inputs, **options)

@@ -11,7 +11,7 @@ FAKE = "<fake_token_around_image>"
     ("prompt", "expected"),
     [
         (f"{FAKE}<global-img> # # {FAKE}{FAKE}<global-img> # #", [0, 0, 1, 1]),
-        (f"<row_1_1> # {FAKE}<row_1_2> # \n\n{FAKE}<global-img> # {FAKE}{FAKE}<row_1_1> #", [0, 0, 0, 1]),
+        (f"<row_1_col_1> # {FAKE}<row_1_col_2> # \n\n{FAKE}<global-img> # {FAKE}{FAKE}<row_1_col_1> #", [0, 0, 0, 1]),
         ("<|vision_start|> # # # <|vision_end|> and <|vision_start|> #", [0, 0, 0, 1]),
         ("# [IMG_BREAK] # [IMG_END] #", [0, 0, 1]),
     ],

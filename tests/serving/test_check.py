@@ -33,8 +33,14 @@ def test_a_text_gets_the_verdicts_that_python_gives(served, folder, monkeypatch,
 def test_refusals(served):
     for body, param in (({"text": "A cat."}, "image"), ({"image": data_url(png(photo())), "text": " "}, "text")):
         assert post(served, "check", **body).json()["error"]["param"] == param
-    chat = post(served, "chat/completions", messages=question(photo()), uncertainty={"second_look": True})
-    assert chat.json()["error"]["param"] == "uncertainty.second_look"
+
+
+def test_a_chat_reply_gets_a_second_look(served, loaded, monkeypatch, prefer):
+    monkeypatch.setitem(second_look._BORDERLINE, "object", (0, 1))
+    prefer(loaded.tokenizer, " A cat is with a dog.")
+    body = {"messages": question(photo()), "max_tokens": 30, "temperature": 0, "uncertainty": {"second_look": True}}
+    claims = post(served, "chat/completions", **body).json()["choices"][0]["message"]["uncertainty"]["claims"]
+    assert [own["name"] for own in claims if "second_look" in own["signals"]] == ["cat", "dog"]
 
 
 def test_replies_about_an_image_have_claims_unless_they_are_turned_off(served, folder):

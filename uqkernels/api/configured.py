@@ -14,7 +14,7 @@ from uqkernels.files.images import as_shown, read_pages
 from uqkernels.hf.models import loading
 from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.chat import Turn
-from uqkernels.hf.models.defaults import ANSWER_TOKENS, SHORT_ANSWER_TOKENS
+from uqkernels.hf.models.defaults import ANSWER_TOKENS, DESCRIPTION_INSTRUCTION, SHORT_ANSWER_TOKENS
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.hf.models.scaling import FittedPrompt, encode_for_answer
 from uqkernels.scoring.answer import Answer
@@ -24,6 +24,9 @@ from uqkernels.scoring.fields.shape import Shape, document_resolution
 from uqkernels.scoring.foreign import Checker
 from uqkernels.scoring.plan import calibrated_config
 from uqkernels.scoring.second_look import look_again, require_second_look
+from uqkernels.tlc.config import DESCRIPTION_TOKENS, TLCConfig
+from uqkernels.tlc.describing import describe
+from uqkernels.tlc.results import Description
 
 _Photo = Image.Image | str | os.PathLike[str] | bytes
 
@@ -104,6 +107,20 @@ class ConfiguredModel:
     def check(self, images: _Photo | Sequence[_Photo], text: str, *, second_look: bool = False) -> Answer:
         """What `uqkernels check` gives: the claims of a text that somebody else wrote about one or more images."""
         return Checker(self._loaded, self.calibration, second_look).check(_pages(images), [text])[1][0]
+
+    def describe(
+        self,
+        images: _Photo | Sequence[_Photo],
+        question: str = DESCRIPTION_INSTRUCTION,
+        *,
+        config: TLCConfig | None = None,
+        max_new_tokens: int = DESCRIPTION_TOKENS,
+        **generate_options: Any,
+    ) -> Description:
+        """`uq.describe` for one or more images: a description that is written again wherever an object is doubtful."""
+        inputs = _encode(self._loaded, self._turns(images, question), max_new_tokens).inputs
+        options = {"tokenizer": self.processor, "max_new_tokens": max_new_tokens, **generate_options}
+        return describe(self.model, inputs, config, **options)[0]
 
 
 def _encode(loaded: LoadedModel, turns: Sequence[Turn], answer_tokens: int) -> FittedPrompt:

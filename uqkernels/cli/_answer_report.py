@@ -16,7 +16,7 @@ _MOST_UNCHECKED = 12  # --json has them all
 
 
 def add_second_look_option(parser: Any) -> None:
-    meaning = "experimental: test borderline objects and fields again on enlarged crops, each as slow as a photo"
+    meaning = "test borderline objects and fields again on enlarged crops, each as slow as a photo"
     parser.add_argument("--second-look", action="store_true", help=meaning)
 
 

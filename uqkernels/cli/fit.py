@@ -51,8 +51,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--no-labels",
         action="store_true",
-        help="experimental: set the scales and the cut-off of an object's doubt from unlabelled descriptions",
+        help="set the scales and the cut-off of an object's doubt, by scoring each description on another photo",
     )
+    parser.add_argument("--device", help="where --no-labels runs the model (default: a GPU if there is one)")
     parser.add_argument(
         "--max-error",
         type=share,
@@ -169,8 +170,9 @@ def _without_labels(args: argparse.Namespace) -> None:
     from uqkernels.evaluation.analysis import unlabelled_fitting
 
     if args.unit == "field" or args.replay or args.by or args.no_probe:
-        raise InputError("--no-labels fits the objects of descriptions, and takes no options but --out and --json")
-    calibration = unlabelled_fitting.fit(args.results)
+        raise InputError("--no-labels fits the objects of descriptions, and takes no options but --out and --device")
+    with _common.status("Scoring each description on another photo"):
+        calibration = unlabelled_fitting.fit(args.results, args.device)
     _keep_another_calibration(args, calibration.unit, calibration.settings)
     calibration.save(args.out)
     if args.json:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import rich.progress
 
 from uqkernels.cli import _calibration, _captioning, _common, _engine, _methods, _outputs, _ray, _terminal, _vauq
+from uqkernels.cli._answer_report import add_second_look_option
 from uqkernels.cli._terminal import complain, say
 from uqkernels.errors import InputError
 from uqkernels.evaluation._extra import require
@@ -108,6 +109,7 @@ def register(subparsers: Any) -> None:
 
     group = parser.add_argument_group("claims and fields (a `fields` column asks for those fields in JSON)")
     group.add_argument("--claims", action="store_true", help="find each answer's claims, and give each a doubt")
+    add_second_look_option(group)
     group.add_argument(
         "--truth",
         type=Path,
@@ -190,7 +192,7 @@ def _options(args: argparse.Namespace, calibration: Calibration | None) -> Optio
     judge = args.judge and Judge(args.judge, args.judge_model)
     return Options(
         layers, ratios, args.replay, alpha, args.instruction, limit, args.match, judge, args.seed, args.revision,
-        args.claims, _truth(args), args.date_order,
+        args.claims, _truth(args), args.date_order, args.second_look,
     )  # fmt: skip
 
 
@@ -290,7 +292,7 @@ def _warn_of_labels(args: argparse.Namespace, data: Survey) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.engine == "vllm":
-        _engine.check_vllm(args, ("ray", "features"))
+        _engine.check_vllm(args, ("ray", "features", "second_look"))
         args.batch_size = _VLLM_BATCH if isinstance(args.batch_size, _common.Default) else args.batch_size
     if args.calibration is not None:
         require_file(args.calibration, "calibration")
@@ -302,6 +304,7 @@ def run(args: argparse.Namespace) -> None:
     for module in ("babel", "rapidfuzz") if survey.labelled else ():  # now, and not after the model has answered
         require(module)
     args.most_fields = survey.most_fields
+    args.claims = args.claims or (args.second_look and not args.most_fields)
     if args.out.is_dir() or (args.out.exists() and Path(args.data).exists() and args.out.samefile(args.data)):
         raise InputError(f"--out must name a file for the results, and {args.out} is a folder or the data itself")
     _outputs.refuse_inputs(args.out, "--out", [args.calibration, args.concepts, *args.truth])

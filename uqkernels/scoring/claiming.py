@@ -17,16 +17,17 @@ from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.claims import doubt
 from uqkernels.scoring.claims.claim import Kind
 from uqkernels.scoring.claims.fitted import weights_for
-from uqkernels.scoring.claims.gaze import Gaze, HeatWeights
-from uqkernels.scoring.claims.mentions import find_mentions
+from uqkernels.scoring.claims.grounding import Grounding, HeatWeights
+from uqkernels.scoring.claims.mentions import can_be_judged, find_mentions
 from uqkernels.scoring.claims.probes import Probes
+from uqkernels.scoring.claims.questions import asks_for_a_description
 from uqkernels.scoring.claims.signals import TokenValues, is_foreign
 from uqkernels.scoring.claims.subject import Subject
 from uqkernels.text.alignment import REASONING, align, opens_reasoning
 
 
-def gaze_of(anatomy: Anatomy, heat: HeatWeights | None = None) -> Gaze:
-    return Gaze(
+def grounding_of(anatomy: Anatomy, heat: HeatWeights | None = None) -> Grounding:
+    return Grounding(
         anatomy.attention_layers,
         anatomy.depth,
         anatomy.text_config.num_attention_heads,
@@ -37,7 +38,7 @@ def gaze_of(anatomy: Anatomy, heat: HeatWeights | None = None) -> Gaze:
 
 def with_claims(spec: CaptureSpec, anatomy: Anatomy) -> CaptureSpec:
     """`spec`, and the image tokens' states that the lens needs."""
-    return replace(spec, prompt_layer=gaze_of(anatomy).state_layer)
+    return replace(spec, prompt_layer=grounding_of(anatomy).state_layer)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class ClaimSettings:
     """
 
     weights: doubt.DoubtWeights
-    gaze: Gaze
+    grounding: Grounding
     short: bool = True
     kinds: Collection[str] = get_args(Kind)
     foreign: bool | None = None
@@ -60,10 +61,10 @@ class ClaimSettings:
     def of(cls, anatomy: Anatomy) -> "ClaimSettings":
         """With the weights that were fitted to this checkpoint, if we ship any."""
         if not anatomy.keeps_prompt_states:  # those weights include the lens
-            return cls(replace(doubt.DEFAULT, name=f"{doubt.DEFAULT.name}, without the lens"), gaze_of(anatomy))
+            return cls(replace(doubt.DEFAULT, name=f"{doubt.DEFAULT.name}, without the lens"), grounding_of(anatomy))
         shape = (len(anatomy.attention_layers), anatomy.text_config.num_attention_heads)
         known = weights_for(*shape, lambda: sign_fingerprint(anatomy.model))
-        return cls(known.doubt, gaze_of(anatomy, known.heat))
+        return cls(known.doubt, grounding_of(anatomy, known.heat))
 
 
 class Texts:
@@ -92,11 +93,12 @@ class Texts:
         self.options = PassOptions()
         wanted = {index: settings for index, settings in enumerate(claims) if settings is not None}
         for (index, settings), subject in zip(wanted.items(), self.subjects(claims), strict=True):
-            assert trace.spec.prompt_layer == settings.gaze.state_layer, "record the trace `with_claims`"
-            # There are no states for an image that was already in the cache.
-            gaze = settings.gaze if trace.prompt_states is not None else replace(settings.gaze, fitted=None, lens=False)
-            self.options = gaze.options
-            self._probes[index] = Probes(subject, question_template(self._anatomy, processor), gaze)
+            assert trace.spec.prompt_layer == settings.grounding.state_layer, "record the trace `with_claims`"
+            grounding = settings.grounding
+            if trace.prompt_states is None:  # as for an image that was already in the cache
+                grounding = replace(grounding, fitted=None, lens=False)
+            self.options = grounding.options
+            self._probes[index] = Probes(subject, question_template(self._anatomy, processor), grounding)
         every = [segment for own in self._probes.values() for segment in own.segments]
         # Several answers to one prompt ask the same questions again and again.
         shared = len({layout.sequence for layout in trace.layouts}) < len(trace.layouts)
@@ -122,11 +124,13 @@ class Texts:
             template, cut_off = question_template(self._anatomy, self._processor), trace.truncated[index] is not False
             question = template.question_in(prompt[layout.image_end :]) if template and layout.image_end else None
             mentions = find_mentions(aligned.text, self._thinking[index], cut_off, settings.short, question)
+            foreign = self._foreign[index] if settings.foreign is None else settings.foreign
+            describes = bool(settings.foreign) or asks_for_a_description(question)
+            mentions = [x for x in mentions if can_be_judged(aligned.text, x, foreign, describes)]
             columns = trace.host_prompt.is_image[index].nonzero()[:, 0].tolist()
             yield Subject(
                 layout, trace.token_ids[index], aligned, [own for own in mentions if own.kind in settings.kinds],
-                trace.generated and trace.engine.prompt.cache_is_whole(), tokenizer, question,
-                self._foreign[index] if settings.foreign is None else settings.foreign,
+                trace.generated and trace.engine.prompt.cache_is_whole(), tokenizer, question, foreign,
                 columns, image_numbers(self._anatomy.model.config, tokenizer, prompt, columns),
             )  # fmt: skip
 

@@ -38,21 +38,20 @@ class _Crop(NamedTuple):
 
 def is_borderline(claim: Claim) -> bool:
     low, high = _BORDERLINE.get(claim.kind, (1, 0))
-    return low <= claim.doubt <= high and claim.image is not None and any(claim.image_attention)
+    return low <= claim.doubt <= high and any(claim.image_attention)
 
 
 def _crop(claim: Claim, boxes: Sequence[np.ndarray]) -> _Crop:
     """Crops start at multiples of half their size, so that claims which point near each other share one."""
-    assert claim.image is not None
-    first = sum(map(len, boxes[: claim.image]))
-    own = boxes[claim.image]
-    x0, y0, x1, y1 = heat.pointed_box(own, claim.image_attention[first : first + len(own)]) or (0, 0, 1, 1)
+    heats = np.split(np.array(claim.image_attention), np.cumsum([len(own) for own in boxes[:-1]]))
+    image = int(np.argmax([own.mean() for own in heats]))
+    x0, y0, x1, y1 = heat.pointed_box(boxes[image], heats[image].tolist()) or (0, 0, 1, 1)
     width, height = _SHAPES[claim.kind]
     left, top = (
         min(max(round(2 * centre / side - 1) * side / 2, 0), 1 - side)
         for centre, side in (((x0 + x1) / 2, width), ((y0 + y1) / 2, height))
     )
-    return _Crop(claim.image, (left, top, left + width, top + height), claim.kind == "field")
+    return _Crop(image, (left, top, left + width, top + height), claim.kind == "field")
 
 
 def _question(claim: Claim) -> QuestionAndAnswer:

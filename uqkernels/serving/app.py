@@ -99,7 +99,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
     @app.post("/v1/score")
     async def score(http: Request) -> Response:
         request = await asyncio.to_thread(parse, ScoreRequest, http.scope[EXCHANGE].body, limits)
-        wanted = service.scoring.policy.resolve(request.uncertainty, second_look=True)
+        wanted = service.scoring.policy.resolve(request.uncertainty)
         prompt = Prompt(request.messages, request.template_args(), wanted, request.answer)
         return await given(request.model, prompt, foreign=False)
 
@@ -110,7 +110,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         if asked.abstain:
             raise ApiError(400, "a text to check has no risk to abstain by", "uncertainty.abstain")
         asked = asked.model_copy(update={"claims": True, "second_look": asked.second_look or request.second_look})
-        wanted = service.scoring.policy.resolve(asked, second_look=True)
+        wanted = service.scoring.policy.resolve(asked)
         return await given(request.model, Prompt(request.as_messages(), {}, wanted, request.text), foreign=True)
 
     listed = {x: {"id": x, "object": "model", "created": created, "owned_by": "uqkernels"} for x in service.names}

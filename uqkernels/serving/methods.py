@@ -29,8 +29,9 @@ class OfferedMethods:
         return tuple(name for name in self._methods if asked is True or name in (asked or ()))
 
     def run_the_model(self, wanted: ScoreOptions | None) -> bool:
-        """Whether any of a request's methods does, which cannot happen while a batch is being generated."""
-        return any(needs_of(self._methods[name]).model for name in self.names(wanted))
+        """Whether a request's methods or its second look do, which cannot happen while a batch is being generated."""
+        by_a_method = any(needs_of(self._methods[name]).model for name in self.names(wanted))
+        return by_a_method or bool(wanted and wanted.second_look)
 
     def score(
         self, names: Sequence[str], make_batch: Callable[[Sequence[int]], Batch], rows: Sequence[int]

@@ -21,7 +21,7 @@ class Policy:
 
     Attributes:
         methods: the names of the other methods that a request may ask for.
-        views: whether this server can draw an answer as HTML.
+        views: whether this server keeps the photos, to draw an answer as HTML or to take a second look.
         claims: whether a reply has claims unless its request turns them off.
         repetition_penalty: the checkpoint's own, under which a calibration's answers were generated.
     """
@@ -32,13 +32,10 @@ class Policy:
     repetition_penalty: float = 1.0
     claims: bool = True
 
-    def resolve(
-        self, wanted: ScoreOptions | None, body: Mapping[str, Any] | None = None, second_look: bool = False
-    ) -> ScoreOptions | None:
+    def resolve(self, wanted: ScoreOptions | None, body: Mapping[str, Any] | None = None) -> ScoreOptions | None:
         """`wanted`, with its defaults filled in for the chat request `body`. What cannot be given is refused.
 
         `methods` becomes a list of names, and an answer that must be JSON gets `fields` unless they are turned off.
-        `second_look` says whether this route can take one.
         """
         if wanted is None:
             return None
@@ -46,8 +43,9 @@ class Policy:
             raise ParameterError("abstaining needs a server whose calibration has a threshold", "uncertainty.abstain")
         if wanted.view and not self.views:
             raise ParameterError("this engine cannot draw a view: use --engine transformers", "uncertainty.view")
-        if wanted.second_look and not second_look:
-            raise ParameterError("only /v1/score and /v1/check can take a second look", "uncertainty.second_look")
+        if wanted.second_look and (not self.views or (self.calibration and self.calibration.rules)):
+            reason = "a second look needs --engine transformers, and no calibration for claims or fields"
+            raise ParameterError(reason, "uncertainty.second_look")
         asked = self.methods if wanted.methods is True else wanted.methods or ()
         if wanted.methods and not (self.methods and set(self.methods) >= set(asked)):
             offered = ", ".join(self.methods) or "none, since it was started without --methods"

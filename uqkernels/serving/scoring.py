@@ -85,7 +85,7 @@ class Scoring:
     def pass_kinds(self) -> tuple[list[PassOptions], list[tuple[PassOptions, float | None]]]:
         """The kinds of step and of side pass that answers, scores and claims take, as `capture_ahead` wants them."""
         assert self._claiming.claims is not None
-        plain, claims = PassOptions(), self._claiming.claims.gaze.options
+        plain, claims = PassOptions(), self._claiming.claims.grounding.options
         ratio = None if self.is_exact else self._plan.config.mask_ratio
         passes = dict.fromkeys([(plain, None), (plain, ratio), (claims, ratio)])
         return [plain, self._plan.spec.pass_options(self._anatomy.depth)], list(passes)
@@ -112,8 +112,6 @@ class Scoring:
 
         if answer.foreign:
             require_questions(self._loaded, "checking a text")
-        if answer.wanted.second_look:
-            require_second_look(self._loaded, self.calibration)
         trace, found = self._vauq(make_trace, {0: answer})
         return dict(self._with_methods(trace, make_trace, {0: answer}, found, model_is_free=True))[0]
 
@@ -153,9 +151,13 @@ class Scoring:
             scored = for_checking(self._claiming).score(trace, own_words=first.own_words)
         else:
             scored = self._scorer.answers(trace, [self._request(x.wanted, x.unsent) for x in answers], first.own_words)
-        if first.wanted.second_look:
-            return [look_again(first.conversation.made_by(self._loaded), first.conversation.images, scored[0])]
-        return scored
+        return [
+            self._looked_again(x, own) if own.wanted.second_look else x for x, own in zip(scored, answers, strict=True)
+        ]
+
+    def _looked_again(self, answer: Answer, unscored: Unscored) -> Answer:
+        require_second_look(self._loaded, self.calibration)
+        return look_again(unscored.conversation.made_by(self._loaded), unscored.conversation.images, answer)
 
     def _with_methods(
         self,

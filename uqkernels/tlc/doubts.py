@@ -111,9 +111,9 @@ class SentenceJudge:
         assert states is not None and settings is not None
         self.cache.hold([Prefix(sentence.sequence, sentence.token_ids[:-1]) for sentence in sentences])
         self._pick_cores([subject for subject in subjects if subject.prompt.sequence not in self._with_core])
-        probes = [Probes(subject, self._template, settings.gaze) for subject in subjects]
+        probes = [Probes(subject, self._template, settings.grounding) for subject in subjects]
         segments = [segment for own in probes for segment in own.segments]
-        readings = iter(engine.run(segments, settings.gaze.options))
+        readings = iter(engine.run(segments, settings.grounding.options))
         for sentence, own, masked in zip(sentences, probes, self._replay(subjects), strict=True):
             row, values = sentence.sequence, TokenValues(sentence.entropy, sentence.logprob, *masked)
             read = [next(readings) for _ in own.segments]

@@ -41,6 +41,15 @@ def found(text, **options):
         ("The man is not far from a tree, and is not holding a cup on a table.", ["man", "tree", "table"]),
         ("The dog is not moving and a cat sits by a do not enter sign.", ["dog", "cat", "sign"]),
         ("A man with no shirt and blue shorts is surfing.", ["man", "shorts"]),
+        ("The cat sleeps like a lion in the sun.", ["cat"]),
+        ("The fur is as white as snow, and a dog as well as a hen watches.", ["fur", "dog", "hen"]),
+        ("A tree taller than a house resembles a giant.", ["tree"]),
+        ("Fruits like apples lie on a plate.", ["Fruits", "apples", "plate"]),
+        ("Sarah holds a cat named Whiskers for my grandmother.", ["cat"]),
+        ("Priya holding a Wii controller on a New York street", ["controller", "street"]),
+        ("Giraffe standing in a field, looking at the camera.", ["Giraffe", "field"]),
+        ("Deux chiens jouent, et un chat mange.", []),
+        ("Gato morado comiendo pizza hoy", []),
         ("giraffe, zebra, frisbee, pizza, surfboard", ["giraffe", "zebra", "frisbee", "pizza", "surfboard"]),
     ],
 )
@@ -87,6 +96,7 @@ def test_a_denial_is_tested_by_the_question_that_would_refute_it(text, asked):
         ("A red, white, and blue flag hangs.", ["red flag", "white flag", "blue flag"]),
         ("The table is made of wood.", ["wood table"]),
         ("The car is not red, and the van is blue or green.", []),
+        ("A 3 year old boy is in the New York subway.", []),
         ("A man in a wet suit drinks orange juice.", []),
     ],
 )

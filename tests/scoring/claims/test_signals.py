@@ -187,6 +187,14 @@ def test_a_given_answer_that_the_model_would_have_written_is_its_own(processor):
     assert given.doubt == pytest.approx(written.doubt, abs=1e-4)
 
 
+def test_a_property_that_the_model_chose_is_a_claim_only_where_it_was_asked_for(processor):
+    inputs = prompts(processor, "What colour is the taxi?", "Describe this image.")
+    ids = encode(processor, " The taxi is yellow.")
+    asked, described = answer_with("generated", tiny.build(), inputs, [ids, ids], processor)
+    assert [claim.kind for claim in asked.claims] == ["object", "attribute"] and not asked.unchecked
+    assert [described.text[start:stop] for start, stop in described.unchecked] == ["yellow"]
+
+
 def test_what_beam_search_wrote_is_the_models_own(processor):
     model, inputs, ids = tiny.build(), prompts(processor, "Say more."), encode(processor, TEXT)
     options = saying([ids] * 2, inputs["input_ids"].shape[1])

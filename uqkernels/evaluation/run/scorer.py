@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from uqkernels.baselines import Batch, Method, Question
@@ -26,6 +27,7 @@ from uqkernels.scoring.batches.isolating import isolating
 from uqkernels.scoring.batches.method import load_methods, settings_of
 from uqkernels.scoring.batches.scorer import BatchScorer, OtherEngine, Scored, ScoreRequest
 from uqkernels.scoring.calibration import Calibration
+from uqkernels.scoring.second_look import look_again, require_second_look
 from uqkernels.text.alignment import final_text
 
 Work = tuple[Item, Question, Sequence[int] | None, Row | None]  # the answer's ids, and an earlier row, if any
@@ -49,6 +51,7 @@ class Options:
     claims: bool = False
     truth: Truth | None = None
     date_order: str | None = None
+    second_look: bool = False
 
 
 class Scorer:
@@ -74,6 +77,8 @@ class Scorer:
         self._scorer = BatchScorer(anatomy, loaded, [None] if calibration else grid, calibration, methods)
         self.grid = self._scorer.grid
         self.claims = options.claims or options.truth is not None or bool(calibration and calibration.unit == "claim")
+        if options.second_look:
+            require_second_look(loaded, calibration)
         self.config = self.grid[0]
         self.state_layer = probe_layer(anatomy.depth)
         self.settings = {
@@ -93,7 +98,7 @@ class Scorer:
         }
         # Only where they are in force, so that results from before these options resume.
         more: Row = {"claims": self.claims, "truth": options.truth and options.truth.fingerprint}
-        more |= {"template_args": loaded.template_args, "quantize": loaded.quantize}
+        more |= {"template_args": loaded.template_args, "quantize": loaded.quantize, "second_look": options.second_look}
         more |= {"engine_options": anatomy.engine_options, "engine": engine and engine.name}
         self.settings |= {name: x for name, x in (more | {"date_order": options.date_order}).items() if x}
         self.method_settings = {method.name: settings_of(method) for method in methods}
@@ -193,6 +198,10 @@ class Scorer:
         """The row of an item that has none yet: the answer, its label, and VAUQ's scores."""
         answer, recorded, seconds, text = scored.answer, scored.recorded, scored.seconds, item.answer
         assert answer is not None and recorded is not None
+        if self.options.second_look and answer.claims:
+            start, answer = self.clock(), look_again(self._loaded_for(item), question.images, answer)
+            recorded.scores["doubt"] = answer.doubt or 0.0
+            recorded = recorded._replace(seconds={**recorded.seconds, "second_look": self.clock() - start})
         if self.claims and answer.text is not None:  # the text that the claims' offsets refer to
             text = answer.text
         elif text is None:
@@ -242,6 +251,7 @@ class Scorer:
             row["fields"] = claim_rows.field_entries(item, answer)
         if self.claims:
             row["claims"] = claim_rows.claim_entries(answer, self.options.truth)
+            row["paths"] = [str(own) for own in item.images if isinstance(own, Path)]  # for `fit --no-labels`
         return row
 
     def _judge(self, item: Item, row: Row) -> None:

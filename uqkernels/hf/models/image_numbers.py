@@ -7,7 +7,8 @@ from typing import Any
 
 # What stands between two parts of one image: Idefics3's tiles, Pixtral's rows, Gemma 3's crops and Llama 4's tiles.
 _INSIDE_AN_IMAGE = re.compile(
-    r"<row_(?!1_1>)\d+_\d+>\Z|\A\s+<fake_token_around_image><global-img>\Z|\[IMG_BREAK\]|_separator\|>|some crops"
+    r"<row_(?!1_col_1>)\d+_col_\d+>\Z|\A\s+<fake_token_around_image><global-img>\Z"
+    r"|\[IMG_BREAK\]|_separator\|>|some crops"
 )
 
 

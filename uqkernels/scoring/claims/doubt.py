@@ -61,7 +61,7 @@ _CHECKED = Rule({**_GROUNDING, "attention": -0.3, "check": -0.2}, -0.55)
 _UNCHECKED = Rule({**_GROUNDING, "attention": -0.6}, -1.1)
 # vLLM has no lens, so attention takes its place.
 _WITHOUT_LENS = {"image_information": -0.8, "attention": -1.0, "logprob": -0.5}
-_CHECKED_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS = Rule({**_WITHOUT_LENS, "check": -0.2}, -4.9), Rule(_WITHOUT_LENS, -4.4)
+OBJECT_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS = Rule({**_WITHOUT_LENS, "check": -0.2}, -4.9), Rule(_WITHOUT_LENS, -4.4)
 _VALUE = {"value_surprise": 0.5, "weakest_token": 0.5}
 _FIELD_CUT_OFF = 0.1  # a wrong value that is accepted costs more than a right one that is reviewed
 _FIELD = Rule(
@@ -74,27 +74,27 @@ def _given(bias: float, **weights: float) -> Rule:
     return Rule({"given": 0.0, **weights}, bias)
 
 
-_GIVEN_WORD = (_given(-1.7, sight=-1.0), _given(-1.7, image_support=-1.0))
+_GIVEN_WORD = _given(-1.7, image_support=-1.0)
 _GIVEN_VALUE = _given(-1.5, surprise=0.5)
 DEFAULT = DoubtWeights(
     "default",
     {
         "object": (
-            _given(-2.5, check=-0.5, sight=-0.25, sentence=-0.05), _given(-2.5, check=-0.5), *_GIVEN_WORD,
-            _CHECKED, _UNCHECKED, _CHECKED_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS,
+            _given(-2.5, check=-0.5, sight=-0.25, sentence=-0.05), _given(-2.5, check=-0.5), _GIVEN_WORD,
+            _CHECKED, _UNCHECKED, OBJECT_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS,
         ),
-        "word": (*_GIVEN_WORD, _UNCHECKED, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),
+        "word": (_GIVEN_WORD, _UNCHECKED, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),
         "attribute": (
             _given(-2.0, rivals=0.5, asked=0.5, sentence=-0.05), Rule({"rivals": 0.5, "asked": 0.5}, -1.0),
             Rule({"asked": 1.0}, -2.0), Rule({"rivals": 1.0}, -2.0),
         ),
-        # An action that the model itself chose has beaten its rivals already, so there it counts as unchecked.
         "relation": (_given(-2.0, rivals=0.5, sentence=-0.05), _given(-2.0, rivals=0.5)),
         "absence": (Rule({"check": 0.5}, -0.5),),
         "answer": (_given(0.0, reask=1.0), Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
+        # A small model cannot tell a count that is off by one, so it takes odds of 55 to 1 to flag one.
         "number": (
-            Rule({"count_surprise": 0.5, "asked": 0.5}, -2.0), Rule({"count_surprise": 1.0}, 0.0), _GIVEN_VALUE,
-            _FROM_TOKENS,
+            _given(-2.0, asked=0.5), Rule({"count_surprise": 0.5, "asked": 0.5}, -2.0),
+            Rule({"count_surprise": 1.0}, 0.0), _GIVEN_VALUE, _FROM_TOKENS,
         ),
         "quote": (_GIVEN_VALUE, _FROM_TOKENS),
         "field": (_FIELD, Rule(_VALUE, 0.0, _FIELD_CUT_OFF), replace(_FROM_TOKENS, threshold=_FIELD_CUT_OFF)),

@@ -17,6 +17,7 @@ _HISSING = ("ss", "sh", "ch", "x", "o")  # endings whose plural takes "es"
 NOUNS = ("NN0", "NN1", "NN2", "NP0")
 _DETERMINERS = ("AT0", "DPS", "CRD")
 FINITE = ("VBB", "VBD", "VBZ", "VDB", "VDD", "VDZ", "VHB", "VHD", "VHZ", "VM0", "VVB", "VVD", "VVZ")
+_SMALL_IN_A_TITLE = ("'s", "a", "an", "and", "at", "by", "for", "in", "of", "on", "or", "the", "to", "with")
 _ALWAYS = {"cannot": "XX0", "no": "AT0", "upside": "AV0", "atop": "PRP", "beside": "PRP", "underneath": "PRP"}
 
 
@@ -39,14 +40,14 @@ def _tagger() -> Any:
     return HanoverTagger(str(resources.files("HanTa") / "morphmodel_en.pgz"))
 
 
-def _is_known(word: str) -> bool:
+def is_known(word: str) -> bool:
     """Whether the tagger met this word in training."""
     return word.casefold() in _tagger().cache
 
 
 def is_common(word: str) -> bool:
     """Whether English texts often have this word. The tagger also knows "le" and "der", from names and quotations."""
-    return _is_known(word) and word.casefold() not in lexicon.BORROWED
+    return is_known(word) and word.casefold() not in lexicon.BORROWED
 
 
 def _pieces(text: str, sentence: Range) -> Iterator[Range]:
@@ -74,9 +75,7 @@ def tag_in_parts(text: str, sentence: Range) -> Iterator[list[Word]]:
     for first in range(0, len(every), _LONGEST_SENTENCE):
         pieces = every[first : first + _LONGEST_SENTENCE]
         plain = [text[a:b].replace("\u2019", "'")[-_LONGEST_WORD:] for a, b in pieces]
-        if not any(
-            word.islower() and len(word) > 3 for word in plain
-        ):  # capitals throughout, or a title's, name nobody
+        if all(word in _SMALL_IN_A_TITLE for word in plain if word.islower()):  # such capitals name nobody
             plain = [word.lower() for word in plain]
         tags = _tagger().tag_sent(plain, taglevel=0)
         found = [Word(word, *piece, own) for word, piece, own in zip(plain, pieces, tags, strict=True)]
@@ -110,8 +109,9 @@ def _corrected(sentence: Sequence[Word], index: int) -> str:
         return "NN1" if counted and not describes and not colours else "AJ0"
     if word.folded in lexicon.COLOURS:
         return "AJ0"
-    if word.tag in ("AJ0", "UNC") and word.text.isalpha() and not _is_known(word.text):  # "a giraffe and a deer"
-        return "AJ0" if word.folded.endswith(lexicon.ADJECTIVE_ENDINGS) else "NN1"
+    if word.tag in ("AJ0", "UNC") and word.text.isalpha() and not is_known(word.text):  # "a giraffe and a deer"
+        noun = "NP0" if word.text.istitle() else "NN1"
+        return "AJ0" if word.folded.endswith(lexicon.ADJECTIVE_ENDINGS) else noun
     if word.tag in ("VVB", "VVI", "VVZ") and before and before[0].tag in ("AT0", "DPS"):  # "the sink"
         return "NN2" if word.tag == "VVZ" else "NN1"
     return word.tag
@@ -149,6 +149,20 @@ def _can_be(word: str, wanted: str) -> bool:
     return any(own == wanted for own, _ in _tagger().tag_word(word))
 
 
+def is_activity(word: Word) -> bool:
+    """Whether a noun is one such as "surfing"."""
+    return word.folded.endswith("ing") and word.folded not in lexicon.THINGS_IN_ING and _can_be(word.folded, "VVG")
+
+
+def is_name(sentence: Sequence[Word], index: int) -> bool:
+    """Whether a word is part of a proper name. Where any word would have a capital, the tagger decides."""
+    word = sentence[index]
+    if not word.text.istitle() or word.folded in lexicon.NO_NAMES:
+        return False
+    opens = all(own.tag == "PUN" for own in sentence[:index]) or sentence[index - 1].text in (":", "-")
+    return word.tag == "NP0" or not opens
+
+
 @functools.lru_cache(maxsize=4096)
 def _singular(word: str) -> str:
     if word in lexicon.SINGULARS or not word.endswith(("s", "men", "ren", "eet", "eeth", "eese")):
@@ -157,9 +171,9 @@ def _singular(word: str) -> str:
         return word
     # The tagger guesses at a word that it has not met, and makes "giraff" of "giraffes".
     lemma = _tagger().analyze(word, "NN2")[0].casefold()
-    if _is_known(lemma) and not (word == lemma + "es" and _is_known(lemma + "e") and not lemma.endswith(_HISSING)):
+    if is_known(lemma) and not (word == lemma + "es" and is_known(lemma + "e") and not lemma.endswith(_HISSING)):
         return lemma
-    if word.endswith("ies") and not _is_known(word[:-1]) and word[:-1] not in lexicon.ENDING_IN_IE:
+    if word.endswith("ies") and not is_known(word[:-1]) and word[:-1] not in lexicon.ENDING_IN_IE:
         return word[:-3] + "y"
     if word.endswith(tuple(ending + "es" for ending in _HISSING)):
         return word[:-2]

@@ -82,9 +82,7 @@ class InPlace:
         ids, aligned, prompt = subject.token_ids, subject.aligned, subject.prompt
         rivalled = [own for own in mentions if own.kind in _RIVALLED and subject.tokenizer is not None]
         self._choices = {own: found for own in rivalled if (found := _choice(subject.tokenizer, ids, aligned, own))}
-        self._named = {
-            x: aligned.tokens(x.start, x.stop) for x in mentions if question and x.kind in ("object", "word")
-        }
+        self._named = {x: aligned.tokens(x.start, x.stop) for x in mentions if question and x.kind == "object"}
         choices = list(self._choices.values())
         if question is None:
             # With the answer in the cache, each word takes one row. Otherwise the answer is read once for them all.

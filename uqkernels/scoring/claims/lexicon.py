@@ -42,8 +42,20 @@ _EVENTS_AND_IDEAS = _words("""
     neglect night nighttime past period practice price problem process progress purpose reason research result ride risk
     role routine safety season second service skill source sport story success summer support task taste technique
     tennis time topic traffic travel trick trip way week winter work world year
+    anniversary architecture attempt benefit birthday boundary brand breed call century ceremony cold courtesy credit
+    decade dusk format heat holiday honeymoon hurry infrastructure intimacy joy jump language love memory month name
+    noon outline peace phrase pleasure pride privacy shine sort sound speech symbol team today tonight vacation visit
+    warfare wedding weekend yesterday
 """)
-_ABSTRACT = COLOURS - {"orange"} | PLACES | THE_PICTURE | _TOO_GENERAL | AMOUNTS | _QUALITIES | _EVENTS_AND_IDEAS
+# Who somebody is to another person, which no photo shows.
+_RELATIONS = _words("""
+    aunt boss boyfriend brother buddy colleague cousin coworker dad daughter family father friend girlfriend grandchild
+    granddaughter grandfather grandma grandmother grandpa grandparent grandson husband mom mother mum neighbor neighbour
+    nephew niece owner parent partner sibling sister son uncle wife
+""")
+_ABSTRACT = (COLOURS - {"orange"}).union(
+    PLACES, THE_PICTURE, _TOO_GENERAL, AMOUNTS, _QUALITIES, _EVENTS_AND_IDEAS, _RELATIONS
+)
 
 _ABSTRACT_ENDINGS = ("tion", "sion", "ness", "ity", "ment", "ance", "ence", "ency", "ancy", "ism", "ology")
 _CONCRETE_DESPITE_THE_ENDING = _words("""
@@ -80,10 +92,13 @@ THINGS_IN_ING = _words("""
     paneling piercing pudding railing roofing seating seasoning setting shelving siding stuffing tiling topping wiring
     writing
 """)
+# An English sentence that has none of these is very short.
+GRAMMAR = _words("an and are at is it its of that the there this to with")
 # Function words of other languages that turn up in English text.
 BORROWED = _words(
     "al da das de del dem den der des di die du el en es est et il la las le les los na sur un und une van von y"
 )
+NO_NAMES = _words("frisbee giraffe")  # the tagger takes these for names when they open a sentence
 ENDING_IN_IE = _words("beanie brownie collie cookie hoodie necktie onesie selfie smoothie veggie")
 # After these, the noun before them is itself claimed: a kitchen scene shows a kitchen, but a football game no football.
 SETTINGS = _words("area backdrop background corner exterior interior item scene setting surface top")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from uqkernels.scoring.claims import lexicon, rivals
-from uqkernels.scoring.claims.english import FINITE, NOUNS, Word, name_of
+from uqkernels.scoring.claims.english import FINITE, NOUNS, Word, is_activity, is_name, name_of
 
 ADJECTIVES = ("AJ0", "AJC", "AJS")
 _PARTICIPLES = ("VVG", "VVN")
@@ -15,7 +15,11 @@ _EVIDENCE = ("evidence", "indication", "kind", "presence", "sign", "sort", "trac
 _NO_DENIAL = ("doubt", "fewer", "just", "less", "longer", "matter", "more", "only")  # after "no" or "not"
 _HEDGES = ("believe", "seem", "there", "think")
 _NEW_CLAUSE = (",", ";", ":", "although", "and", "as", "because", "but", "since", "so", "which", "while", "yet")
-_NOT_ASSERTING = ("instead of", "rather than", "shape of", "shaped like")
+_NOT_ASSERTING = ("instead of", "rather than", "shape of")
+_LIKENING = (
+    "akin to", "as if", "as though", "compared to", "reminiscent of", "resemblance to", "resemble", "resembled",
+    "resembles", "resembling", "similar to", "size of",
+)  # fmt: skip
 _FREE = ("clear", "empty", "free")  # before "of"
 _ANYBODY = ("anybody", "anyone", "nobody")
 
@@ -69,10 +73,6 @@ def _opens(sentence: Sequence[Word], index: int) -> bool:
     return not next((word.tag for word in reversed(sentence[:index]) if word.tag not in inside), "").startswith("VB")
 
 
-def _is_proper(word: Word, index: int) -> bool:
-    return word.text.istitle() and index > 0 and word.tag == "NP0"
-
-
 def _name(sentence: Sequence[Word], run: range) -> tuple[range, str]:
     """The words of a run of nouns that name a thing, and that name."""
     first, stop = run.start, run.stop
@@ -82,15 +82,17 @@ def _name(sentence: Sequence[Word], run: range) -> tuple[range, str]:
     while stop - first > 1 and name_of(sentence[stop - 1]) in lexicon.SETTINGS:
         stop -= 1
     while stop - first > 1 and (
-        sentence[first].folded in lexicon.PLACES or rivals.group_of(sentence[first].text) in rivals.PROPERTIES
+        sentence[first].folded in lexicon.PLACES
+        or rivals.group_of(sentence[first].text) in rivals.PROPERTIES
+        or any(is_name(sentence, index) for index in range(first, stop - 1))
     ):
         first += 1
     head = sentence[stop - 1]
     if first and sentence[first - 1].folded in lexicon.PART_OF_A_NAME:
         first -= 1
-    unnamed = head.folded in lexicon.PART_OF_A_NAME - lexicon.ADJECTIVE_OR_OBJECT or _is_proper(head, stop - 1)
+    unnamed = head.folded in lexicon.PART_OF_A_NAME - lexicon.ADJECTIVE_OR_OBJECT or is_name(sentence, stop - 1)
     is_a_pair = head.folded == "couple" and [word.folded for word in sentence[stop : stop + 1]] != ["of"]
-    if unnamed or (lexicon.is_abstract(name_of(head)) and not is_a_pair) or len(head.text) < 2:
+    if unnamed or is_activity(head) or (lexicon.is_abstract(name_of(head)) and not is_a_pair) or len(head.text) < 2:
         return range(first, stop), ""
     return range(first, stop), " ".join([*(word.folded for word in sentence[first : stop - 1]), name_of(head)])
 
@@ -158,11 +160,28 @@ def _continues(sentence: Sequence[Word], last: Phrase, phrase: Phrase) -> bool:
     return not has_verb and (listed or sentence[phrase.whole.start].tag not in _OPENERS)
 
 
+def _is_simile(sentence: Sequence[Word], phrase: Phrase) -> bool:
+    """ "Like a lion in the sun", "as white as snow" or "taller than a house". "Fruits like apples" gives examples."""
+    for index in reversed(range(phrase.whole.start)):
+        word, before = sentence[index], sentence[max(index - 2, 0) : index]
+        if word.folded in _LIKENING or f"{word.folded} {sentence[index + 1].folded}" in _LIKENING:
+            return True
+        if word.folded == "like":
+            return not before or before[-1].tag != "NN2"
+        if word.folded == "than" or (word.folded == "as" and len(before) == 2 and before[0].folded == "as"):
+            return before[-1:] != [] and before[-1].folded not in ("well", "more", "less", "fewer", "many", "other")
+        if word.folded in _NEW_CLAUSE or (word.tag in FINITE and index and sentence[index - 1].tag != "PNP"):
+            break
+    return False
+
+
 def is_unasserted(sentence: Sequence[Word], phrase: Phrase) -> bool:
     """Whether the sentence names the thing without saying that it is there, or that it is not.
 
-    So it is in "not playing with a ball", "instead of a bowl", "whether there is a dog" and "shaped like a train".
+    So it is in "not playing with a ball", "instead of a bowl", "whether there is a dog" and a simile.
     """
+    if _is_simile(sentence, phrase):
+        return True
     if _is_definite(sentence, phrase):
         return False
     for index in reversed(range(phrase.whole.start)):

@@ -15,7 +15,7 @@ from uqkernels.errors import UnsupportedError
 from uqkernels.scoring.claims import questions, signals
 from uqkernels.scoring.claims.asking import Asking, Template
 from uqkernels.scoring.claims.claim import Claim, Mention
-from uqkernels.scoring.claims.gaze import SIGNALS, Gaze
+from uqkernels.scoring.claims.grounding import SIGNALS, Grounding
 from uqkernels.scoring.claims.in_place import InPlace
 from uqkernels.scoring.claims.json_values import JsonValues
 from uqkernels.scoring.claims.mentions import is_english
@@ -29,14 +29,14 @@ _LONGEST_SENTENCE = 300  # characters, for a question that quotes it
 
 
 class Probes:
-    """Run `segments` in any pass that has `gaze.options`, and give their readings to `claims`.
+    """Run `segments` in any pass that has `grounding.options`, and give their readings to `claims`.
 
     What is said again has the signals of its first mention: the later ones copy it from the text, and say nothing
     about the image. A repeated JSON value keeps its own signals if they are the more doubtful.
     """
 
-    def __init__(self, subject: Subject, template: Template | None, gaze: Gaze) -> None:
-        self._subject, self._gaze, prompt = subject, gaze, subject.prompt
+    def __init__(self, subject: Subject, template: Template | None, grounding: Grounding) -> None:
+        self._subject, self._grounding, prompt = subject, grounding, subject.prompt
         self._sentences = sentences(subject.aligned.text) if subject.foreign else []
         first: dict[tuple[str, str], Mention] = {}
         self._source = [first.setdefault((own.kind, own.topic), own) if own.topic else own for own in subject.mentions]
@@ -159,10 +159,10 @@ class Probes:
         rows = mass.new_tensor([len(rows) for own in self._own_rows for rows in own.mass_rows])
         mass = mass / rows.view(-1, *[1] * (mass.dim() - 1))
         if prompt_states is None:
-            measured, heat = self._gaze.measure_attention(mass)
+            measured, heat = self._grounding.measure_attention(mass)
         else:
             states = torch.cat([reading.states[:, 0] for reading in readings])
-            measured, heat = self._gaze.measure(mass, states, prompt_states[columns])
+            measured, heat = self._grounding.measure(mass, states, prompt_states[columns])
         for own, values in zip(self._distinct, measured.tolist(), strict=True):
             found[own].update(zip(SIGNALS, values, strict=False))
         return dict(zip(self._distinct, heat.tolist(), strict=True))

@@ -19,6 +19,7 @@ LIST_MARKER = re.compile(r"^[ \t#*]*(\d{1,3})[.)](?=[ \t]+\S)", re.MULTILINE)
 _INLINE = re.compile(
     r"</?(?:a|b|i|u|em|strong|span|code|sub|sup)\b[^<>\n]{0,200}>|&#?\w{1,8};|(?<=\])\([^()\s]{1,500}\)"
 )
+_SENTENCE_END = re.compile(r"[.!?]\W\s+[A-Z]")
 _BREAKING = re.compile(r"</?[A-Za-z][\w:-]*(?:\s[^<>]{0,200})?/?>|^```\w*|\|", re.MULTILINE)
 
 
@@ -39,8 +40,13 @@ def without_markup(text: str, first: int = 0) -> str:
 
 def without_quotations(plain: str) -> str:
     """A quotation keeps its marks, so that the words on its two sides do not join. A web or mail address is one."""
+
+    def blank(found: re.Match[str]) -> str:
+        ends_a_sentence = _SENTENCE_END.match(found.string, found.end() - 2) is not None
+        return f'"{"." * ends_a_sentence:>{len(found[0]) - 2}}"'
+
     for pattern in (QUOTED, ADDRESS):
-        plain = pattern.sub(lambda found: f'"{" " * (len(found[0]) - 2)}"', plain)
+        plain = pattern.sub(blank, plain)
     return plain
 
 
@@ -48,7 +54,22 @@ def without_quotations(plain: str) -> str:
 def parsed(plain: str) -> list[Sentence]:
     """Claims, `unchecked` and `cleaned` all read the same text, which is tagged once."""
     tagged = (part for own in sentences(plain) for part in english.tag_in_parts(plain, own))
-    return [Sentence(own, noun_phrases(own)) for own in tagged]
+    read = (own if _is_readable(own) else list(map(_untagged, own)) for own in tagged)
+    return [Sentence(own, noun_phrases(own)) for own in read]
+
+
+def _untagged(word: Word) -> Word:
+    return word if word.tag == "PUN" else word._replace(tag="UNC")
+
+
+def _is_readable(sentence: list[Word]) -> bool:
+    """False for a sentence in another language: one among English ones, or one too short for `language` to tell."""
+    spelled = [word.folded for word in sentence if word.text.isalpha()]
+    if len(spelled) < 2 or any(word in lexicon.GRAMMAR or word.endswith("ing") for word in spelled):
+        return True
+    is_a_list = any(word.text == "," for word in sentence)
+    unknown = 0 if is_a_list else sum(not english.is_known(word) for word in spelled)
+    return language(" ".join(spelled)) == "en" and 2 * unknown <= len(spelled)
 
 
 @functools.cache

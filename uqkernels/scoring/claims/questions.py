@@ -8,6 +8,11 @@ from uqkernels.scoring.claims import rivals
 UNNAMED = "object"  # what "it" and "they" stand for
 CAPTION = "Describe this image in one sentence."  # somebody else's text is read as the answer to this
 _BRIEFLY = "{} Give a very brief answer."
+_OPEN_REQUEST = re.compile(
+    r"\b(?:descri[bp]|caption|alt.text|tell me about|what (?:do|can) you see"
+    r"|what(?: is|.s) (?:happening|going on|(?:shown )?in (?:this|the) (?:image|photo|picture)))",
+    re.IGNORECASE,
+)
 _MOST_ORDERS = 3
 _LONGEST_COUNT = 3  # digits; a longer number was probably read, not counted
 _CHOICE = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(\S.*)$", re.MULTILINE)
@@ -30,6 +35,10 @@ class QuestionAndAnswer(NamedTuple):
 
     question: str
     answer: str | bool | Among | tuple[str, ...]
+
+
+def asks_for_a_description(question: str | None) -> bool:
+    return _OPEN_REQUEST.search(question or "") is not None
 
 
 def _one(name: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from uqkernels.scoring.claims import lexicon, questions, rivals
 from uqkernels.scoring.claims.claim import Mention
-from uqkernels.scoring.claims.english import Word
+from uqkernels.scoring.claims.english import Word, is_name
 from uqkernels.scoring.claims.phrases import ADJECTIVES, Phrase, is_unasserted
 
 _PRONOUNS = {"he": "man", "she": "woman", "it": questions.UNNAMED, "they": questions.UNNAMED}
@@ -15,6 +15,8 @@ _FIXED = (
     "clear of", "empty of", "little bit", "orange juice", "orange slice", "orange slices", "orange tree", "wet suit",
     "wet suits",
 )  # fmt: skip
+_NO_EXACT_COUNT = ("a", "an", "about", "least", "most", "than")  # "a two story house", "at least two dogs"
+_FACING = ("at", "face", "faces", "facing", "for", "from", "into", "to", "toward", "towards")
 _COLOURED_PLACES = ("background", "backdrop", "surface", "top", "base", "light", "lights")
 
 
@@ -51,7 +53,8 @@ def _properties(sentence: Sequence[Word], indices: Sequence[int], about: str) ->
             continue
         if following and word.folded in ("bright", "dark") and following[0].folded in lexicon.COLOURS:
             continue
-        if rivals.group_of(word.text) in rivals.PROPERTIES:
+        is_an_age = word.folded == "old" and any(own.tag == "CRD" for own in sentence[max(index - 2, 0) : index])
+        if rivals.group_of(word.text) in rivals.PROPERTIES and not is_an_age and not is_name(sentence, index):
             name, beside = f"{word.folded} {about}", tuple(other for other in listed if other != word.folded)
             yield Mention(word.start, word.stop, "attribute", name, name, about, beside)
 
@@ -114,6 +117,11 @@ def _refuting(sentence: Sequence[Word], phrases: Sequence[Phrase], phrase: Phras
 
 def _is_no_object(sentence: Sequence[Word], phrase: Phrase) -> bool:
     """ "Is there a leg in the image?" does not test "his legs", nor "Is there a wood?" what a table is made of."""
+    before, after = sentence[: phrase.whole.start][-1:], [word.folded for word in sentence[phrase.whole.stop :][:2]]
+    if phrase.name == "camera" and sentence[phrase.whole.start].folded == "the":  # the one that took the photo
+        return any(word.folded in _FACING for word in before)
+    if phrase.name == "sign" and after[:1] == ["of"]:
+        return True
     if phrase.name in lexicon.BODY_PARTS:
         first = phrase.whole.start
         return first > 0 and (
@@ -123,7 +131,7 @@ def _is_no_object(sentence: Sequence[Word], phrase: Phrase) -> bool:
         owned = any(
             word.folded in ("with", "its", "their") or word.tag[:2] == "VH" for word in sentence[: phrase.named.start]
         )
-        return owned or [word.folded for word in sentence[phrase.whole.stop :][:2]] == ["of", "the"]
+        return owned or after == ["of", "the"]
     made = any(word.folded in ("made", "material", "materials") for word in sentence[: phrase.whole.start])
     return made and rivals.group_of(phrase.name) is rivals.MATERIAL and len(phrase.whole) == 1
 
@@ -155,7 +163,8 @@ def statements(sentence: Sequence[Word], phrases: Sequence[Phrase]) -> Iterator[
             alone = any(
                 word.folded in ("there", "only", "just", "exactly", "shows") for word in sentence[: phrase.count]
             )
-            if count.folded != "one" or alone or len(phrases) == 1:
+            counts = not any(word.folded in _NO_EXACT_COUNT for word in sentence[: phrase.count][-1:])
+            if counts and (count.folded != "one" or alone or len(phrases) == 1):
                 yield Mention(count.start, count.stop, "number", "", f"{count.folded} {counted}", counted)
     for index, word in enumerate(sentence):
         is_pronoun = word.folded == "one" and not (index and index + 2 >= len(sentence) and sentence[0].tag == "EX0")

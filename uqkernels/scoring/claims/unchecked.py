@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from uqkernels.scoring.claims import lexicon, prose
 from uqkernels.scoring.claims.claim import Claim
-from uqkernels.text.alignment import Range, final_start, words
+from uqkernels.text.alignment import REASONING, Range, words
 
 _STATING = ("NN", "NP", "AJ", "VV", "AV0", "AVP", "PRP", "CRD", "ORD", "UNC", "XX0")
 _AMOUNTS = ("another", "both", "few", "many", "several", "someone", "somebody")
@@ -30,12 +30,19 @@ def _stating(sentence: prose.Sentence, denied: set[int]) -> Iterator[Range]:
             yield word.start, word.stop
 
 
+def _without_reasoning(text: str, thinking: bool) -> str:
+    """Reasoning that was never closed stays, since no answer follows it and a reader may take it for one."""
+    opening, closing = REASONING
+    closed = re.compile(f"(?:{'^|' * thinking}{opening}).*?{closing}", re.DOTALL)
+    end = text.rfind(closing) + len(closing)  # or each opening after the last close would be searched to the end
+    return closed.sub(lambda found: "\n" * len(found[0]), text[:end]) + text[end:]
+
+
 def unchecked(text: str, claims: Sequence[Claim], thinking: bool = False) -> list[Range]:
     """In order. They overlap neither each other nor a claim."""
-    if (first := final_start(text, thinking)) is None:
-        return []
-    plain = prose.without_markup(text, first)
-    if any(claim.kind == "field" for claim in claims) and (found := _JSON.search(text, first)):
+    plain = _without_reasoning(text, thinking)
+    found, plain = _JSON.search(plain), prose.without_markup(plain)
+    if found and any(claim.kind == "field" for claim in claims):
         end = max(text.rfind("}") + 1, text.rfind(">") + 1, claims[-1].stop)
         plain = plain[: found.start()] + "\n" * (end - found.start()) + plain[end:].replace("`", " ")
     unquoted = prose.without_quotations(plain)

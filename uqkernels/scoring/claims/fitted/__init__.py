@@ -1,4 +1,4 @@
-"""Weights for heat maps that were fitted to one checkpoint, a JSON file each. `bench/claims_fit.py` writes them."""
+"""Each JSON file has the weights for one checkpoint's heat maps. `bench/claims/fit_heat.py` writes them."""
 
 import functools
 import json
@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from uqkernels.scoring.claims.doubt import DEFAULT, DoubtWeights
-from uqkernels.scoring.claims.gaze import HeatWeights
+from uqkernels.scoring.claims.grounding import HeatWeights
 
 
 class ModelWeights(NamedTuple):

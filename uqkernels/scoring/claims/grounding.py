@@ -42,7 +42,7 @@ def heat_features(mass: Tensor, similar: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Gaze:
+class Grounding:
     """Attention counts from a third to five sixths of the way through the decoder, and states half way through.
 
     `lens` is False for an engine that does not keep the image tokens' states. Attention is then the only signal.
