@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from uqkernels import ops
+from uqkernels.ops import _dispatch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -65,6 +66,8 @@ class Backend:
 
     def __call__(self, op, *args, **kwargs):
         """Run `ops.<op>` on host tensors as if the backend lived on the host, writes included."""
+        if self.name and not _dispatch.has_kernel(op, self.name):
+            pytest.skip(f"{op} has no {self.name} kernel")
         placed = [self.place(x) for x in args]
         named = {name: self.place(x) for name, x in kwargs.items()}
         with _poisoned_allocations():

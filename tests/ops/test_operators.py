@@ -9,6 +9,7 @@ from tests.ops.attention_cases import inputs, int32, random_mask
 from tests.ops.harness import assert_same_bits, rand, randn
 from tests.ops.packed_cases import packed_inputs
 from uqkernels import ops
+from uqkernels.ops import _dispatch
 
 
 def operator_arguments(op):
@@ -53,8 +54,6 @@ def operator_arguments(op):
     ],
 )
 def test_opcheck(backend, op):
-    if (backend.name, op) == ("triton", "linear"):
-        pytest.skip("linear has no Triton kernel")
     arguments = map(backend.place, operator_arguments(op))
     torch.library.opcheck(getattr(torch.ops.uqkernels, op).default, (backend.name, *arguments))
 
@@ -103,3 +102,8 @@ def test_an_eager_call_is_an_operator_to_whoever_watches(backend):
     with FakeTensorMode() as mode:
         fake = mode.from_tensor(logits)
     assert ops.token_stats(fake, backend=backend.name).entropy.shape == (2,)
+
+
+def test_every_public_op_has_a_kernel(backend):
+    """The manual says so, and the other tests would skip an op that had none."""
+    assert [op for op in ops.__all__ if op.islower() and not _dispatch.has_kernel(op, backend.name)] == []

@@ -150,7 +150,7 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEF
         "--no-fuse",
         dest="fuse",
         action="store_false",
-        help="keep the model's own layers, in place of the fused CPU kernels and their 16-bit copy of the weights",
+        help="keep the model's own layers, in place of the fused kernels and any 16-bit copy of the weights",
     )
 
 

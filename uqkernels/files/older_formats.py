@@ -1,11 +1,16 @@
 """What is different about the work that users stored with earlier releases, so that all of it still opens and resumes.
 
+The stores call the functions here, and keep only the steps that they take on a stale row.
+
 | Stored | Difference |
 | --- | --- |
 | Results | Four methods had fewer settings; a dotted field was quoted; some images were misread |
 | Results, TLC-L work folders | There was no hash of quantised weights |
 | Calibrations | Version 1 has no `reask`, `unit` or `rules`, which take their defaults |
-| Captions | A row had no hash of its image, so it is made again once, and kept if it is the same |
+| Results | A wrong answer held its finished `heatmap`, which the report still shows |
+| Calibrations | A quantised model was known by its name alone (`scoring/fitted_inputs.py`) |
+| TLC-L work folders | Features had no hash of their image, so they are compared once (`tlc/items.py`) |
+| Captions | A row had no hash of its image, so it is made again once, and compared (`captions/store.py`) |
 """
 
 import json

@@ -56,6 +56,11 @@ def check_name(backend: str | None) -> None:
         raise InputError(f"backend must be None or one of {', '.join(NAMES)}, not {backend!r}")
 
 
+def has_kernel(op: str, backend: str) -> bool:
+    """Whether the op was written for this backend. A new op needs only its reference."""
+    return hasattr(load(backend) if backend == "triton" else OPS[op], op if backend == "triton" else backend)
+
+
 def run(op: str, backend: str | None, *args: Any) -> Any:
     """Run `op` on the named backend, or on the fastest that supports `args`."""
     names = (backend,) if backend else _PREFERENCE.get(args[0].device.type, ("reference",))

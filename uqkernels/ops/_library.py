@@ -36,14 +36,17 @@ def _unwatched(args: tuple[Any, ...]) -> bool:
     return not (intercepted() or not _PLAIN.issuperset(map(type, args)) or torch.autograd._profiler_enabled())
 
 
-def direct(backend: str | None, first: Any) -> Any:
-    """The C++ extension if a call may be offered straight to it, and otherwise None.
+def direct(name: str, backend: str | None, *args: Any) -> Any:
+    """The result of the shortcut `name` in `csrc/direct_calls.h`, which checks the arguments and runs the kernel.
 
-    Its `try_<op>` functions check the arguments and run the kernel, or return None for the usual route to take over.
+    It is None if the usual route must take over: the op has no such shortcut, or this call does not suit it.
     """
     chosen = _dispatch._PREFERENCE["cpu"][0] if backend is None else backend
-    suits = chosen == "cpu" and type(first) is Tensor and first.is_cpu
-    return _extension.kernels if suits and not intercepted() and not torch.autograd._profiler_enabled() else None
+    suits = chosen == "cpu" and type(args[0]) is Tensor and args[0].is_cpu
+    if not suits or intercepted() or torch.autograd._profiler_enabled():
+        return None
+    shortcut = getattr(_extension.kernels, name, None)
+    return shortcut and shortcut(*args)
 
 
 def operator(signature: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -16,9 +16,9 @@ from uqkernels.ops.operators import attention
 _ROUNDINGS = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-def _examples(device: str, dtype: torch.dtype) -> Examples:
+def _examples(backend: str, device: str, dtype: torch.dtype) -> Examples:
     generator = torch.Generator().manual_seed(0)
-    for name in filter(_dispatch.OPS.__contains__, ops.__all__):
+    for name in (op for op in ops.__all__ if op in _dispatch.OPS and _dispatch.has_kernel(op, backend)):
         yield from _dispatch.OPS[name].examples(
             lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
         )
@@ -48,7 +48,7 @@ def check_backend(
     return [
         _result(name, dtype, functools.partial(compare, case))
         for dtype in dtypes
-        for name, case in _examples(device, dtype)
+        for name, case in _examples(backend, device, dtype)
     ]
 
 

@@ -1,13 +1,15 @@
 """The methods that the operator offers with `--methods`, and that a request may ask for beside VAUQ."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from uqkernels.baselines import Batch, Method, catalogue
+from uqkernels.baselines import Batch, catalogue
 from uqkernels.scoring.batches.isolating import isolating
-from uqkernels.scoring.batches.method import checked_scores, load_methods, needs_of
+from uqkernels.scoring.batches.method import load_methods, needs_of
+from uqkernels.scoring.batches.scorer import BatchScorer, ScoreRequest
 from uqkernels.serving.options import ScoreOptions
 from uqkernels.serving.protocol import report
 from uqkernels.serving.settings import Settings
@@ -33,29 +35,24 @@ class OfferedMethods:
         by_a_method = any(needs_of(self._methods[name]).model for name in self.names(wanted))
         return by_a_method or bool(wanted and wanted.second_look)
 
-    def score(
-        self, names: Sequence[str], make_batch: Callable[[Sequence[int]], Batch], rows: Sequence[int]
-    ) -> list[dict[str, Any]]:
-        """For each of `rows`, the `methods` of its `uncertainty` object, and `method_errors` if any of them is null."""
-        batch = make_batch(rows)
-        found: list[dict[str, Any]] = [{"methods": {}} for _ in rows]
-        for name in names:
-            for own, result in zip(found, _results(self._methods[name], batch, make_batch, rows), strict=True):
-                own["methods"][name] = None if isinstance(result, str) else result
-                if isinstance(result, str):
-                    own.setdefault("method_errors", {})[name] = result
-        return found
 
+def method_scores(
+    scorer: BatchScorer, names: Sequence[str], make_batch: Callable[[Sequence[int]], Batch], rows: Sequence[int]
+) -> list[dict[str, Any]]:
+    """For each of `rows`, the `methods` of its `uncertainty` object, and `method_errors` if any of them is null."""
+    batch, found = make_batch(rows), [dict[str, Any](methods={}) for _ in rows]
 
-def _results(
-    method: Method, batch: Batch, make_batch: Callable[[Sequence[int]], Batch], rows: Sequence[int]
-) -> list[float | str]:
-    """Each row's score, or the reason that it has none. If the method fails on several rows, each is tried alone."""
+    def scores(name: str, some: Sequence[int]) -> list[float | str]:
+        requests = [ScoreRequest(vauq=False, methods=[name])] * len(some)
+        scored = scorer.score(batch if some is rows else make_batch(some), requests)
+        return [_NO_SCORE if (score := own.methods[name][0]) is None else score for own in scored]
 
-    @torch.no_grad()
-    def score(own: Sequence[int]) -> list[float | str]:
-        return [
-            _NO_SCORE if x is None else x for x in checked_scores(method, batch if own is rows else make_batch(own))
-        ]
+    def reason(name: str, row: int, error: Exception) -> str:
+        return str(report(error, f"the method {name} failed"))
 
-    return isolating(score, rows, lambda _, error: str(report(error, f"the method {method.name} failed")))
+    for name in names:
+        for own, result in zip(found, isolating(partial(scores, name), rows, partial(reason, name)), strict=True):
+            own["methods"][name] = None if isinstance(result, str) else result
+            if isinstance(result, str):
+                own.setdefault("method_errors", {})[name] = result
+    return found

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from uqkernels.api import generating as api
@@ -21,10 +20,9 @@ from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.batches.isolating import isolating
 from uqkernels.scoring.batches.scorer import BatchScorer, ScoreRequest
 from uqkernels.scoring.fields.shape import Shape
-from uqkernels.scoring.foreign import for_checking
 from uqkernels.scoring.second_look import look_again, require_second_look
 from uqkernels.serving.intake import Conversation
-from uqkernels.serving.methods import OfferedMethods
+from uqkernels.serving.methods import OfferedMethods, method_scores
 from uqkernels.serving.metrics import Metrics
 from uqkernels.serving.options import ScoreOptions
 from uqkernels.serving.policy import Policy
@@ -62,15 +60,12 @@ class Scoring:
         self._anatomy.require_no_encoder("the server")
         self.methods = OfferedMethods(settings, loaded.model.device)
         self._scorer = BatchScorer(self._anatomy, loaded, [settings.config], self.calibration, self.methods.all)
-        self._claiming = plan = self._scorer.plan
-        # For the requests that want no claims. It records nothing for them, and decodes no text that it does not need.
-        processor = loaded.processor if self.calibration and self.calibration.reask else None
-        self._plan = replace(plan, spec=replace(plan.spec, prompt_layer=None), processor=processor, claims=None)
+        self._plan = self._scorer.plan
         penalty = loaded.model.generation_config.repetition_penalty or 1.0
         self.policy = Policy(self.calibration, self.methods.offered, repetition_penalty=penalty, claims=settings.claims)
 
-    def _request(self, wanted: ScoreOptions, unsent: int = 0) -> ScoreRequest:
-        return ScoreRequest(claims=wanted.needs_claims, methods=self.methods.names(wanted), unsent=unsent)
+    def _request(self, wanted: ScoreOptions, **more: Any) -> ScoreRequest:
+        return ScoreRequest(claims=wanted.needs_claims, methods=self.methods.names(wanted), text=False, **more)
 
     def _spec(self, wanted: Sequence[ScoreOptions]) -> CaptureSpec:
         return self._scorer.spec(list(map(self._request, wanted)))
@@ -84,8 +79,8 @@ class Scoring:
 
     def pass_kinds(self) -> tuple[list[PassOptions], list[tuple[PassOptions, float | None]]]:
         """The kinds of step and of side pass that answers, scores and claims take, as `capture_ahead` wants them."""
-        assert self._claiming.claims is not None
-        plain, claims = PassOptions(), self._claiming.claims.grounding.options
+        assert self._plan.claims is not None
+        plain, claims = PassOptions(), self._plan.claims.grounding.options
         ratio = None if self.is_exact else self._plan.config.mask_ratio
         passes = dict.fromkeys([(plain, None), (plain, ratio), (claims, ratio)])
         return [plain, self._plan.spec.pass_options(self._anatomy.depth)], list(passes)
@@ -142,15 +137,11 @@ class Scoring:
         return trace, {row: self._describe(scored[row], answers[row]) for row in answers}
 
     def _score(self, trace: Trace, answers: Sequence[Unscored]) -> list[Answer]:
-        first = answers[0]  # a given answer is scored alone
-        if not any(answer.wanted.needs_claims for answer in answers):
-            return self._plan.score(trace, own_words=first.own_words)
-        # The trace cannot tell an end token from a request's own limit or stop string.
-        trace.truncated = [not answer.ended for answer in answers]
-        if first.foreign:
-            scored = for_checking(self._claiming).score(trace, own_words=first.own_words)
-        else:
-            scored = self._scorer.answers(trace, [self._request(x.wanted, x.unsent) for x in answers], first.own_words)
+        if any(answer.wanted.needs_claims for answer in answers):
+            # The trace cannot tell an end token from a request's own limit or stop string.
+            trace.truncated = [not answer.ended for answer in answers]
+        requests = [self._request(own.wanted, unsent=own.unsent, foreign=own.foreign) for own in answers]
+        scored = self._scorer.answers(trace, requests, answers[0].own_words)  # a given answer is scored alone
         return [
             self._looked_again(x, own) if own.wanted.second_look else x for x, own in zip(scored, answers, strict=True)
         ]
@@ -192,7 +183,7 @@ class Scoring:
         for (_, names), rows in sorted(groups.items()):
             if names:
                 with self._metrics.seconds.labels("methods").time():
-                    for row, more in zip(rows, self.methods.score(names, make_batch, rows), strict=True):
+                    for row, more in zip(rows, method_scores(self._scorer, names, make_batch, rows), strict=True):
                         found[row].update(more)
             yield from ((row, found[row]) for row in rows)
 
@@ -200,8 +191,8 @@ class Scoring:
         def view(shown: Answer) -> str:
             return view_of(unscored.conversation.made_by(self._loaded), unscored.conversation.images, shown).html()
 
-        assert self._claiming.claims is not None
-        tokenizer, weights = self._loaded.tokenizer, self._claiming.claims.weights
+        assert self._plan.claims is not None
+        tokenizer, weights = self._loaded.tokenizer, self._plan.claims.weights
         found = describe(
             answer,
             unscored.wanted,

@@ -45,7 +45,7 @@ class Job:
 
 
 @dataclass(eq=False)
-class Errand(Job):
+class ModelCall(Job):
     """Any work that needs the model. Its result is sent to the mailbox."""
 
     work: Callable[[], Any]
@@ -111,7 +111,7 @@ class Worker:
                 self._shrunk.set()
 
     async def call(self, work: Callable[[], Any], size: int = 0) -> Any:
-        self.submit(errand := Errand(work, size=size))
+        self.submit(errand := ModelCall(work, size=size))
         try:
             return await errand.mailbox.receive()
         finally:
@@ -144,7 +144,7 @@ class Worker:
         for job in jobs:
             self._metrics.seconds.labels("queue").observe(time.perf_counter() - job.queued_at)
         try:
-            if jobs and isinstance(jobs[0], Errand):
+            if jobs and isinstance(jobs[0], ModelCall):
                 jobs[0].mailbox.send(jobs[0].work())
             elif jobs:
                 self._answerer.start(jobs)

@@ -19,8 +19,8 @@ from uqkernels.hf.loop.drafts import Drafts, Prefix
 from uqkernels.hf.models.anatomy import Anatomy
 from uqkernels.hf.models.template import question_template
 from uqkernels.hf.observe import tracing
-from uqkernels.scoring.claims.claim import Claim
-from uqkernels.scoring.claims.mentions import Mention, find_mentions
+from uqkernels.scoring.claims.claim import Claim, Mention
+from uqkernels.scoring.claims.mentions import find_mentions
 from uqkernels.scoring.claims.probes import Probes
 from uqkernels.scoring.claims.signals import TokenValues
 from uqkernels.scoring.claims.subject import Subject

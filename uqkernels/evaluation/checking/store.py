@@ -37,7 +37,7 @@ def _verdicts(check: Checker, items: Sequence[Item]) -> list[Row]:
     def failed(item: Item, error: Exception) -> Row:
         return {"text": item.answer, "error": str(error)}
 
-    return isolating(lambda some: list(map(_verdict, check(some))), items, failed, (UQKernelsError, OSError))
+    return list(isolating(lambda some: list(map(_verdict, check(some))), items, failed, (UQKernelsError, OSError)))
 
 
 def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:

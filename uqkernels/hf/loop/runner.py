@@ -100,7 +100,8 @@ class Runner:
         return rows.masses(options, self.anatomy.depth, self.anatomy.heads, rows.block_table.shape[1])
 
     def _tap(self, inputs: Mapping[str, Any], rows: Rows, masses: Sequence[Tensor | None]) -> RowsTap:
-        return RowsTap(self.anatomy, inputs, self.memory.cache, rows, masses, self.calling.windows)
+        stop_after = len(masses) - 1 if len(masses) < self.anatomy.depth else None
+        return RowsTap(self.anatomy, inputs, self.memory.cache, rows, masses, self.calling.windows, stop_after)
 
     def _states(self, output: Any, layers: Sequence[int]) -> list[Tensor]:
         return [self.anatomy.states(output.last_hidden_state if i == -1 else output.hidden_states[i]) for i in layers]

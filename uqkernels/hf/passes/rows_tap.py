@@ -23,8 +23,9 @@ class RowsTap:
     Args:
         inputs: the decoder's arguments.
         cache: where the rows' keys are kept, or None if they are not.
-        masses: each layer's place in the mass, or None. If it is shorter than the decoder, the pass ends early.
+        masses: each layer's place in the mass, or None.
         windows: each layer's sliding window, or 0.
+        stop_after: the layer whose attention ends the pass, if it wants nothing else.
     """
 
     def __init__(
@@ -35,9 +36,10 @@ class RowsTap:
         rows: Rows,
         masses: Sequence[Tensor | None],
         windows: Sequence[int] = (),
+        stop_after: int | None = None,
     ) -> None:
         self.inputs, self._anatomy, self._cache, self._rows = inputs, anatomy, cache, rows
-        self._masses, self._windows = masses, windows
+        self._masses, self._windows, self._stop_after = masses, windows, stop_after
         self._slots = rows.slots if cache is None else rows.slots.clamp(min=0).long()
 
     def run(self) -> Any:
@@ -55,7 +57,7 @@ class RowsTap:
         if self._cache is not None and layer not in self._anatomy.shared_keys:
             self._cache.store(layer, self._slots, call.k[0], call.v[0])
         out = self._attend(call, layer)
-        if layer + 1 == len(self._masses) < self._anatomy.depth:
+        if layer == self._stop_after:
             raise NothingLeftToCompute
         return out
 

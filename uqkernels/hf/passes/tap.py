@@ -56,9 +56,9 @@ class PassTap(RowsTap):
         columns = max(packed.segments[0].columns) + 1 if self._recomputes_prompt else packed.keys
         rows = Rows.of(packed, self._read_rows[:0] if slots is None else slots, self._table)
         self.mass, masses = rows.masses(options, anatomy.depth, anatomy.heads, columns)
-        if slots is None and not len(self._read_rows):
-            masses = masses[: max(options.mass_layers or anatomy.attention_layers[:1]) + 1]
-        super().__init__(anatomy, inputs, None if slots is None else prompt.cache.keys, rows, masses)
+        only_mass = slots is None and not len(self._read_rows)
+        stop_after = max(options.mass_layers or anatomy.attention_layers[:1]) if only_mass else None
+        super().__init__(anatomy, inputs, None if slots is None else prompt.cache.keys, rows, masses, (), stop_after)
         without_kernels = _dispatch.is_gpu(packed.device) and not has_kernels(packed.device)
         self._runs = _runs(packed) if without_kernels and self._table is None else None
         layouts = prompt.layouts

@@ -65,13 +65,13 @@ def attention(
     Returns:
         `out` [B, H, Q, D], or `(out, lse)`. A row that sees no key gives zeros and an `lse` of -inf.
     """
-    if kernels := _library.direct(backend, q):
-        result = kernels.try_attention(
-            q, k, v, key_mask, kv_len, causal, scale, mass, row_weight, return_lse,
-            window, positions, softcap, sinks, block_table,
-        )  # fmt: skip
-        if result is not None:
-            return result
+    result = _library.direct(
+        "try_attention", backend,
+        q, k, v, key_mask, kv_len, causal, scale, mass, row_weight, return_lse,
+        window, positions, softcap, sinks, block_table,
+    )  # fmt: skip
+    if result is not None:
+        return result
     check_name(backend)
     options = AttentionOptions(
         _checks.scale(q, scale), causal, key_mask, kv_len, mass, as_float32(row_weight),

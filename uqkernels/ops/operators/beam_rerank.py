@@ -42,9 +42,7 @@ def beam_rerank(
         reduce: "min" or "mean": how a span's confidence follows from its tokens'.
         valid: bool [B, beams], False on padding beams.
     """
-    if (kernels := _library.direct(backend, confidence)) and (
-        chosen := kernels.try_beam_rerank(confidence, span_ids, threshold, reduce, valid)
-    ):
+    if chosen := _library.direct("try_beam_rerank", backend, confidence, span_ids, threshold, reduce, valid):
         return Reranked(*chosen)
     check_name(backend)
     spans = as_integers("span_ids", span_ids, torch.int32)

@@ -80,13 +80,13 @@ def packed_attention(
     Returns:
         `out` [T, H, D], contiguous, or `(out, lse)`. A row that sees no key, or is in no segment, gives zeros.
     """
-    if kernels := _library.direct(backend, q):
-        result = kernels.try_packed_attention(
-            q, k, v, k_cache, v_cache, row_starts, sequence, prefix_len, max_rows, key_mask, row_mask, positions,
-            scale, window, softcap, sinks, block_table, mass, mass_rows, return_lse,
-        )  # fmt: skip
-        if result is not None:
-            return result
+    result = _library.direct(
+        "try_packed_attention", backend,
+        q, k, v, k_cache, v_cache, row_starts, sequence, prefix_len, max_rows, key_mask, row_mask, positions,
+        scale, window, softcap, sinks, block_table, mass, mass_rows, return_lse,
+    )  # fmt: skip
+    if result is not None:
+        return result
     check_name(backend)
     for name, x in (("row_starts", row_starts), ("sequence", sequence), ("prefix_len", prefix_len)):
         if not isinstance(x, Tensor):

@@ -32,7 +32,7 @@ def token_stats(logits: Tensor, targets: Tensor | None = None, *, backend: str |
 
     A logit of -inf is a probability of zero. A target outside the vocabulary gives a NaN `logprob`.
     """
-    if (kernels := _library.direct(backend, logits)) and (stats := kernels.try_token_stats(logits, targets)):
+    if stats := _library.direct("try_token_stats", backend, logits, targets):
         return TokenStats(*stats)
     check_name(backend)
     values = operator(backend, *as_rows("logits", logits, targets))

@@ -19,9 +19,7 @@ def topk_mask(scores: Tensor, eligible: Tensor, ratio: float, *, backend: str | 
     A row with n eligible scores gets `max(1, int(n * ratio))` marks, or none when n or `ratio` is 0. A tie goes
     to the lower index, and NaN ranks last.
     """
-    if (kernels := _library.direct(backend, scores)) and (
-        mask := kernels.try_topk_mask(scores, eligible, ratio)
-    ) is not None:
+    if (mask := _library.direct("try_topk_mask", backend, scores, eligible, ratio)) is not None:
         return mask
     check_name(backend)
     return operator(backend, constant(scores), eligible, ratio)

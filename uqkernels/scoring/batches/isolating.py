@@ -1,6 +1,6 @@
 """Keeping one bad item from failing its whole batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -12,12 +12,12 @@ def isolating(
     items: Sequence[Item],
     failed: Callable[[Item, Exception], Result],
     errors: tuple[type[Exception], ...] = (Exception,),
-) -> list[Result]:
+) -> Iterator[Result]:
     """`work(items)`. If that raises, each item is tried alone, so that only those at fault get `failed`'s result."""
+    found: Sequence[Result] | None = None
     try:
-        return list(work(items))
+        found = work(items)
     except errors as error:
-        if len(items) == 1:
-            return [failed(items[0], error)]
+        found = [failed(items[0], error)] if len(items) == 1 else None
     # Outside the handler, whose traceback would keep the failed batch's memory.
-    return [result for item in items for result in isolating(work, [item], failed, errors)]
+    yield from (x for item in items for x in isolating(work, [item], failed, errors)) if found is None else found

@@ -19,6 +19,7 @@ from uqkernels.scoring.batches.question import Question
 from uqkernels.scoring.calibration import Calibration
 from uqkernels.scoring.claims.mentions import find_mentions
 from uqkernels.scoring.config import VAUQConfig
+from uqkernels.scoring.foreign import for_checking
 from uqkernels.scoring.plan import ScoringPlan
 
 
@@ -31,6 +32,8 @@ class ScoreRequest:
         grid: score under each of the scorer's settings, and keep all that `uqkernels run` stores.
         by_layer: with `grid`, also keep each layer's attention to the image.
         methods: the names of the other methods to compute.
+        text: False if the answer needs no text unless it has claims, which saves decoding it.
+        foreign: the answer is a text to check, which answers no question. It must be alone in its batch.
         unsent: the characters to leave off the end of the text, such as a stop string.
     """
 
@@ -39,6 +42,8 @@ class ScoreRequest:
     grid: bool = False
     by_layer: bool = False
     methods: Sequence[str] = ()
+    text: bool = True
+    foreign: bool = False
     unsent: int = 0
 
 
@@ -82,7 +87,10 @@ class BatchScorer:
 
     def answers(self, trace: Trace, requests: Sequence[ScoreRequest], own_words: bool = False) -> list[Answer]:
         """VAUQ and any claims, in one side pass. `own_words` is as for `ScoringPlan.score`."""
-        return self.plan.score(trace, [own.claims for own in requests], [own.unsent for own in requests], own_words)
+        plan = for_checking(self.plan) if requests[0].foreign else self.plan
+        if not any(own.text or own.claims for own in requests) and not (plan.calibration and plan.calibration.reask):
+            plan = replace(plan, processor=None)
+        return plan.score(trace, [own.claims for own in requests], [own.unsent for own in requests], own_words)
 
     def score(self, batch: Batch, requests: Sequence[ScoreRequest]) -> list[Scored]:
         """All that the requests want. A batch that has no answers yet is answered first."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from uqkernels.engine import planning
 from uqkernels.engine.planning import PromptLayout
 from uqkernels.engine.segments import Reading
-from uqkernels.scoring.claims.mentions import Mention
+from uqkernels.scoring.claims.claim import Mention
 from uqkernels.scoring.claims.signals import odds_against
 from uqkernels.text.alignment import Aligned
 

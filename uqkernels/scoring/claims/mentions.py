@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from uqkernels.errors import InputError
 from uqkernels.scoring.claims import english, lexicon, prose, questions, rivals
-from uqkernels.scoring.claims.claim import Mention as Mention
+from uqkernels.scoring.claims.claim import Mention
 from uqkernels.scoring.claims.statements import statements
 from uqkernels.text.alignment import Range, final_start, words
 from uqkernels.text.json_leaves import Leaf, find_leaves
