@@ -44,6 +44,10 @@ def address(served):
 
 
 def test_langchain(address, vauq):
+    chat = ChatOpenAI(model="tiny", max_tokens=TOKENS, **address)
+    first, *others = chat.stream(question(photo()))
+    for reply in (chat.invoke(question(photo())), first + others):
+        assert reply.response_metadata["logprobs"]["uncertainty"]["vauq"] == vauq
     chat = ChatOpenAI(model="tiny", use_responses_api=True, max_tokens=TOKENS, **address)
     first, *others = chat.stream(question(photo()))
     for reply in (chat.invoke(question(photo())), first + others):
@@ -89,5 +93,14 @@ def test_pydantic_ai(address, vauq):
     agent = Agent(OpenAIChatModel("tiny", provider=OpenAIProvider(**address)), model_settings=settings)
     result = asyncio.run(agent.run(prompt))
     assert result.response.provider_details["unmapped"]["message"]["uncertainty"]["vauq"] == vauq
-    agent = Agent(OpenAIResponsesModel("tiny", provider=OpenAIProvider(**address)), output_type=Home)
-    assert isinstance(asyncio.run(agent.run(prompt)).output, Home)
+    model = OpenAIResponsesModel("tiny", provider=OpenAIProvider(**address))
+
+    async def responses():
+        agent = Agent(model, model_settings={"max_tokens": TOKENS})
+        async with agent.run_stream(prompt) as streamed:
+            await streamed.get_output()
+        return streamed, await agent.run(prompt), await Agent(model, output_type=Home).run(prompt)
+
+    *plain, typed = (x.response.provider_details["prompt_cache_diagnostics"] for x in asyncio.run(responses()))
+    assert [own["uncertainty"]["vauq"] for own in plain] == [vauq] * 2
+    assert typed["uncertainty"]["fields"].keys() == PATHS

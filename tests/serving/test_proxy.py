@@ -246,7 +246,7 @@ def test_log_probabilities_show_another_resizing(scripted, loaded, stream):
     assert "warning" not in ask(proxy, "any", stream)[2] and [x["logprobs"] for x in requests] == [True]
     script["respond"] = upstream_that(lambda image: image.resize((16, 16)), loaded, requests)
     assert "resized the image differently" in ask(proxy, "any", stream)[2]["warning"]
-    assert proxy.chat().choices[0].logprobs is None and proxy.chat(logprobs=True).choices[0].logprobs.content
+    assert proxy.chat().choices[0].logprobs.content == [] and proxy.chat(logprobs=True).choices[0].logprobs.content
 
 
 @pytest.mark.parametrize("alike", [True, False])

@@ -171,7 +171,7 @@ def test_abstaining(chat, stream):
     (shown, _), (held, logprobs) = ask(0), ask(1)
     assert (len(shown.content), shown.uncertainty["abstained"]) == (6, False)
     assert {"claims", "doubt", "view"} <= shown.uncertainty.keys()
-    assert (held.content, logprobs, set(held.uncertainty)) == (None, None, {*SCORES, "risk", "abstained"})
+    assert (held.content, logprobs.content, set(held.uncertainty)) == (None, [], {*SCORES, "risk", "abstained"})
     assert held.refusal and shown.uncertainty["risk"] < 0.5 < held.uncertainty["risk"]
 
 

@@ -23,15 +23,26 @@ def with_score(choice: Mapping[str, Any], found: Uncertainty | None) -> dict[str
     if found is None:
         return dict(choice)
     if not found.get("abstained"):
-        return {**choice, key: {**choice[key], "uncertainty": found}}
+        return {
+            **choice,
+            key: {**choice[key], "uncertainty": found},
+            "logprobs": _beside(choice.get("logprobs"), found),
+        }
     refusal = _WITHHELD_UNSCORED if "error" in found else _ABSTENTION
     reason = choice.get("finish_reason")
     return {
         **dict.fromkeys(choice),
         "index": choice.get("index", 0),
         key: {"role": "assistant", "content": None, "refusal": refusal, "uncertainty": found},
+        "logprobs": _beside(None, found),
         "finish_reason": "stop" if reason == "tool_calls" else reason,
     }
+
+
+def _beside(logprobs: Any, found: Uncertainty) -> dict[str, Any]:
+    """A choice's `logprobs` with a copy of the score. It is the one object of a choice that LangChain keeps whole."""
+    given = logprobs if isinstance(logprobs, dict) else {"content": [], "refusal": None}
+    return {**given, "uncertainty": {name: x for name, x in found.items() if name != "view"}}
 
 
 class Hold(Generic[Piece]):

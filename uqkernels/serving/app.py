@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
@@ -18,7 +17,15 @@ from uqkernels.serving import completions
 from uqkernels.serving.gate import EXCHANGE, Exchange, Gate
 from uqkernels.serving.intake import Prompt
 from uqkernels.serving.options import ScoreOptions
-from uqkernels.serving.protocol import ApiError, ChatRequest, CheckRequest, RelayedRequest, ScoreRequest, parse
+from uqkernels.serving.protocol import (
+    ApiError,
+    ChatRequest,
+    CheckRequest,
+    RelayedRequest,
+    ScoreRequest,
+    parse,
+    within_limits,
+)
 from uqkernels.serving.proxy import Proxy
 from uqkernels.serving.responses.request import ResponsesRequest
 from uqkernels.serving.responses.sending import Translated, refusal
@@ -75,7 +82,7 @@ def create_app(loaded: LoadedModel, settings: Settings) -> FastAPI:
         exchange = http.scope[EXCHANGE]
         try:
             request = await asyncio.to_thread(parse, ResponsesRequest, exchange.body, limits)
-            as_chat = await asyncio.to_thread(lambda: parse(chat_kind, json.dumps(request.as_chat()).encode(), limits))
+            as_chat = await asyncio.to_thread(lambda: within_limits(chat_kind, request.as_chat(), limits))
             return Translated(request, await complete(as_chat, exchange))
         except (ApiError, UQKernelsError) as error:
             return refusal(error)

@@ -211,7 +211,11 @@ def parse(kind: type[R], body: bytes, limits: Limits) -> R:
     if sum(map(body.count, (b",", b"[", b"{"))) > most:
         limit = f"the limit is {limits.max_messages} messages, and {most} commas and opening brackets in all"
         raise ApiError(400, f"the request has too many messages or other values: {limit}", "messages")
-    given = read_json(body)
+    return within_limits(kind, read_json(body), limits)
+
+
+def within_limits(kind: type[R], given: Any, limits: Limits) -> R:
+    """`parse` for JSON that has been read."""
     messages = given.get("messages") if isinstance(given, dict) else None
     if isinstance(messages, list) and len(messages) > limits.max_messages:
         raise ApiError(400, f"there are {len(messages)} messages, and the limit is {limits.max_messages}", "messages")

@@ -152,6 +152,8 @@ class Reply:
             brief = {name: x for name, x in found.items() if name != "view"}
             items[-1]["uncertainty"] = brief
             self.response["metadata"] = {**self.response["metadata"], "uncertainty": json.dumps(brief)}
+            # pydantic-ai keeps neither. It does keep this object whole, and "unavailable" is true of us.
+            self.response["prompt_cache_diagnostics"] = {"type": "unavailable", "uncertainty": brief}
         details = {"reason": _CUT_OFF[self._finish_reason]} if self._finish_reason in _CUT_OFF else None
         status = "incomplete" if details else "completed"
         for place, item in enumerate(items):
