@@ -15,8 +15,12 @@ from vllm.platforms import current_platform
 
 import uqkernels as uq
 import uqkernels.vllm as uqv
+from tests.vllm import checkpoints
 from uqkernels.hf.models.chat import Turn
 from uqkernels.hf.models.loading import load
+from uqkernels.vllm.checkpoint import Checkpoint
+from uqkernels.vllm.inbox import Inbox
+from uqkernels.vllm.offline import prompt_of
 
 CONFIG = uq.VAUQConfig(layers=range(1, 4), mask_ratio=0.5, alpha=1.2, replay="cached")
 PER_TOKEN = ("token_entropy", "token_logprob", "token_masked_entropy", "token_masked_logprob")
@@ -26,13 +30,17 @@ SMALL = {
 }  # fmt: skip
 
 
-@contextlib.contextmanager
 def engine(folder, scoring=None, **options):
     """`scoring` is what `engine_options` returns, or `{}` for stock vLLM."""
+    scoring = uqv.engine_options(CONFIG) if scoring is None else scoring
+    return running(lambda: vllm.LLM(folder, **{**SMALL, **scoring, **options}))
+
+
+@contextlib.contextmanager
+def running(start):
     llm = None
     try:
-        llm = vllm.LLM(folder, **{**SMALL, **(uqv.engine_options(CONFIG) if scoring is None else scoring), **options})
-        yield llm
+        yield (llm := start())
     finally:
         # Once is enough, and a second search of all modules for kernels trips over what numba has loaded since.
         type(current_platform).register_triton_kernel_overrides = classmethod(lambda _: None)
@@ -45,6 +53,31 @@ def engine(folder, scoring=None, **options):
 
 def scheduler(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def worker(llm):
+    return llm.collective_rpc(lambda own: own)[0]
+
+
+def prompt(llm, parts):
+    return prompt_of(Checkpoint(llm.llm_engine.vllm_config).loaded, [Turn("user", parts)])
+
+
+def score(llm, parts, text, **options):
+    return uqv.score(llm, prompt(llm, parts), [list(map(checkpoints.token, text))], **options)
+
+
+def add_request(llm, name, parts, params):
+    """One that wants a score, for a test that steps the engine itself. Returns where its result will arrive."""
+    params.extra_args, results = Inbox.of(llm.llm_engine).order()
+    llm.llm_engine.add_request(name, prompt(llm, parts), params)
+    return results
+
+
+def next_to_end(llm):
+    while not (ended := [output.request_id for output in llm.llm_engine.step() if output.finished]):
+        pass
+    return ended
 
 
 def blocks_in_use(llm):
@@ -85,17 +118,17 @@ def sampling(tokens=24, **options):
 
 
 @functools.cache
-def _loaded(name):
+def loaded(name):
     return load(name, dtype="float32")
 
 
 def expected(name, parts, token_ids, config=CONFIG, **options):
     """`uq.score` under transformers."""
-    loaded = _loaded(name)
-    inputs = loaded.encode([[Turn("user", parts)]])
+    own = loaded(name)
+    inputs = own.encode([[Turn("user", parts)]])
     if "token_type_ids" in inputs:  # vLLM's CPU attention does not let Gemma 3's image tokens see later ones
         inputs["token_type_ids"].zero_()
-    return uq.score(loaded.model, inputs, [token_ids], config, processor=loaded.processor, **options)[0]
+    return uq.score(own.model, inputs, [token_ids], config, processor=own.processor, **options)[0]
 
 
 def assert_same(found, wanted, tolerance=1e-4):

@@ -10,7 +10,7 @@ import torch
 from vllm.v1.attention.backends.composite import create_composite_attention_backend
 
 from uqkernels.errors import UnsupportedError
-from uqkernels.vllm.cache import LayerCache
+from uqkernels.vllm.device.cache import LayerCache
 
 HEADS, SIZE, PAGE = 2, 32, 16
 TYPES = {"auto": torch.float32, "fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -28,7 +28,9 @@ def cut_off(x, dtype):
 
 def write(layer, key, value, cache, slots, rounded=nearest):
     scaled = torch.cat([key / layer._k_scale_float, value / layer._v_scale_float], -1)
-    cache[slots // PAGE, :, slots % PAGE] = rounded(scaled, TYPES[layer.kv_cache_dtype]).view(cache.dtype)
+    cache[slots // PAGE, :, slots % PAGE] = rounded(scaled, TYPES.get(layer.kv_cache_dtype, key.dtype)).view(
+        cache.dtype
+    )
 
 
 def make_layer(kind, writer=write, tokens_first=False):
@@ -37,12 +39,12 @@ def make_layer(kind, writer=write, tokens_first=False):
     return SimpleNamespace(
         kv_cache=cache.transpose(1, 2).contiguous().transpose(1, 2) if tokens_first else cache, kv_cache_dtype=kind,
         num_kv_heads=HEADS, head_size=SIZE, dtype=torch.float32, _k_scale_float=scales[0], _v_scale_float=scales[1],
-        query_quant=None, sliding_window=None, has_sink=False, attn_backend=SimpleNamespace(get_name=lambda: "OTHER"),
+        sliding_window=None, has_sink=False, attn_backend=SimpleNamespace(get_name=lambda: "OTHER"),
         impl=SimpleNamespace(do_kv_cache_update=writer, scale=0.2, logits_soft_cap=0),
     )  # fmt: skip
 
 
-def assert_equals_float64(layer, rounded=nearest, read_queries=lambda q: q):
+def assert_equals_float64(layer, rounded=nearest, query_scale=None):
     """20 cached tokens on two pages, and 18 new ones, which are more than a page too."""
     draw, dtype = torch.Generator().manual_seed(0), TYPES[layer.kv_cache_dtype]
     q, k, v = (torch.randn(rows, heads, SIZE, generator=draw) for rows, heads in ((18, 4), (38, HEADS), (38, HEADS)))
@@ -51,13 +53,15 @@ def assert_equals_float64(layer, rounded=nearest, read_queries=lambda q: q):
     ints = {"block_table": [[3, 1]], "row_starts": [0, 18], "sequence": [0], "prefix_len": [20]}
     segments = {name: torch.tensor(x, dtype=torch.int32) for name, x in ints.items()}
     cache, before = LayerCache(layer, 0, PAGE), layer.kv_cache.clone()
+    if query_scale:
+        layer._q_scale_float, q = query_scale, (q / query_scale).to(torch.float8_e4m3fn)
     found = cache.attend(q, k[20:], v[20:], max_rows=18, **segments)
 
     keys, values = (
         (rounded(x / scale, dtype).double() * scale).repeat_interleave(2, 1)
         for x, scale in ((k, layer._k_scale_float), (v, layer._v_scale_float))
     )
-    scores = 0.2 * torch.einsum("thd,nhd->htn", read_queries(q).double(), keys)
+    scores = 0.2 * torch.einsum("thd,nhd->htn", q.double() * (query_scale or 1), keys)
     weights = scores.masked_fill(torch.arange(38) > torch.arange(20, 38)[:, None], -torch.inf).softmax(-1)
     torch.testing.assert_close(found, torch.einsum("htn,nhd->thd", weights, values).float(), atol=1e-5, rtol=1e-5)
     assert not cache.drift(k[:20], slots // PAGE, slots % PAGE).any()
@@ -71,10 +75,8 @@ def test_attention_equals_float64_on_the_keys_as_they_are_stored(kind, tokens_fi
     assert_equals_float64(make_layer(kind, functools.partial(write, rounded=rounded), tokens_first), rounded)
 
 
-def test_queries_are_quantised_where_the_layer_would_quantise_them():
-    layer = make_layer("fp8")
-    layer.query_quant, layer._q_scale_float = object(), 0.125
-    assert_equals_float64(layer, read_queries=lambda q: (q / 0.125).to(torch.float8_e4m3fn).float() * 0.125)
+def test_queries_that_the_layer_has_quantised():
+    assert_equals_float64(make_layer("fp8"), query_scale=0.125)
 
 
 def test_an_unknown_layout_is_refused():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -9,11 +10,14 @@ from unittest import mock
 import openai
 import pytest
 
+import uqkernels.vllm as uqv
 from tests.vllm import engines, servers
 from uqkernels.cli import main
 from uqkernels.scoring.calibration import Calibration
+from uqkernels.vllm import doctor
 
 GRID = ["--layers", "1:4", "0:2", "--mask-ratio", "0.5", "0.25", "--max-new-tokens", "6", "--claims"]
+GIVEN = {"claim": "Yes, there are two dogs here.", "field": '{"pet": "dog"}'}
 VLLM = ["--engine", "vllm", *servers.SMALL]
 
 
@@ -34,8 +38,10 @@ def runs(checkpoint, tmp_path_factory):
     for number in range(60):
         engines.photo(number).save(folder / f"{number}.png")
         item = {"id": str(number), "image": f"{number}.png", "question": f"Is there a cat, {number}?"}
-        given = {"answer": "Yes, two dogs.", "correct": number % 2 == 0}
+        given = {"answer": GIVEN["claim"], "correct": number % 2 == 0}
         items.append({**item, **(given if number >= 10 else {"boxes": [[0, 0, 20, 20]]})})
+        fields = {"answer": GIVEN["field"], "fields": {"pet": "dog" if number % 3 else "cat"}}
+        items += [{**item, **fields, "id": f"json {number}"}] * (number >= 10)
     items.append({"id": "long", "image": "0.png", "question": "Why? " * 100})
     (folder / "data.jsonl").write_text("".join(f"{json.dumps(item)}\n" for item in items))
     options = ["run", str(folder / "data.jsonl"), "--model", checkpoint("llava"), *GRID]
@@ -98,9 +104,31 @@ def test_a_calibration_from_that_run_serves_the_same_risks_and_abstains(runs, ch
             server.client.chat.completions.create(**options)
 
 
-def test_doctor_holds_the_engine_to_the_definition(checkpoint):
-    report = json.loads(command("doctor", "--json", "--model", checkpoint("qwen3_vl"), *VLLM).stdout)
+@pytest.mark.parametrize("unit", ["claim", "field"])
+def test_a_calibration_for_claims_or_fields_is_fitted_and_used(runs, checkpoint, unit):
+    found, folder, model = rows(runs[0] / "vllm.jsonl"), runs[0], checkpoint("llava")
+    for number, row in enumerate(found.values()):  # as a user may label the claims in a results file
+        for claim in row.get("claims") or ():
+            claim["correct"] = number % 3 > 0 if claim["kind"] == "object" else claim["correct"]
+    (folder / "labelled.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in found.values()))
+    path = folder / f"{unit}.json"
+    assert main(["fit", str(folder / "labelled.jsonl"), "--unit", unit, "--out", str(path)]) == 0
+    calibration, text = Calibration.load(path), GIVEN[unit]
+    with engines.engine(model, uqv.engine_options(calibration=path)) as llm:
+        (answer,) = engines.score(llm, parts := [engines.photo(99), "Is there a cat?"], text)
+    wanted = engines.expected(model, parts, answer.token_ids, None, calibration=calibration)
+    assert answer.doubt_weights == wanted.doubt_weights and answer.doubt_weights.startswith("calibration")
+    ours, theirs = ([own for own in x.claims if own.kind in calibration.rules] for x in (answer, wanted))
+    assert [own.doubt for own in ours] == pytest.approx([own.doubt for own in theirs], abs=1e-3) != []
+
+
+def test_doctor_holds_the_engine_to_the_definition_and_says_what_scoring_costs(checkpoint, capsys):
+    with mock.patch.multiple(doctor, _BATCHES=(1, 4), _ROUNDS=1), engines.running(lambda: None):
+        assert main(["doctor", "--json", "--model", checkpoint("qwen3_vl"), *VLLM]) == 0
+    report = json.loads(re.search(r'\{\s*"versions".*', capsys.readouterr().out, re.DOTALL)[0])  # after vLLM's log
     assert len(report["model"]["checks"]) == 10 and max(own["error"] for own in report["model"]["checks"]) < 1e-4
+    assert [(own["batch"], own["rounds"]) for own in report["model"]["cost"]] == [(1, 1), (4, 1)]
+    assert all(min(own["requests_per_second"], own["vauq"], own["claims"]) > 0 for own in report["model"]["cost"])
 
 
 @pytest.mark.parametrize(

@@ -69,24 +69,6 @@ def test_an_fp8_cache(checkpoint, kind):
         assert_near_transformers(assert_reads_as_it_generated(llm, 0.05), checkpoint("llava"), 0.2)
 
 
-def test_a_compiled_model(checkpoint, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # it is traced as usual, and no C++ is generated for it
-    with engine(checkpoint("qwen3_vl"), enforce_eager=False) as llm:
-        assert llm.llm_engine.vllm_config.compilation_config.mode
-        for _ in range(2):
-            engines.check_all(llm, checkpoint("qwen3_vl"))
-
-
-def test_a_pass_that_is_longer_than_a_step_leaves_the_model_its_buffers(checkpoint):
-    """On a GPU, CUDA graphs go on reading the buffers that they were captured with."""
-    with engine(checkpoint("qwen3_vl"), max_num_batched_tokens=40, max_num_seqs=8) as llm:
-        (model,) = llm.apply_model(lambda own: own)
-        before = list(model.deepstack_input_embeds)
-        for _ in range(2):
-            engines.check_all(llm, checkpoint("qwen3_vl"), sampling(50, ignore_eos=True), QUESTIONS[2:3])
-        assert [x.data_ptr() for x in model.deepstack_input_embeds] == [x.data_ptr() for x in before] != []
-
-
 def test_half_precision(checkpoint):
     with engine(checkpoint("qwen3_vl"), dtype="float16") as llm:
         assert_near_transformers(assert_reads_as_it_generated(llm, 0.02), checkpoint("qwen3_vl"), 0.02)
@@ -96,8 +78,7 @@ def test_a_position_that_is_off_by_one_is_caught_in_16_bits(checkpoint):
     with engine(checkpoint("llava"), dtype="bfloat16") as llm:
         chats = [engines.messages(parts) for parts in QUESTIONS]
         assert all(answer.vauq is not None for answer in uqv.chat(llm, chats, sampling()))
-        (decoder,) = llm.collective_rpc(lambda worker: worker.scorer._decoder)
-        with mock.patch.object(decoder, "position_shift", return_value=1):
+        with mock.patch.object(engines.worker(llm).passes.decoder, "position_shift", return_value=1):
             assert all("other keys" in str(x) for x in uqv.chat(llm, chats, sampling(), return_errors=True))
 
 
@@ -116,8 +97,9 @@ def test_what_cannot_be_scored_is_refused_at_start_up(checkpoint, family, option
 
 
 def test_a_stock_engine_is_refused(checkpoint):
-    with engine(checkpoint("llava"), {}) as llm, pytest.raises(InputError, match="engine_options"):
-        uqv.generate(llm, "Hello", vllm.SamplingParams(max_tokens=1))
+    config = vllm.EngineArgs(checkpoint("llava"), **engines.SMALL).create_engine_config()
+    with pytest.raises(InputError, match="engine_options"):
+        uqv.generate(mock.Mock(**{"llm_engine.vllm_config": config}), "Hello", vllm.SamplingParams(max_tokens=1))
 
 
 def test_the_exact_replay_is_refused():

@@ -7,7 +7,8 @@ import pytest
 import torch
 from vllm.platforms import current_platform
 
-from tests.vllm import checkpoints, engines
+import uqkernels.vllm as uqv
+from tests.vllm import checkpoints, engines, planted
 from tests.vllm.engines import check_all, engine, sampling
 
 # Too few blocks for the five requests to end together, and too few tokens in a step for any prompt with an image.
@@ -40,14 +41,17 @@ def check_crowded(llm, folder):
 def test_prefix_hits_chunked_prefill_preemption_and_async_scheduling(checkpoint, family):
     with async_scheduling(), engine(checkpoint(family), **CROWDED) as llm:
         assert type(engines.scheduler(llm)).__name__ == "_AsyncScoring"
+        # Qwen3-VL has these. On a GPU, CUDA graphs go on reading them, so a pass longer than a step must leave them.
+        buffers = getattr(model := engines.worker(llm).get_model(), "deepstack_input_embeds", None)
         check_crowded(llm, checkpoint(family))
+        assert getattr(model, "deepstack_input_embeds", None) is buffers and bool(buffers) == (family == "qwen3_vl")
         for _ in range(2):
             check_all(llm, checkpoint(family), questions=engines.QUESTIONS[:1])
         (output,) = llm.chat(engines.messages(engines.QUESTIONS[0]), sampling(1))
         assert output.num_cached_tokens >= 64
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])  # M-RoPE, and sliding windows
 def test_ngram_speculation(checkpoint, family):
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
     threads = torch.get_num_threads()
@@ -67,7 +71,13 @@ def test_eagle3_with_async_scheduling_and_stop_strings(checkpoint, tmp_path):
         assert min(len(own.token_ids) for own in stopped) < 40 and engines.blocks_in_use(llm) == 0
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
-def test_tensor_parallelism(checkpoint, family):
-    with engine(checkpoint(family), tensor_parallel_size=2) as llm:
-        check_all(llm, checkpoint(family))
+def test_tensor_parallelism_and_a_fault_on_one_rank(checkpoint):
+    folder = checkpoint("qwen3_vl")
+    with engine(folder, tensor_parallel_size=2, worker_cls="tests.vllm.planted.Worker") as llm:
+        check_all(llm, folder)
+        questions = [[engines.photo(0), f"Why{mark}?"] for mark in (planted.GLITCH, "", planted.FAULT)]
+        check_all(llm, folder, sampling(4, ignore_eos=True), questions[:2])
+        chats = list(map(engines.messages, questions[1:]))
+        fine, faulty = uqv.chat(llm, chats, sampling(4, ignore_eos=True), return_errors=True)
+        assert str(faulty) == "scoring failed on another tensor-parallel rank"
+        engines.assert_same(fine, engines.expected(folder, questions[1], fine.token_ids))

@@ -1,4 +1,4 @@
-"""Bad requests to `/v1/score`, which are refused before they reach an engine."""
+"""Bad requests to `/v1/score` and `/v1/check`, which are refused before they reach an engine."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ import pytest
 
 from uqkernels.serving.policy import Policy
 from uqkernels.vllm import endpoint
-from uqkernels.vllm.prompting import Prompter
+from uqkernels.vllm.server.chat_requests import Prompter
 
 QUESTION = {"role": "user", "content": "Why?"}
 
@@ -21,6 +21,11 @@ QUESTION = {"role": "user", "content": "Why?"}
         ({"messages": [QUESTION], "answer": 5}, "answer"),
         ({"messages": [QUESTION], "answer": "Yes. " * 9999}, "answer"),
         ({"messages": [QUESTION], "answer": "\ud800"}, None),
+        ({"text": "A cat."}, "image"),
+        ({"text": " ", "image": "data:,"}, "text"),
+        ({"text": "A cat. " * 9999, "image": "data:,"}, "text"),
+        ({"text": "A cat.", "image": "data:,", "second_look": True}, "uncertainty.second_look"),
+        ({"text": "A cat.", "image": "data:,", "uncertainty": {"abstain": True}}, "uncertainty.abstain"),
         ([], None),
         ("text", None),
         (None, None),
@@ -30,5 +35,5 @@ def test_a_bad_body_is_refused(body, param):
     routes, checkpoint = object.__new__(endpoint._Routes), mock.MagicMock(max_length=320)
     routes._chat, routes._policy = mock.Mock(), Policy()
     routes._prompter = Prompter(checkpoint, routes._policy, routes._chat)
-    asyncio.run(routes.score(json.dumps(body).encode()))
+    asyncio.run(routes.given(json.dumps(body).encode(), check=isinstance(body, dict) and "text" in body))
     routes._chat.create_error_response.assert_called_once_with(mock.ANY, param=param)

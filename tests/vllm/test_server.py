@@ -10,6 +10,7 @@ from PIL import Image
 
 import uqkernels as uq
 from tests.vllm import engines, servers
+from uqkernels.scoring.foreign import Checker
 
 pytestmark = pytest.mark.real_model
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -121,6 +122,16 @@ def test_the_score_route_scores_a_given_answer(server):
     assert httpx.post(f"{server.url}/v1/score", json=body).status_code == 401
     with pytest.raises(openai.BadRequestError, match="empty"):
         server.client.post("/score", body={**body, "answer": " "}, cast_to=object)
+
+
+def test_the_check_route_finds_what_transformers_finds(server):
+    text = "A woman in a blue suit holds a dog."
+    reply = server.client.post("/check", body={"image": engines.data_url(PHOTO), "text": text}, cast_to=object)
+    (wanted,) = Checker(engines.loaded(MODEL)).check([PHOTO], [text])[1]
+    found = reply["uncertainty"]["claims"]
+    assert reply["object"] == "check" and reply["uncertainty"]["cleaned"] == wanted.cleaned != text
+    assert [own["text"] for own in found] == [own.text for own in wanted.claims]
+    assert [own["doubt"] for own in found] == pytest.approx([own.doubt for own in wanted.claims], abs=1e-3)
 
 
 @pytest.mark.parametrize(

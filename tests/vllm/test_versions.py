@@ -14,9 +14,10 @@ import vllm
 import uqkernels.vllm
 from uqkernels.errors import UnsupportedError
 from uqkernels.vllm import versions
+from uqkernels.vllm.device import compiled
 
 WHEELS = Path(os.environ.get("VLLM_WHEELS", ".venv-vllm/wheels"))  # `make test-vllm` downloads it
-OURS = [ast.parse(path.read_text()) for path in Path(uqkernels.vllm.__file__).parent.glob("*.py")]
+OURS = [ast.parse(path.read_text()) for path in Path(uqkernels.vllm.__file__).parent.rglob("*.py")]
 
 
 @functools.cache
@@ -67,8 +68,16 @@ def test_each_attribute_that_only_vllm_can_have_given_us_is_there():
     after = {
         x for name in wheel().namelist() if name.endswith(".py") for x in words.findall(wheel().read(name).decode())
     }
-    # `versions.keeping_old_keys` names the two specs, and only 0.32 calls it.
-    assert (used & before) - after - set(dir(torch.Tensor)) == {"FullAttentionSpec", "SlidingWindowSpec"}
+    # `is_gpu` is ours. `versions.keeping_old_keys` names the two specs, and only 0.32 calls it.
+    assert (used & before) - after - {*dir(torch.Tensor), "is_gpu"} == {"FullAttentionSpec", "SlidingWindowSpec"}
+
+
+def test_graphs_are_captured_with_the_inputs_that_we_fill_and_stop_where_we_take_over():
+    nodes = ast.walk(module("vllm.v1.worker.gpu.cudagraph_utils"))
+    (inputs,) = (x.value for x in nodes if isinstance(x, ast.Assign) and ast.unparse(x.targets[0]) == "model_inputs")
+    assert {key.value for key in inputs.keys if key} == {*compiled.ModelCall._fields[:3], "intermediate_tensors"}
+    texts = {node.value for node in ast.walk(module("vllm.config.compilation")) if isinstance(node, ast.Constant)}
+    assert texts >= compiled._BETWEEN_GRAPHS
 
 
 def test_a_changed_signature_is_refused_at_start_up(monkeypatch):

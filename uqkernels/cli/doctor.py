@@ -81,23 +81,27 @@ def _show(report: dict[str, Any], checks: list[dict[str, Any]]) -> None:
         table.add_row(
             "model", _verdict(model["checks"]), f"{model['name']}, within {worst:.1e} of stock eager attention"
         )
+        for own in model.get("cost", ()):
+            shares = f"{own['vauq']:.0%} of that with VAUQ, {own['claims']:.0%} with claims too"
+            rate = f"{60 * own['requests_per_second']:,.0f} requests a minute unscored"
+            table.add_row("cost", f"{own['batch']} at once", f"{rate}; {shares} (rounds: {own['rounds']})")
     console.print(table)
     for check in checks:
         if not check["ok"]:
             console.print("FAILED", ", ".join(f"{key}: {value}" for key, value in check.items() if key != "ok"))
 
 
-def _check_model(args: argparse.Namespace) -> list[dict[str, Any]]:
+def _check_model(args: argparse.Namespace) -> dict[str, Any]:
     if args.engine == "vllm":
         llm = _engine.start_llm(args, _engine.settings(args))
-        from uqkernels.vllm.check import check_engine
+        from uqkernels.vllm.doctor import check_engine, measure_cost
 
-        return check_engine(llm)
+        return {"cost": measure_cost(llm), "checks": check_engine(llm)}
     from uqkernels.api.self_check import check_model
 
     loaded = _common.load_model(args)
     with _common.status("Checking the model"):
-        return check_model(loaded)
+        return {"checks": check_model(loaded)}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -113,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
         report["backends"] = _backends(args.device)
     checks = [{"backend": name, **check} for name, backend in report["backends"].items() for check in backend["checks"]]
     if args.model is not None:
-        report["model"] = {"name": args.model, "checks": _check_model(args)}
+        report["model"] = {"name": args.model, **_check_model(args)}
         checks += report["model"]["checks"]
     report["ok"] = all(check["ok"] for check in checks)
     if args.json:

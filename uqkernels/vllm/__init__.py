@@ -6,9 +6,10 @@
     llm = vllm.LLM("Qwen/Qwen2.5-VL-7B-Instruct", **uqv.engine_options())
     (answer,) = uqv.chat(llm, messages, vllm.SamplingParams(max_tokens=64), claims=True)
 
-Nothing is gathered while a request generates. When it ends, `scheduler.py` keeps its blocks for one more step,
-in which `worker.py` runs two side passes over them. The score leaves with the request's last output, and `inbox.py`
-hands it to `offline.py` or to the HTTP server's `endpoint.py`.
+Nothing is gathered while a request generates. When it ends, `scheduler.py` keeps its blocks, and gives its job to
+`scoring_thread.py`. That scores it as under transformers, but each side pass becomes a step of the engine, which
+`worker.py` launches with `device/`. The score leaves with the request's last output, and `inbox.py` hands it to
+`offline.py` or to the HTTP server's `endpoint.py`.
 """
 
 import lazy_loader

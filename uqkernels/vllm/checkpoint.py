@@ -17,10 +17,10 @@ from uqkernels.vllm.settings import EngineSettings
 class Checkpoint:
     """Stands in for a transformers model wherever only its name, its configuration or its fingerprint is read."""
 
-    def __init__(self, vllm_config: Any, device: torch.device | None = None) -> None:
+    def __init__(self, vllm_config: Any) -> None:
         self._engine = engine = vllm_config.model_config
         self.config, self.name_or_path, self.dtype = engine.hf_config, engine.model, engine.dtype
-        self.device, self.max_length = device or torch.device("cpu"), engine.max_model_len
+        self.device, self.max_length = torch.device("cpu"), engine.max_model_len
         self.settings = EngineSettings.read(vllm_config)
         self.calibration = self.settings.load_calibration()
         self.image_options = dict(getattr(engine.multimodal_config, "mm_processor_kwargs", None) or {})
@@ -29,7 +29,8 @@ class Checkpoint:
         self.rounds_more = engine.quantization is not None or self.fp8_cache
         # How far a key that is computed again may be from the cached one, as a share of its length, in the first
         # layer and in the last. Rounding builds up over the layers, so only the first can show a small fault.
-        in_float32 = engine.dtype == torch.float32
+        adapters = vllm_config.lora_config
+        in_float32 = engine.dtype == torch.float32 and (adapters is None or adapters.lora_dtype == torch.float32)
         self.key_tolerances = (0.1, 0.25) if self.rounds_more else (0.002, 0.002) if in_float32 else (0.05, 0.25)
 
     @functools.cached_property

@@ -53,7 +53,7 @@ class VllmAnswers:
             )
             wishes.append({
                 "grid": request.grid, "claims": request.claims, "methods": list(request.methods),
-                "answer": ids and list(ids), "seed": question.seed % 2**63,
+                "answer": ids and list(ids), "seed": question.seed % 2**63, "timed": True,
             })  # fmt: skip
         start = time.perf_counter()
         try:

@@ -1,4 +1,4 @@
-"""What travels between vLLM's processes: an order from the front end, a job for the worker, and its result."""
+"""What travels between vLLM's processes: an order from the front end, a job for the scoring thread, and its result."""
 
 import logging
 from dataclasses import dataclass
@@ -23,7 +23,9 @@ class Order(BaseModel):
         answer: tokens to score in place of those that the request generates.
         truncated: whether that `answer` was cut off, if it is known.
         seed: for the methods that draw random numbers.
+        check: the `answer` is somebody else's text about the images, as for `uq.check`.
         grid: also return what `uqkernels run` records.
+        timed: no other request may generate while this one is scored, since the scores' times are recorded.
     """
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
@@ -34,7 +36,9 @@ class Order(BaseModel):
     truncated: bool | None = None
     methods: Annotated[list[str], Field(max_length=64, fail_fast=True)] = []
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    check: bool = False
     grid: bool = False
+    timed: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Job:
         blocks: the request's blocks in each group of layers.
         features: what an M-RoPE model needs to know of the images to place the tokens after them.
         stop: the stop string that ended the answer, if one did.
+        adapter: the request's `LoRARequest`.
     """
 
     order: Order
@@ -56,6 +61,7 @@ class Job:
     features: list[Any]
     truncated: bool | None
     stop: str | None = None
+    adapter: Any = None
 
     @property
     def image_end(self) -> int:

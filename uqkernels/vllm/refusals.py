@@ -26,7 +26,7 @@ def check_config(config: Any, platform: Any) -> None:
         f"the platform {platform.device_type}": not (platform.is_cpu() or platform.is_cuda_alike()),
         "a model that does not generate text token by token": model.runner_type != "generate" or model.is_diffusion,
         "an encoder-decoder model": model.is_encoder_decoder,
-        "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "Mamba or linear-attention layers, as Qwen3.5 has": model.is_hybrid or model.is_attention_free,
         "multi-head latent attention (MLA)": model.use_mla,
         "--skip-tokenizer-init": model.skip_tokenizer_init,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,

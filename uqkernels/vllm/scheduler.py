@@ -1,10 +1,10 @@
-"""vLLM's scheduler, with one more kind of step: scoring the requests that have just ended.
+"""vLLM's scheduler, with one more kind of step: a side pass for requests that have ended.
 
-A request that wants a score keeps its blocks when it ends, and its last output waits. A step soon after holds no
-tokens, only jobs for our worker. When their results are back, the blocks are freed and the outputs go on their way.
+A request that wants a score keeps its blocks when it ends, and its last output waits. Its job goes to the scoring
+thread, each of whose passes becomes a step of no tokens. When the result is back, the blocks are freed and the output
+goes on its way.
 """
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,16 +23,19 @@ from vllm.v1.request import RequestStatus
 from uqkernels.errors import UnsupportedError
 from uqkernels.vllm import versions
 from uqkernels.vllm.jobs import Job, Order, Result, reason
+from uqkernels.vllm.scoring_thread import ScoringThread
 from uqkernels.vllm.settings import KEY, EngineSettings, require_plugins
+from uqkernels.vllm.side_pass import SidePass
 
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_REPETITION)
-_MOST_STEPS_WAITED = 4
+_MOST_STEPS_WAITED = 8
+_IDLE_SECONDS = 0.005  # the longest that an engine with nothing else to do listens for scoring and not for requests
 
 
 class ScoreStep(SchedulerOutput):
     """A step of no tokens, which the model runner never sees."""
 
-    jobs: dict[str, Job]
+    side_pass: SidePass
 
 
 @dataclass
@@ -100,8 +103,9 @@ class _Scoring(SyncScheduler):
         self._tokenizer = cached_tokenizer_from_config(self.vllm_config.model_config)
         self._scored: dict[str, _Scored] = {}
         self._ended: list[str] = []  # those whose last output is being made
-        self._jobs: dict[str, Job] = {}  # those that wait for a score step
+        self._jobs: dict[str, Job] = {}  # those that wait for the scoring thread
         self._steps_waited = 0  # by the first of those
+        self._thread = ScoringThread(self.vllm_config)
 
     def add_request(self, request: Any) -> None:
         if request.request_id not in self.requests and (order := _order_of(request)) is not None:
@@ -145,8 +149,6 @@ class _Scoring(SyncScheduler):
 
     def _job(self, scored: _Scored) -> Job:
         request, given = scored.request, scored.order.answer
-        if request.lora_request is not None:
-            raise UnsupportedError("a request for a LoRA adapter cannot be scored: merge the adapter into the model")
         if request.prompt_embeds is not None or request.resumable:
             raise UnsupportedError("a prompt that is streamed, or given as embeddings, cannot be scored")
         prompt, uses_mrope = request.prompt_token_ids, self.vllm_config.model_config.uses_mrope
@@ -160,6 +162,7 @@ class _Scoring(SyncScheduler):
             strip_covered_mm_data(request.mm_features, len(prompt), uses_mrope=True) if uses_mrope else [],
             scored.order.truncated if given else cut_off,
             None if given else scored.stop,
+            request.lora_request,
         )
         if request.num_computed_tokens < job.cached:
             raise UnsupportedError("the request ended while it was preempted, so its keys are gone")
@@ -173,7 +176,7 @@ class _Scoring(SyncScheduler):
         return job
 
     def has_requests(self) -> bool:
-        return bool(self._jobs) or super().has_requests()
+        return bool(self._jobs or self._thread.jobs) or super().has_requests()
 
     def _should_score(self) -> bool:
         """Jobs wait a few steps for others to join them, but only while a request that wants a score is running."""
@@ -183,28 +186,47 @@ class _Scoring(SyncScheduler):
             or not any(request.request_id in self._scored for request in self.running)
         )
 
+    def _patience(self) -> float | None:
+        """How many seconds this step may wait for the scoring thread. None is for as long as that takes."""
+        # With an external launcher each rank has a scheduler of its own, and their steps must not depend on timing.
+        in_step = self.parallel_config.distributed_executor_backend == "external_launcher"
+        if in_step or any(job.order.timed for job in self._thread.jobs.values()):
+            return None
+        return 0 if self.get_num_unfinished_requests() else _IDLE_SECONDS
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        if not self._should_score():
+        if not self._thread.jobs and self._should_score():
+            self._thread.start(self._jobs)
+            self._jobs, self._steps_waited = {}, 0
+        if not self._thread.jobs or (side_pass := self._thread.next_pass(self._patience())) is None:
             self._steps_waited += bool(self._jobs)
             return super().schedule(*args, **kwargs)
-        totals = itertools.accumulate(job.rows for job in self._jobs.values())
-        taken = [name for name, rows in zip(self._jobs, totals, strict=True) if rows <= self._max_rows]
         step = ScoreStep.make_empty()
-        step.jobs = {name: self._jobs.pop(name) for name in taken}
-        if not self._jobs:
-            self._steps_waited = 0
+        step.side_pass = side_pass
         return step
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, EngineCoreOutputs]:
         if isinstance(scheduler_output, ScoreStep):
-            return self._deliver(model_runner_output.results)
+            self._thread.launched(model_runner_output.outcome)
+            return {}
+        results = self._thread.take_results()
+        for name in results:  # first, so that this step's metrics count the blocks as free
+            self._free_blocks(self._scored[name].request)
         batches = super().update_from_output(scheduler_output, model_runner_output)
         if self._ended:
             ended, self._ended = set(self._ended), []
             for batch in batches.values():
                 sent = (self._hold(own) if own.request_id in ended else own for own in batch.outputs)
                 batch.outputs = [own for own in sent if own is not None]
+        for name, result in results.items():
+            scored = self._scored[name]
+            batch = batches.setdefault(scored.request.client_index, EngineCoreOutputs(outputs=[]))
+            batch.outputs.append(self._with_result(scored.last_output, result))
         return batches
+
+    def shutdown(self) -> None:
+        self._thread.stop()
+        super().shutdown()
 
     def _hold(self, output: EngineCoreOutput) -> EngineCoreOutput | None:
         """Queues the job of a request that has ended. Returns what can be sent before its score."""
@@ -217,15 +239,6 @@ class _Scoring(SyncScheduler):
         now, scored.last_output = _split(output, scored.surplus + stopped)
         self._jobs[output.request_id] = scored.job
         return now
-
-    def _deliver(self, results: dict[str, Result]) -> dict[int, EngineCoreOutputs]:
-        batches: dict[int, EngineCoreOutputs] = {}
-        for name, result in results.items():
-            scored = self._scored[name]
-            self._free_blocks(scored.request)
-            batch = batches.setdefault(scored.request.client_index, EngineCoreOutputs(outputs=[]))
-            batch.outputs.append(self._with_result(scored.last_output, result))
-        return batches
 
     def _with_result(self, output: EngineCoreOutput, result: Result) -> EngineCoreOutput:
         """`kv_transfer_params` is the one field of an output that takes any data. `Inbox` empties it again."""

@@ -73,7 +73,7 @@ class EngineSettings(BaseModel):
         return calibration
 
     def rows(self, vllm_config: Any) -> int:
-        """The most rows in a side pass. vLLM has set memory aside for a step of `max_num_batched_tokens`."""
+        """The most rows in a side pass."""
         return self.max_rows or max(vllm_config.scheduler_config.max_num_batched_tokens, _FEWEST_ROWS)
 
     def options(self) -> dict[str, Any]:

@@ -18,6 +18,8 @@ SUPPORTED = "0.32 to 0.35"
 RELIED_ON: dict[str, tuple[str, ...]] = {
     "v1.core.sched.scheduler:Scheduler.schedule": (),
     "v1.core.sched.scheduler:Scheduler.has_requests": (),
+    "v1.core.sched.scheduler:Scheduler.get_num_unfinished_requests": (),
+    "v1.core.sched.scheduler:Scheduler.shutdown": (),
     "v1.core.sched.scheduler:Scheduler.update_from_output": ("scheduler_output", "model_runner_output"),
     "v1.core.sched.scheduler:Scheduler._update_request_with_output": ("request", "new_token_ids"),
     "v1.core.sched.scheduler:Scheduler._preempt_request": ("request", "timestamp", "drop_stale_output"),
@@ -38,6 +40,11 @@ RELIED_ON: dict[str, tuple[str, ...]] = {
     "v1.engine.output_processor:RequestState.__init__": ("*", "request_index"),
     "v1.outputs:ModelRunnerOutput": ("req_ids",),
     "v1.outputs:LogprobsLists.slice_request": ("req_idx", "num_positions"),
+    "v1.outputs:AsyncModelRunnerOutput.get_output": (),
+    "v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin._set_active_loras": (
+        "prompt_lora_mapping", "token_lora_mapping", "lora_requests",
+    ),
+    "v1.worker.gpu_worker:Worker.determine_available_memory": (),
     "v1.worker.gpu_worker:Worker.initialize_from_config": ("kv_cache_config",),
     "v1.worker.gpu_worker:Worker.compile_or_warm_up_model": (),
     "v1.worker.gpu_worker:Worker.execute_model": ("scheduler_output",),
@@ -45,13 +52,13 @@ RELIED_ON: dict[str, tuple[str, ...]] = {
     "v1.attention.backends.flash_attn:FlashAttentionImpl.do_kv_cache_update": (
         "layer", "key", "value", "kv_cache", "slot_mapping",
     ),
-    "model_executor.layers.attention.attention:Attention.forward": (
-        "query", "key", "value", "output_shape", "output_dtype",
-    ),
+    "v1.attention.backends.flash_attn:FlashAttentionImpl.forward": ("layer", "query", "key", "value", "*", "output"),
     "model_executor.models.interfaces:SupportsMRoPE.get_mrope_input_positions": ("input_tokens", "mm_features"),
     "forward_context:set_forward_context": (
-        "attn_metadata", "vllm_config", "*", "num_tokens", "slot_mapping", "skip_compiled",
+        "attn_metadata", "vllm_config", "*", "num_tokens", "slot_mapping", "skip_compiled", "is_padding",
+        "cudagraph_runtime_mode", "batch_descriptor",
     ),
+    "forward_context:BatchDescriptor": ("*", "num_tokens", "num_active_loras"),
     "multimodal.inputs:PlaceholderRange": ("*", "offset", "length", "is_embed"),
     "multimodal.inputs:MultiModalFeatureSpec": ("*", "modality", "mm_position"),
     "multimodal.utils:strip_covered_mm_data": ("mm_features", "num_computed_tokens", "*", "uses_mrope"),

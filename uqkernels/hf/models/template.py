@@ -138,9 +138,9 @@ def question_template(anatomy: Anatomy, processor: Any) -> QuestionTemplate | No
     return _KNOWN[processor][1]
 
 
-def require_questions(loaded: LoadedModel, what: str) -> None:
+def require_questions(loaded: LoadedModel, what: str, anatomy: Anatomy | None = None) -> None:
     """Refuses a model that cannot be asked other questions about a cached image."""
-    anatomy = examine(loaded.model)
+    anatomy = anatomy or examine(loaded.model)
     if anatomy.recurrent or question_template(anatomy, loaded.processor) is None:
         raise UnsupportedError(
             f"{what} needs a model without recurrent layers, whose chat template puts the question after the image"

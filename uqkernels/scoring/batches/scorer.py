@@ -1,4 +1,4 @@
-"""The one place that scores a batch of answers. `uqkernels run`, our server and vLLM's worker all call it."""
+"""The one place that scores a batch of answers. `uqkernels run`, our server and vLLM's scheduler all call it."""
 
 import functools
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""From a worker's result to the `uncertainty` object that a client of vLLM's server gets."""
+"""From a job's result to the `uncertainty` object that a client of vLLM's server gets."""
 
 import asyncio
 import copy
@@ -34,7 +34,7 @@ def _metrics() -> ScoreMetrics:
     return ScoreMetrics(REGISTRY)
 
 
-class Asked(NamedTuple):
+class ReplyContext(NamedTuple):
     """What a request adds to the description of each of its choices. `shape` is the JSON that it forces."""
 
     wanted: ScoreOptions
@@ -58,39 +58,41 @@ class Describer:
         self._thread = ThreadPoolExecutor(1, "uqkernels-replies")
         _metrics()  # so that the counters are there, at zero, before the first answer
 
-    async def choice(self, results: Results, asked: Asked, index: int, received: Received) -> Uncertainty:
+    async def choice(self, results: Results, context: ReplyContext, index: int, received: Received) -> Uncertainty:
         """The object for the choice `index`. A failure gives null scores with the reason."""
-        return _metrics().count(await self._choice(results[index], asked, received))
+        return _metrics().count(await self._choice(results[index], context, received))
 
-    async def _choice(self, result: Result, asked: Asked, received: Received) -> Uncertainty:
-        wanted = asked.wanted
+    async def _choice(self, result: Result, context: ReplyContext, received: Received) -> Uncertainty:
+        wanted = context.wanted
         if "error" in result:
             return failed(result["error"], wanted)
         try:
             if wanted.needs_claims or wanted.tokens:
-                found = await asyncio.wrap_future(self._thread.submit(self._describe, result, asked, received))
+                found = await asyncio.wrap_future(self._thread.submit(self._describe, result, context, received))
             else:
-                found = self._describe(result, asked, received)
+                found = self._describe(result, context, received)
         except Exception as error:
             return failed(reason(error), wanted)
-        return with_warnings(found, asked.warnings)
+        return with_warnings(found, context.warnings)
 
-    def _describe(self, result: Result, asked: Asked, received: Received) -> Uncertainty:
+    def _describe(self, result: Result, context: ReplyContext, received: Received) -> Uncertainty:
         def view(shown: Answer) -> str:
             # vLLM shows the model only the first page or frame.
-            images = [read_pages(file, f"image {n}", pages=[range(1, 2)])[0] for n, file in enumerate(asked.photos, 1)]
+            images = [
+                read_pages(file, f"image {n}", pages=[range(1, 2)])[0] for n, file in enumerate(context.photos, 1)
+            ]
             return view_of(self._loaded, images, shown).html()
 
         answer = unpack(result["answer"])
         found = describe(
             answer,
-            asked.wanted,
+            context.wanted,
             received.text,
             self._tokenizer,
             self.policy.calibration,
             self._weights,
             view,
-            asked.shape,
+            context.shape,
             received.calls,
         )
         if scores := {name: score for name, (score, _) in result.get("methods", {}).items()}:

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.testclient import TestClient
 
-from uqkernels.vllm.front import Front
+from uqkernels.vllm.server.middleware import RouteGuard
 
 
 async def echo(scope, receive, send):
@@ -16,7 +16,7 @@ async def echo(scope, receive, send):
     await JSONResponse({"choices": [{"message": message, "finish_reason": "stop"}]})(scope, receive, send)
 
 
-post = TestClient(Front(echo)).post
+post = TestClient(RouteGuard(echo)).post
 
 
 def test_a_responses_request_goes_to_the_chat_route():

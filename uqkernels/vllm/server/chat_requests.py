@@ -88,9 +88,10 @@ class Prompter:
             pass
         raise ParameterError("a view needs images in data URLs, and no mm_processor_kwargs", "uncertainty.view")
 
-    def given_answer(self, request: Any) -> GivenAnswer:
+    def given_answer(self, request: Any, name: str) -> GivenAnswer:
+        """`name` is the parameter in which the client sent it."""
         if len(request.answer) > self._longest * _CHARACTERS_PER_TOKEN:
-            raise ParameterError(f"the answer is too long: the limit is {self._longest} tokens", "answer")
+            raise ParameterError(f"the {name} is too long: the limit is {self._longest} tokens", name)
         if not request.messages or request.messages[-1].get("role") == "assistant":
             raise ParameterError("the last message must be the user's, or a tool's result", "messages")
         plain = self._loaded.with_template_args(self._template_args(request))

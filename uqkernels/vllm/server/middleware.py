@@ -29,7 +29,7 @@ _UNSCORED = (
 )
 
 
-class Front:
+class RouteGuard:
     """A Responses request goes to the chat route, which is the scored one, unless it wants no score.
 
     The other routes refuse a request that asks for a score, and mark the rest with `x-uncertainty: unscored`.
@@ -62,7 +62,7 @@ class Front:
 def _redirected(path: str, scope: Scope, body: bytes, send: Send) -> tuple[Scope, bytes, Send]:
     given: Any = None
     with contextlib.suppress(ValueError, RecursionError):
-        given = json.loads(body)
+        given = read_json(body) if path == _RESPONSES else json.loads(body)  # ours refuses NaN and deep nesting
     if not isinstance(given, dict):  # vLLM says what is wrong with it
         return scope, body, send
     wanted = given.get("uncertainty")
@@ -73,7 +73,7 @@ def _redirected(path: str, scope: Scope, body: bytes, send: Send) -> tuple[Scope
         return scope, body, _marking(send)
     scope = dict(scope)
     if path == _RESPONSES:
-        request = validated(ResponsesRequest, read_json(body))  # unlike `json`, it refuses NaN and deep nesting
+        request = validated(ResponsesRequest, given)
         given, send = request.as_chat(), Translator(request, send)
         scope["path"] = scope["path"].removesuffix(_RESPONSES) + _CHAT
         scope["raw_path"] = scope["path"].encode()

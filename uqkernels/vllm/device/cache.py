@@ -1,13 +1,15 @@
 """One layer's part of vLLM's paged KV cache, as the views that `ops.packed_attention` reads in place."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from uqkernels import ops
+from uqkernels.engine.transfers import to_device
 from uqkernels.vllm.refusals import FP8_CACHES, refuse
 from uqkernels.vllm.versions import attention_settings
 
@@ -46,7 +48,22 @@ class LayerCache:
             advice = "--dtype float32 on x86" if backend == "CPU_ATTN" else "another --attention-backend"
             raise refuse(f"the layout of {backend}'s cache, which is unknown (try {advice})")
         self._layout, self.page_size = found, shape[2]
-        self.pages_in_block = block_size // self.page_size
+        self._pages_in_block = block_size // self.page_size
+        self._viewed: tuple[Tensor, _Views] | None = None
+
+    @property
+    def variant(self) -> tuple[Any, ...]:
+        """Layers that agree in this run the same compiled kernels."""
+        layer, capped = self.layer, bool(attention_settings(self.layer).logits_soft_cap)
+        sizes = (layer.num_heads, layer.kv_cache.shape[1:], layer.kv_cache.stride())
+        return *sizes, layer.kv_cache_dtype, layer.sliding_window is None, capped, layer.has_sink
+
+    def page_table(self, blocks: Sequence[Sequence[int]]) -> Tensor:
+        """int32 [sequences, pages]. A block of the scheduler's may be several of the attention backend's pages."""
+        widest, split = max(map(len, blocks)), self._pages_in_block
+        padded = np.array([[*own, *[0] * (widest - len(own))] for own in blocks])
+        pages = (padded[..., None] * split + np.arange(split)).reshape(len(blocks), -1)
+        return to_device(pages, self.layer.kv_cache.device, torch.int32)
 
     def _through_scratch(self, k: Tensor, v: Tensor, layout: Callable[[Tensor], _Views]) -> _Views:
         """Lets the backend write `k` and `v`, each [T, Hkv, D], to spare pages, and reads them back by `layout`."""
@@ -75,8 +92,10 @@ class LayerCache:
         return (1.0, 1.0) if self._fp8 is None else (self.layer._k_scale_float, self.layer._v_scale_float)
 
     def _views(self) -> _Views:
-        cache = self.layer.kv_cache  # not kept, since vLLM may bind another after a sleep
-        return self._layout(cache if self._fp8 is None else cache.view(self._fp8))
+        cache = self.layer.kv_cache
+        if self._viewed is None or self._viewed[0] is not cache:  # vLLM may bind another, as when it grows the cache
+            self._viewed = cache, self._layout(cache if self._fp8 is None else cache.view(self._fp8))
+        return self._viewed[1]
 
     def _as_stored(self, k: Tensor, v: Tensor) -> _Views:
         """`k` and `v` as the cache would hold them. Generation reads even the newest key from there.
@@ -89,10 +108,7 @@ class LayerCache:
         """[T, H, D], for rows with queries [T, H, D], and keys and values [T, Hkv, D]. Nothing is written."""
         layer, (key_scale, value_scale), scale = self.layer, self._scales, self.layer.impl.scale
         settings = attention_settings(layer)
-        if q.dtype == k.dtype and layer.query_quant is not None:  # the layer would have quantised the queries
-            most = torch.finfo(torch.float8_e4m3fn).max
-            q = (q.float() / layer._q_scale_float).clamp(-most, most).to(torch.float8_e4m3fn)
-        if q.dtype != k.dtype:  # it may also be the model that did
+        if q.dtype != k.dtype:  # the layer has quantised the queries
             q, scale = q.to(k.dtype), scale * layer._q_scale_float
         out = ops.packed_attention(
             q, *self._as_stored(k, v), *self._views(),

@@ -1,0 +1,1 @@
+"""The parts of the plugin for vLLM's HTTP server, which `endpoint.py` puts together."""
