@@ -17,6 +17,7 @@ from uqkernels.hf.definition import with_answer
 from uqkernels.hf.models.fingerprints import sign_fingerprint
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.scoring.claims import fitted, questions, signals
+from uqkernels.scoring.claims.doubt import DEFAULT
 
 pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("fused_or_not")]
 TEXT = ' A cat sees 2 owls by a sign that says "GO". The cat'
@@ -193,6 +194,13 @@ def test_a_property_that_the_model_chose_is_a_claim_only_where_it_was_asked_for(
     asked, described = answer_with("generated", tiny.build(), inputs, [ids, ids], processor)
     assert [claim.kind for claim in asked.claims] == ["object", "attribute"] and not asked.unchecked
     assert [described.text[start:stop] for start, stop in described.unchecked] == ["yellow"]
+
+
+def test_a_thing_that_the_question_named_passes_a_lukewarm_check():
+    """SmolVLM-256M gives about these odds for a small taxi that is plainly there."""
+    taxi = uq.Claim("taxi", 0, 4, 0.0, False, "object", "taxi", {"given": 1.0, "check": -5.1}, [], [])
+    assert not DEFAULT.judge(taxi).doubtful
+    assert DEFAULT.judge(replace(taxi, signals={"given": 1.0, "check": -9.0})).doubtful
 
 
 def test_what_beam_search_wrote_is_the_models_own(processor):

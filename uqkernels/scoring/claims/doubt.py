@@ -75,12 +75,13 @@ def _given(bias: float, **weights: float) -> Rule:
 
 
 _GIVEN_WORD = _given(-1.7, image_support=-1.0)
+_NAMED = _given(-3.5, check=-0.5)  # the lower bias stands in for the `sight` and `sentence` of a thing that is there
 _GIVEN_VALUE = _given(-1.5, surprise=0.5)
 DEFAULT = DoubtWeights(
     "default",
     {
         "object": (
-            _given(-2.5, check=-0.5, sight=-0.25, sentence=-0.05), _given(-2.5, check=-0.5), _GIVEN_WORD,
+            _given(-2.5, check=-0.5, sight=-0.25, sentence=-0.05), _NAMED, _GIVEN_WORD,
             _CHECKED, _UNCHECKED, OBJECT_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS,
         ),
         "word": (_GIVEN_WORD, _UNCHECKED, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),
