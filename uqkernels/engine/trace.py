@@ -72,10 +72,10 @@ class Trace:
     generated: bool  # whether the cache holds each answer's tokens too, except perhaps the last
     # If the user's hooks or wrappers changed what the model computed, a side pass is first held to what was recorded.
     control_tolerance: float | None  # in nats a token
-    _body: AnswerTotals  # over each answer's rows but its last
-    _last: AnswerTotals
-    _unfed: Sequence[int] = ()  # the answers whose last row is still missing from `_last`
-    _host_totals: tuple[AnswerTotals, AnswerTotals] | None = None  # `_body` and `_last`, if the host has copies
+    body: AnswerTotals  # over each answer's rows but its last
+    last: AnswerTotals
+    unfed: Sequence[int] = ()  # the answers whose last row is still missing from `last`
+    host_totals: tuple[AnswerTotals, AnswerTotals] | None = None  # `body` and `last`, if the host has copies
 
     @functools.cached_property
     def prompt(self) -> PromptTokens:
@@ -103,17 +103,17 @@ class Trace:
     def sums(self, exact: bool) -> AnswerTotals:
         """Summed over each answer's tokens. Unless `exact`, the last is left out, if it is not the only one."""
         self._close(self._to_close(exact))
-        return self._body.plus(self._last, self.lengths >= 1 if exact else self.lengths == 1)
+        return self.body.plus(self.last, self.lengths >= 1 if exact else self.lengths == 1)
 
     def mass_on_host(self, exact: bool) -> Tensor | None:
         """`sums(exact).mass` on the CPU, if that takes no wait for the device. Otherwise None."""
-        if self._host_totals is None or self._to_close(exact):
+        if self.host_totals is None or self._to_close(exact):
             return None
-        body, last = self._host_totals
+        body, last = self.host_totals
         return body.plus(last, torch.tensor([exact or len(ids) == 1 for ids in self.token_ids], device="cpu")).mass
 
     def _to_close(self, exact: bool) -> list[int]:
-        return [index for index in self._unfed if exact or len(self.token_ids[index]) == 1]
+        return [index for index in self.unfed if exact or len(self.token_ids[index]) == 1]
 
     def _close(self, answers: list[int]) -> None:
         if not answers:
@@ -123,8 +123,8 @@ class Trace:
         closing = AnswerTotals.of(readings, 0, slice(1), self.engine.prompt.ids.shape[1])
         # The other answers get -1, and so any row, which `plus` leaves out.
         rows = self._on_device([answers.index(i) if i in answers else -1 for i in range(len(self.token_ids))])
-        self._last, self._host_totals = self._last.plus(closing.select(rows), rows >= 0), None
-        self._unfed = [index for index in self._unfed if index not in answers]
+        self.last, self.host_totals = self.last.plus(closing.select(rows), rows >= 0), None
+        self.unfed = [index for index in self.unfed if index not in answers]
 
     @torch.no_grad()
     def replay(

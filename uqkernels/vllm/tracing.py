@@ -26,6 +26,6 @@ def read_jobs(engine: VllmEngine, jobs: Sequence[Job], spec: CaptureSpec) -> Tra
         pad_sequence([own.entropy for own in readings], True), pad_sequence([own.logprob for own in readings], True),
         truncated=[job.truncated for job in jobs], prompt_states=None,
         generated=all(job.order.answer is None for job in jobs), control_tolerance=None,
-        _body=AnswerTotals.of(readings, 0, slice(-1), length),
-        _last=AnswerTotals.of(readings, 1, slice(-1, None), length),
+        body=AnswerTotals.of(readings, 0, slice(-1), length),
+        last=AnswerTotals.of(readings, 1, slice(-1, None), length),
     )  # fmt: skip

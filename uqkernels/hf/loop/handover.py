@@ -130,8 +130,8 @@ class Prefilled:
             [generation.token_ids[row] for row in rows], entropy, logprob,
             truncated=[not generation.endings[row] for row in rows],
             prompt_states=None if self.states is None else self.states[index], generated=True, control_tolerance=None,
-            _body=totals.select(index), _last=totals.select(index + count),
-            _unfed=[number for number, row in enumerate(rows) if row not in generation.closed],
+            body=totals.select(index), last=totals.select(index + count),
+            unfed=[number for number, row in enumerate(rows) if row not in generation.closed],
         )  # fmt: skip
         trace.host_prompt = PromptTokens(*(x[rows] for x in self.host))
         return trace

@@ -91,8 +91,8 @@ def read_answers(
         truncated=list(truncated or [None] * len(answers)),
         prompt_states=None if prefill.states is None else prefill.states[index],
         generated=False, control_tolerance=engine.tolerance if prefill.altered else None,
-        _body=AnswerTotals.of(readings, 0, slice(-1), prompt.length),
-        _last=AnswerTotals.of(readings, 1, slice(-1, None), prompt.length),
+        body=AnswerTotals.of(readings, 0, slice(-1), prompt.length),
+        last=AnswerTotals.of(readings, 1, slice(-1, None), prompt.length),
     )  # fmt: skip
 
 
@@ -232,9 +232,9 @@ def trace_steps(
         engine.for_answers(longest), spec, layouts, token_ids, entropy[:, :longest], logprob[:, :longest],
         truncated=[not ending for ending in fetched[2].any(1).tolist()],
         prompt_states=None if recorder.prompt_states is None else recorder.prompt_states[index],
-        generated=True, control_tolerance=engine.tolerance if recorder.altered else None, _body=body, _last=last,
-        _unfed=[number for number, ids in enumerate(token_ids) if unfed and len(ids) >= recorder.forwards],
-        _host_totals=(AnswerTotals(fetched[6]), AnswerTotals(fetched[7])) if ahead else None,
+        generated=True, control_tolerance=engine.tolerance if recorder.altered else None, body=body, last=last,
+        unfed=[number for number, ids in enumerate(token_ids) if unfed and len(ids) >= recorder.forwards],
+        host_totals=(AnswerTotals(fetched[6]), AnswerTotals(fetched[7])) if ahead else None,
     )  # fmt: skip
     trace.host_prompt = PromptTokens(*fetched[3:6])
     return trace
