@@ -174,6 +174,14 @@ def test_fitting_without_labels_undoes_a_change_of_scale_and_spares_a_surer_mode
         unlabelled_fitting.rescaled({name: x._replace(fall=0.0) for name, x in default.items()})
 
 
+def test_anchors_are_a_signals_median_and_its_mean_fall():
+    def claims(*values):
+        signals = (dict.fromkeys(OBJECT_WITHOUT_LENS.weights, x) for x in values)
+        return [{"kind": "object", "name": str(i), "tokens": [i], "signals": own} for i, own in enumerate(signals)]
+
+    assert unlabelled_fitting.anchors([(claims(1, 2, 9), claims(0, 0, 3))])["check"] == (2, 3)
+
+
 def test_fitting_without_labels_scores_each_description_on_the_other_photo(command, vlm, monkeypatch):
     monkeypatch.setattr("uqkernels.scoring.claiming.is_foreign", lambda *_: False)
     rows = [{"image": name, "question": "Say.", "answer": "A cat and a dog nap."} for name in ("a.png", "b.png")]

@@ -59,6 +59,11 @@ class Answer:
         return {claim.name: claim for claim in self.claims or () if claim.kind == "field"}
 
     @property
+    def doubtful(self) -> bool | None:
+        """Whether any claim is. None without claims."""
+        return None if self.claims is None else any(claim.doubtful for claim in self.claims)
+
+    @property
     def unchecked(self) -> list[tuple[int, int]] | None:
         """The spans of `text`, as start and stop, that state something which no claim covers. None without claims."""
         from uqkernels.scoring.claims.unchecked import unchecked

@@ -66,7 +66,10 @@ def test_objects(text, objects):
         ),
         ("He is not carrying a bag.", ["Is the man carrying a bag?"]),
         ("The bird with no ring is a swan.", ["Does the bird have a ring?"]),
-        ("There are no red cars on the road.", ["Is there a red car on the road?"]),
+        ("There are no red cars.", ["Is there a red car in the image?"]),
+        ("The spoon is missing.", ["Is there a spoon in the image?"]),
+        ("There are no broken cups, and there is no spoon in the bowl.", []),
+        ("There are not three cups. There is no cat in the second image.", []),
         ("There is no sign of an owl here.", ["Is there an owl in the image?"]),
         (
             "Cars are not visible, and nobody is there.",
@@ -74,7 +77,7 @@ def test_objects(text, objects):
         ),
         ("There are no boats, and a man walks by.", ["Is there a boat in the image?"]),
         ("I don't think there is a dog.", ["Is there a dog in the image?"]),
-        ("Neither a fork nor a cup is on the mat.", ["Is there a fork on the mat?", "Is there a cup on the mat?"]),
+        ("Neither a fork nor a cup is here.", ["Is there a fork in the image?", "Is there a cup in the image?"]),
         ("The street is empty of cars.", ["Is there a car in the image?"]),
         ("There are no other people or cars.", []),
         ("The dog is not on the bed, under a no parking sign.", []),
@@ -97,6 +100,7 @@ def test_a_denial_is_tested_by_the_question_that_would_refute_it(text, asked):
         ("The table is made of wood.", ["wood table"]),
         ("The car is not red, and the van is blue or green.", []),
         ("A 3 year old boy is in the New York subway.", []),
+        ("The spoon and the saucer are red.", []),
         ("A man in a wet suit drinks orange juice.", []),
     ],
 )
@@ -130,6 +134,7 @@ def test_each_value_is_a_claim(text, values):
             [("slice of cake", "answer"), ("plate", "object")],
         ),
         ("Which is it?\nA. jam\nB. ice cream", "I would say ice cream, surely.", [("ice cream", "answer")]),
+        ("What colour is the saucer?", "The saucer is not blue.", [("saucer", "object")]),
         ("What is in the photo?", "There is a cat in the photo.", [("cat", "object")]),
     ],
 )
@@ -186,7 +191,7 @@ def test_the_verdict_that_opens_a_longer_answer_is_a_claim():
         ("B", "answer"), ("big", "attribute"), ("red", "attribute"), ("fire truck", "object"),
     ]  # fmt: skip
     assert found("No there is not.") == [("No", "answer")]
-    assert found("No cats are on the sofa today.") == [("cats", "absence"), ("sofa", "object")]
+    assert found("No cats are in this photo.") == [("cats", "absence")]
 
 
 @pytest.mark.parametrize("text", ['{"animal":', '{"company": "ABC TRADING SDN BHD OF THE CITY', '```json\n{"a" 1}'])

@@ -17,7 +17,7 @@ from uqkernels.text.alignment import final_start, sentences
 
 _POINTING_BACK = re.compile(
     r"\W*(?:he|she|it|they|his|her|its|their|both|each|neither|one of|some of|these|those"
-    r"|this(?! (?:image|photo|picture|scene)))\b",
+    r"|this(?! (?:image|photo|picture|scene))|[^.,]*\b(?:behind|beside|near|of|to|under) (?:him|it|them))\b",
     re.IGNORECASE,
 )
 _POINTING_TO_A_THING = re.compile(r"\W*(?:it|they|its|their|both|each|these|those)\b", re.IGNORECASE)

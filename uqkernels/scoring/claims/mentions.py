@@ -120,6 +120,8 @@ def _new_words(text: str, first: int, question: str, found: list[Mention]) -> Me
     fills_in = any(word.tag == "PNP" or english.name_of(word) in {*asked, "answer"} - _FILLERS for word in sentence)
     if not new or new[-1] - new[0] >= SHORT_ANSWER_WORDS or not fills_in:
         return None
+    if any(word.folded in (*lexicon.NEGATIONS, "no") for word in sentence[: new[-1]]):  # "It is not blue"
+        return None
     start, stop = sentence[new[0]].start, sentence[new[-1]].stop
     inside = [own for own in found if own.start < stop and start < own.stop]
     if any(own.kind in ("absence", "quote", "number") for own in inside) or {x.kind for x in inside} == {"attribute"}:

@@ -126,7 +126,9 @@ def _denier(sentence: Sequence[Word], phrase: Phrase) -> int | None:
         return at
     # "Cars are not visible", "people are absent"
     after = [word.folded for word in sentence[phrase.whole.stop : phrase.whole.stop + 4] if word.tag[:2] != "VB"]
-    if after[:1] == ["absent"] or (len(after) > 1 and after[0] in lexicon.NEGATIONS and after[1] in lexicon.IN_VIEW):
+    if after[:1] in (["absent"], ["missing"]) or (
+        len(after) > 1 and after[0] in lexicon.NEGATIONS and after[1] in lexicon.IN_VIEW
+    ):
         return phrase.whole.stop
     if _is_definite(sentence, phrase):
         return None

@@ -45,9 +45,9 @@ def _one(name: str) -> str:
     return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
-def check(name: str, where: str = "in the image") -> str:
+def check(name: str) -> str:
     """The question whose odds of "yes" over "no" test whether the object `name` is there."""
-    return f"Is there {_one(name)} {where}? Answer yes or no."
+    return f"Is there {_one(name)} in the image? Answer yes or no."
 
 
 def has(owner: str, verb: str | None, name: str) -> str:

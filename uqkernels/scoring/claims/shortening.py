@@ -99,7 +99,7 @@ def _agreeing(words: Sequence[Word], run: list[Phrase], kept: list[Phrase]) -> I
         for verb in [word for word in words[run[-1].whole.stop :] if word.tag in (*FINITE, "VVI")][:1]:
             ending = "es" if verb.folded.endswith(("ss", "sh", "ch", "o")) else "s"
             yield verb.start, verb.stop, _SINGULAR.get(verb.folded, verb.text + ending * (verb.tag in ("VVB", "VVI")))
-    elif kept[0] is not run[0] and start > 1 and words[start - 2].folded == "there":
+    elif start > 1 and words[start - 2].folded == "there":
         for forms in (("is", "are"), ("was", "were")):
             if words[start - 1].folded in forms:
                 yield words[start - 1].start, words[start - 1].stop, forms[is_plural]
@@ -129,6 +129,7 @@ def _dispensable(sentence: prose.Sentence, index: int, floor: int) -> range | No
     stop = next((x for x in joints if x > index and words[x + 1].tag != "PNP"), end)
     verbs = [i for tags in (FINITE, ("VVG",)) for i in range(start, stop) if words[i].tag in tags]
     verb, phrases = verbs[0] if verbs else start, {own.whole.stop: own for own in sentence.phrases}
+    in_a_relative = any(x.folded in _RELATIVES for x in words[start:verb])  # so `verb` is not the clause's own
     for first in reversed(range(start + 1, min(index + 1, stop))):
         word, thing = words[first], phrases.get(first)
         # "With its head resting on a pillow" cannot lose "resting".
@@ -136,8 +137,10 @@ def _dispensable(sentence: prose.Sentence, index: int, floor: int) -> range | No
         modifies = thing is not None and (acts or word.tag == "PRP")
         if first < verb:  # a part of the subject
             plain = words[start].tag != "PRP" or any(x.text == "," for x in words[start:first])
-            if modifies and index < verb and plain and not any(x.folded in _RELATIVES for x in words[start:verb]):
+            if modifies and index < verb and plain and not in_a_relative:
                 return range(first, verb)
+        elif in_a_relative:
+            return None
         elif modifies or (thing and word.folded in _RELATIVES) or _adds_to_a_clause(sentence, first):
             return range(first - (words[first - 1].text == ","), stop - (stop < end and words[stop - 1].text == ","))
     if start == floor:
@@ -194,6 +197,8 @@ def shortened(text: str, sentence: prose.Sentence, claims: Sequence[Claim]) -> l
     for run in _lists(sentence):
         kept = [phrase for phrase in run if left.keys().isdisjoint(phrase.whole)]
         opening = words[max(run[0].whole.start - 1, 0) : run[0].named.start]
+        if run[0].whole.start == 0 and len(kept) == 1 and any(word.folded in ("together", "each") for word in words):
+            continue
         if kept and kept != run and not any(word.folded in _NEEDS_A_PAIR for word in opening):
             shorter = _shorter_list(text, words, run, kept, edits)
             edits += _agreeing(words, run, kept)
@@ -219,7 +224,9 @@ def still_there(text: str, sentence: prose.Sentence, claims: Sequence[Claim], th
     spans = [(words[own.whole.start].start, words[own.whole[-1]].stop) for own in things]
     items = [_EMPHASIS.sub("", edited(text, span, edits)) for span in spans]
     verb = "are" if _is_plural(words, things[0]) else "is"
-    return f"There {verb} {_listed([own[0].lower() + own[1:] for own in items], 'and')}."
+    return (
+        f"There {verb} {_listed([own.lower() if own.isupper() else own[0].lower() + own[1:] for own in items], 'and')}."
+    )
 
 
 def edited(text: str, span: Range, edits: Sequence[Edit]) -> str:

@@ -39,6 +39,9 @@ def _subject(sentence: Sequence[Word], phrases: Sequence[Phrase], verb: int) -> 
         of_nothing = opener == "PRF" and index > 0 and not before[index - 1].name
         if opener == "POS" and index > 0 and not phrase.name:  # "the taxi's colour"
             continue
+        joined = index > 0 and before[index - 1].whole.stop >= phrase.whole.start - 2 and opener == "CJC"
+        if joined and sentence[verb].tag in ("VBB", "VVB"):  # "the spoon and the saucer are red" is two statements
+            return ""
         if relative or of_nothing or not opener.startswith(("PR", "VV", "VH")):
             named = phrase.name or _said(sentence, phrase.named) in _COLOURED_PLACES
             return _said(sentence, phrase.named) if named and phrase.denial is None else ""
@@ -92,9 +95,20 @@ def _actions(sentence: Sequence[Word], phrases: Sequence[Phrase]) -> Iterator[Me
 
 
 def _refuting(sentence: Sequence[Word], phrases: Sequence[Phrase], phrase: Phrase) -> str:
-    """The question that tests a denial. A man without a hat may stand beside one who has a hat."""
+    """The question that tests a denial. A man without a hat may stand beside one who has a hat.
+
+    It is empty for a denial that is narrower than we can ask about: "no broken cups", "no other people", "not three
+    cups", "no spoon in the cup" or "no cat in the second image".
+    """
     assert phrase.denial is not None
-    described = [i for i in phrase.modifiers if rivals.group_of(sentence[i].text) in rivals.PROPERTIES]
+    described = [i for i in phrase.modifiers if sentence[i].folded not in lexicon.IN_VIEW]
+    if (
+        any(rivals.group_of(sentence[i].text) not in rivals.PROPERTIES for i in described)
+        or any(word.folded in _OTHERS for word in sentence[phrase.denial : phrase.named.start])
+        or any(word.tag == "ORD" for word in sentence)
+        or phrase.count not in (None, phrase.denial)
+    ):
+        return ""
     name, denial = f"{_said(sentence, described)} {phrase.name}".strip(), sentence[phrase.denial]
     near = sentence[max(phrase.denial - 1, 0) : phrase.whole.start]
     verb = next((lexicon.HAVING[word.folded] for word in near if word.folded in lexicon.HAVING), None)
@@ -110,8 +124,7 @@ def _refuting(sentence: Sequence[Word], phrases: Sequence[Phrase], phrase: Phras
     if place is not None and place.name:  # "no cars on the road"
         between = [word for word in sentence[last.whole.stop : place.whole.start] if word.tag[:2] != "VB"]
         if between and all(word.tag == "PRP" for word in between):
-            where = " ".join(word.folded for word in between)
-            return questions.check(name, f"{where} the {_said(sentence, place.named)}")
+            return ""
     return questions.check(name)
 
 
@@ -143,10 +156,7 @@ def statements(sentence: Sequence[Word], phrases: Sequence[Phrase]) -> Iterator[
         start, stop = sentence[phrase.named.start].start, sentence[phrase.named[-1]].stop
         about = _said(sentence, phrase.named)
         if phrase.denial is not None:
-            # "No other people" would take knowing which people were meant before.
-            others = any(word.folded in _OTHERS for word in sentence[phrase.denial : phrase.named.start])
-            if phrase.name and not others:
-                question = _refuting(sentence, phrases, phrase)
+            if phrase.name and (question := _refuting(sentence, phrases, phrase)):
                 yield Mention(start, stop, "absence", phrase.name, question, question)
             continue
         if is_unasserted(sentence, phrase):

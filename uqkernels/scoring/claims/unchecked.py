@@ -7,8 +7,8 @@ from uqkernels.scoring.claims import lexicon, prose
 from uqkernels.scoring.claims.claim import Claim
 from uqkernels.text.alignment import REASONING, Range, words
 
-_STATING = ("NN", "NP", "AJ", "VV", "AV0", "AVP", "PRP", "CRD", "ORD", "UNC", "XX0")
-_AMOUNTS = ("another", "both", "few", "many", "several", "someone", "somebody")
+_STATING = ("NN", "NP", "AJ", "VV", "AV0", "AVP", "PRP", "CRD", "ORD", "UNC", "XX0", "PNI")
+_AMOUNTS = ("all", "another", "both", "each", "every", "few", "lots", "many", "neither", "none", "plenty", "several")
 _ACTING = {("reads", "a"), ("reads", "the"), ("looks", "at"), ("look", "at"), ("photograph", "a")}  # and not framing
 _BRIDGE = re.compile(r"(?:[ \t,'\u2019-]|\b(?:a|an|and|as|by|for|from|its|of|or|the|to|s)\b)*", re.IGNORECASE)
 _JSON = re.compile(r'(?:```\w*\s*)?\[?\s*\{\s*".*(?:\}\s*\]?\s*(?:```)?|\Z)|</?s_.*>', re.DOTALL)
@@ -23,8 +23,10 @@ def _stating(sentence: prose.Sentence, denied: set[int]) -> Iterator[Range]:
         elif phrase.denial is not None and words[phrase.named.start].start in denied:  # "is not carrying a"
             said |= set(range(phrase.denial, phrase.whole.stop))
     for index, word in enumerate(words):
-        states = word.tag.startswith(_STATING) or word.folded in _AMOUNTS
         following = words[index + 1].folded if index + 1 < len(words) else ""
+        states = (
+            word.tag.startswith(_STATING) or word.folded in _AMOUNTS or (word.folded == "no" and following.isalpha())
+        )
         acts = (word.folded, following) in _ACTING
         if states and index not in said and (acts or word.folded not in lexicon.FRAMING | lexicon.LINKING):
             yield word.start, word.stop
