@@ -10,7 +10,9 @@ from unittest import mock
 import openai
 import pytest
 
+import uqkernels as uq
 import uqkernels.vllm as uqv
+from tests.support import tiny
 from tests.vllm import engines, servers
 from uqkernels.cli import main
 from uqkernels.scoring.calibration import Calibration
@@ -129,6 +131,17 @@ def test_doctor_holds_the_engine_to_the_definition_and_says_what_scoring_costs(c
     assert len(report["model"]["checks"]) == 10 and max(own["error"] for own in report["model"]["checks"]) < 1e-4
     assert [(own["batch"], own["rounds"]) for own in report["model"]["cost"]] == [(1, 1), (4, 1)]
     assert all(min(own["requests_per_second"], own["vauq"], own["claims"]) > 0 for own in report["model"]["cost"])
+
+
+def test_the_definition_for_a_model_whose_pixels_have_a_mask_of_their_own():
+    """One tile, so that the image's tokens end before the mask's 32 columns do."""
+    model, whole = tiny.build("smolvlm"), tiny.batch("smolvlm")
+    ids, pixels = whole["input_ids"][:, 19:], whole["pixel_values"][:, :1]
+    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "pixel_values": pixels}
+    inputs["pixel_attention_mask"] = pixels[:, :, 0].isfinite()
+    (answer,) = uq.score(model, inputs, [[5, 6, 7]], engines.CONFIG)
+    stock = doctor.stock_values(model, inputs, answer)
+    assert answer.token_masked_entropy == pytest.approx(stock.token_masked_entropy, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ _SECONDS = 60  # after this, no more rounds are begun
 def _cached_replay(model: Any, inputs: Any, ids: Sequence[int], core: Sequence[int]) -> dict[str, Any]:
     """The rows after the last image cannot see the `core`. Those before them keep the keys of the unmasked prompt."""
     whole, start = with_answer(model, inputs, ids), image_columns(model, inputs["input_ids"])[-1] + 1
-    by_token = [name for name in whole if name.endswith(("input_ids", "position_ids", "type_ids", "attention_mask"))]
+    by_token = [x for x in whole if x == "attention_mask" or x.endswith(("input_ids", "position_ids", "type_ids"))]
     with eager_decoder(model):
         cache = model(**{**whole, **{x: whole[x][..., :start] for x in by_token}}, use_cache=True).past_key_values
         logits = model(

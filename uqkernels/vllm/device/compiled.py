@@ -59,7 +59,7 @@ class CompiledCalls:
 
         def record(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             context, given = get_forward_context(), {name for name, x in kwargs.items() if x is not None}
-            if args or context.skip_compiled or not given <= {"input_ids", "inputs_embeds", "positions"}:
+            if args or context.skip_compiled or given - {"input_ids", "inputs_embeds"} != {"positions"}:
                 return
             ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
             call = ModelCall(ids, embeds, kwargs["positions"], context.is_padding, compiled=True)
