@@ -209,9 +209,13 @@ def test_wrong_keys_give_no_score(llm):
         uqv.chat(llm, CHATS[0], sampling())
 
 
-def test_a_request_with_a_lora_adapter_and_one_beside_it(llm, folder, tmp_path):
+def test_a_request_with_a_lora_adapter_and_one_beside_it(llm, folder, tmp_path, monkeypatch):
     import peft
 
+    # Calls are padded, as for a CUDA graph, and the head takes several pieces of which the last is short.
+    decoder = worker(llm).passes.decoder
+    monkeypatch.setattr(decoder, "uncompiled_call", lambda rows, exact=decoder.uncompiled_call: exact(rows + 3))
+    monkeypatch.setattr("uqkernels.vllm.device.runner.LOGIT_ROWS", 7)
     torch.manual_seed(0)
     loaded = engines.load(folder, dtype="float32")
     config = peft.LoraConfig(r=8, target_modules=r".*language_model.*_proj|lm_head", init_lora_weights=False)

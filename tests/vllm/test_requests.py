@@ -18,6 +18,7 @@ QUESTION = {"role": "user", "content": "Why?"}
     [
         ({"messages": [{"author": {"role": "user"}, "content": []}], "answer": "Yes."}, "messages"),
         ({"messages": [QUESTION]}, "answer"),
+        ({"messages": [QUESTION], "answer": " "}, "answer"),
         ({"messages": [QUESTION], "answer": 5}, "answer"),
         ({"messages": [QUESTION], "answer": "Yes. " * 9999}, "answer"),
         ({"messages": [QUESTION], "answer": "\ud800"}, None),

@@ -38,6 +38,11 @@ def test_engines_are_spawned_and_not_forked(checkpoint, monkeypatch):
     assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
 
 
+def test_the_adapters_of_requests_that_have_ended_stay_in_memory(checkpoint):
+    with mock.patch.object(vllm.LLM, "from_engine_args", lambda args: args.max_cpu_loras):
+        assert launch.start_llm({"model": checkpoint("gemma3")}, EngineSettings(), ["--enable-lora"]) == 2
+
+
 def test_qwen3_5_is_refused_by_name(checkpoint):
     from vllm.model_executor.models.qwen3_5 import Qwen3_5ForConditionalGeneration as Qwen
 

@@ -97,7 +97,9 @@ def check_engine(llm: Any) -> list[dict[str, Any]]:
     llm.llm_engine.engine_core.shutdown()
 
     dtype = str(checkpoint.dtype).removeprefix("torch.")
-    model = load(checkpoint.name_or_path, dtype=dtype, revision=config.model_config.revision, attention=None).model
+    device = "auto" if config.parallel_config.tensor_parallel_size > 1 and torch.cuda.is_available() else None
+    revision = config.model_config.revision
+    model = load(checkpoint.name_or_path, device=device, dtype=dtype, revision=revision, attention=None).model
     inputs = checkpoint.loaded.encode([turns]).to(model.device)
     # The stock model has neither an FP8 cache nor vLLM's kernels for quantised weights.
     tolerance = TOLERANCE[torch.bfloat16 if checkpoint.rounds_more else checkpoint.dtype]

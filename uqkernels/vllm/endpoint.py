@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from vllm import SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-from uqkernels.errors import UnsupportedError, UQKernelsError
+from uqkernels.errors import UQKernelsError
 from uqkernels.serving.calls import Received
 from uqkernels.serving.options import ScoreOptions, read_options, required_shape
 from uqkernels.serving.parameters import ParameterError
@@ -128,7 +128,8 @@ class _Routes:
         wanted = self._wanted(request, {}) or ScoreOptions(methods=[])
         self._prompter.adapt(request)
         photos = self._prompter.photos(request) if wanted.view else []
-        given = self._prompter.given_answer(request, "text" if check else "answer")
+        name = "text" if check else "answer"
+        given = self._prompter.given_answer(request, name)
         # From here on the prompt must reach the engine, whose cache of images is in step with the renderer's.
         rendered = await self._chat.render_chat_request(request)
         if hasattr(rendered, "error"):
@@ -138,18 +139,19 @@ class _Routes:
         order, results = self._inbox.order(
             claims=wanted.needs_claims, methods=wanted.methods, answer=given.token_ids, truncated=False, check=check
         )
+        adapter = self._chat._maybe_get_adapters(request, supports_default_mm_loras=True)
         outputs = self._engine.generate(
             prompt, SamplingParams(max_tokens=1, temperature=0, extra_args=order), f"score-{order[KEY]['ticket']}",
-            lora_request=self._chat._maybe_get_adapters(request, supports_default_mm_loras=True),
+            lora_request=adapter,
         )  # fmt: skip
         async with contextlib.aclosing(outputs):
             async for _ in outputs:
                 pass
         if "error" in results[0]:
-            raise UnsupportedError(results[0]["error"])
+            raise ParameterError(results[0]["error"], name)
         context = ReplyContext(wanted, photos, self._prompter.warnings(request))
         found = await self._describer.choice(results, context, 0, Received(request.answer))
         counts = {"prompt_tokens": len(prompt["prompt_token_ids"]), "completion_tokens": len(given.token_ids)}
         usage = {**counts, "total_tokens": sum(counts.values())}
         kind = "check" if check else "score"
-        return {"object": kind, "model": self._chat.models.model_name(), "uncertainty": found, "usage": usage}
+        return {"object": kind, "model": self._chat.models.model_name(adapter), "uncertainty": found, "usage": usage}

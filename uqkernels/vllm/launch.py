@@ -46,6 +46,8 @@ def _complete(args: argparse.Namespace, ours: Mapping[str, Any], settings: Engin
     args.additional_config = {**args.additional_config, KEY: {**options["additional_config"][KEY], **own}}
     args.scheduler_cls = args.scheduler_cls or options["scheduler_cls"]
     args.worker_cls = options["worker_cls"] if args.worker_cls == "auto" else args.worker_cls
+    if args.enable_lora and args.max_cpu_loras is None:  # room for the adapters of the requests that have ended
+        args.max_cpu_loras = 2 * args.max_loras
     if args.disable_hybrid_kv_cache_manager is None:
         args.disable_hybrid_kv_cache_manager = True
     # Without that manager, a model with sliding windows may have no room for its whole context. -1 is all that fits.

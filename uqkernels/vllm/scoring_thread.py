@@ -2,6 +2,7 @@
 
 import collections
 import queue
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from uqkernels.errors import UnsupportedError
 from uqkernels.vllm.job_scorer import JobScorer
 from uqkernels.vllm.jobs import Job, Result, reason
 from uqkernels.vllm.side_pass import PassOutcome, PassValues, SidePass
+
+# Each operator lets go of the interpreter's lock, and by default waits up to 5 ms to get it back from a busy thread.
+_SWITCH_SECONDS = 1e-4
 
 
 class ScoringThread:
@@ -61,11 +65,14 @@ class ScoringThread:
 
     def _work(self) -> None:
         for jobs in iter(self._batches.get, None):
+            usual = sys.getswitchinterval()
+            sys.setswitchinterval(_SWITCH_SECONDS)
             try:
                 with torch.inference_mode():
                     results = self.scorer.score(list(jobs.values()))
             except Exception as error:  # the requests would otherwise wait for ever
                 results = [{"error": reason(error)}] * len(jobs)
+            sys.setswitchinterval(usual)
             with self._news:
                 self._results = dict(zip(jobs, results, strict=True))
                 self._news.notify()

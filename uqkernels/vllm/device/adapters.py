@@ -21,11 +21,14 @@ class Adapters:
         self._runner = model_runner
         self._layers = [module for module in model.modules() if isinstance(module, BaseLayerWithLoRA)]
 
-    def select(self, adapter: Any, rows: int) -> None:
-        """Gives `adapter`, or None for the base model, to the next `rows` rows of the decoder and of the head."""
+    def select(self, adapter: Any, rows: int, head_rows: int) -> None:
+        """Gives `adapter`, or None for the base model, to that many rows of the decoder and of the head.
+
+        On a GPU, vLLM waits here for the device's earlier work, as it does in its own steps when the adapters change.
+        """
         if self._layers:
-            mapping = (0 if adapter is None else adapter.lora_int_id,) * rows
-            self._runner._set_active_loras(mapping, mapping, set() if adapter is None else {adapter})
+            number = 0 if adapter is None else adapter.lora_int_id
+            self._runner._set_active_loras((number,) * head_rows, (number,) * rows, {adapter} - {None})
 
     def bypassed(self) -> contextlib.AbstractContextManager[None]:
         """Uncompiled code then runs the base model, for any number of rows."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
@@ -70,12 +71,14 @@ class Decoder:
         return ModelCall(ids, new((rows, config.get_inputs_embeds_size()), dtype=config.dtype), positions)
 
     def _fill(self, call: ModelCall, ids: Tensor, positions: Tensor) -> None:
-        """The rows after ours keep what they held, as do those that pad vLLM's own steps."""
-        call.positions[..., : len(ids)] = positions
+        """The rows after ours get token 0. They are embedded too, since LoRA's kernels take all of a call's rows."""
+        if padding := call.rows - len(ids):
+            ids, positions = F.pad(ids, (0, padding)), F.pad(positions, (0, padding))
+        call.positions.copy_(positions)
         if call.input_ids is not None:
-            call.input_ids[: len(ids)] = ids
+            call.input_ids.copy_(ids)
         if call.inputs_embeds is not None:
-            call.inputs_embeds[: len(ids)] = self.model.embed_input_ids(ids)
+            call.inputs_embeds.copy_(self.model.embed_input_ids(ids))
         if call.is_padding is not None:
             call.is_padding.fill_(False)
 

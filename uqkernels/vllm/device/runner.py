@@ -1,10 +1,11 @@
-"""Launches a side pass on this rank's device. Nothing here waits for the device, once it has warmed up."""
+"""Launches a side pass on this rank's device. After the warm-up, only `Adapters.select` waits for the device."""
 
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels import ops
@@ -57,7 +58,7 @@ class PassRunner:
             if options.state_layers and not self._shows_states:
                 raise refusals.refuse("hidden states from this model, whose layers return them in an unknown form")
             attention = PassAttention(decoder.caches, side_pass)
-            packed, call = attention.packed, self._call(attention.packed.rows, adapter, compiled)
+            packed, call = attention.packed, self._call(attention.packed, adapter, compiled)
             shifts = packed.tensor(decoder.position_shift(job.prompt, job.features) for job in side_pass.jobs)
             positions = packed.row_column + shifts[packed.row_sequence]
             spans = _spans(packed) if options.state_layers else attention.mass.new_empty(0)
@@ -78,16 +79,19 @@ class PassRunner:
         sums = torch.stack(states, 1) if states else mass.new_empty(0)
         return Fetch(*PassValues._make([*predicted, mass, sums, ranks.gathered(attention.drift, 1)]))
 
-    def _call(self, rows: int, adapter: Any, compiled: bool) -> ModelCall:
-        call = (compiled and self._calls.pick(rows, adapter is not None)) or self.decoder.uncompiled_call(rows)
+    def _call(self, packed: PackedSegments, adapter: Any, compiled: bool) -> ModelCall:
+        picked = self._calls.pick(packed.rows, adapter is not None) if compiled else None
+        call = picked or self.decoder.uncompiled_call(packed.rows)
         if adapter is not None or call.compiled:
-            self._adapters.select(adapter, call.rows)
+            self._adapters.select(adapter, call.rows, _head_rows(packed))
         return call
 
-    def _logits(self, hidden: Tensor, adapter: Any) -> Tensor:
+    def _logits(self, hidden: Tensor, adapter: Any, selected_rows: int) -> Tensor:
+        """An adapted head takes exactly the `selected_rows`. To select again would wait for the whole pass."""
         if adapter is not None:
-            self._adapters.select(adapter, len(hidden))
-        with self._adapters.bypassed() if adapter is None else contextlib.nullcontext():
+            padded = F.pad(hidden, (0, 0, 0, selected_rows - len(hidden)))
+            return self.decoder.model.compute_logits(padded)[: len(hidden)]
+        with self._adapters.bypassed():
             return self.decoder.model.compute_logits(hidden)
 
     def _predict(
@@ -97,7 +101,7 @@ class PassRunner:
         rows, tokens = packed.candidates()
         candidates, pieces = hidden.new_zeros(len(rows), dtype=torch.float32), []
         for first in range(0, len(hidden), LOGIT_ROWS):
-            logits = self._logits(hidden[first : first + LOGIT_ROWS], adapter)
+            logits = self._logits(hidden[first : first + LOGIT_ROWS], adapter, _head_rows(packed))
             with faults.put_off():
                 entropy, logprob, logsumexp = ops.token_stats(logits, packed.targets[first : first + LOGIT_ROWS])
                 assert logprob is not None
@@ -110,6 +114,10 @@ class PassRunner:
         if not pieces:
             return [candidates] * 5
         return [*(torch.cat(own) if len(own) > 1 else own[0] for own in zip(*pieces, strict=True)), candidates]
+
+
+def _head_rows(packed: PackedSegments) -> int:
+    return min(max(len(packed.predicting), 1), LOGIT_ROWS)
 
 
 def _spans(packed: PackedSegments) -> Tensor:

@@ -92,6 +92,8 @@ class Prompter:
         """`name` is the parameter in which the client sent it."""
         if len(request.answer) > self._longest * _CHARACTERS_PER_TOKEN:
             raise ParameterError(f"the {name} is too long: the limit is {self._longest} tokens", name)
+        if not request.answer.strip():
+            raise ParameterError(f"the {name} is empty", name)
         if not request.messages or request.messages[-1].get("role") == "assistant":
             raise ParameterError("the last message must be the user's, or a tool's result", "messages")
         plain = self._loaded.with_template_args(self._template_args(request))
