@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench import claims_tables
+from bench.claims import tables as claims
 from bench.markdown import fill
 from bench.speed import tables as speed
 from bench.tlc import tables as tlc
@@ -13,9 +13,16 @@ ROOT = Path(__file__).parents[1]
 
 
 def redrawn() -> dict[Path, str]:
-    drawn = {draw.__name__: draw() for draw in (vllm_cost, *speed.TABLES, *claims_tables.TABLES)}
+    drawn = {draw.__name__: draw() for draw in (vllm_cost, *speed.TABLES, *claims.TABLES)}
     pages = dict.fromkeys(
-        ("docs/benchmarks.md", "docs/claims-results.md", "docs/vllm.md", "bench/speed/README.md"), drawn
+        (
+            "docs/benchmarks.md",
+            "docs/claims-results.md",
+            "docs/vllm.md",
+            "bench/speed/README.md",
+            "bench/claims/README.md",
+        ),
+        drawn,
     )
     pages |= {"bench/vauq/README.md": vauq.tables(), "bench/tlc/README.md": tlc.tables()}
     return {ROOT / page: fill(ROOT / page, own) for page, own in pages.items()} | {

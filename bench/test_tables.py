@@ -2,17 +2,13 @@
 
 import json
 
-from bench import receipts_tables, report
+from bench import report
 from bench.report import ROOT
 
 
 def test_tables_show_the_committed_results():
     for path, content in report.redrawn().items():
         assert path.read_text() == content, "run `make docs`"
-
-
-def test_the_receipt_tables_show_the_committed_results():
-    assert receipts_tables.PAGE.read_text() == receipts_tables.redrawn(), "run `python -m bench.receipts_tables`"
 
 
 def test_the_quantised_figures_are_the_committed_results():

@@ -3,7 +3,7 @@
     python -m bench.tlc.descriptions DATA WORK [--stages STAGE ...]
 
 DATA holds COCO's captions.json, instances.json and images/, CHAIR's chair/synonyms.txt and SugarCrepe's pairs.jsonl.
-The greedy descriptions come from `python -m bench.claims_measure DATA WORK descriptions`, which is to be run first.
+The greedy descriptions come from `python -m bench.claims.measure DATA WORK descriptions`, which is to be run first.
 Every stage keeps its rows in WORK, and resumes.
 """
 

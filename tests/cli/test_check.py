@@ -65,7 +65,7 @@ def test_somebody_elses_json_is_unchecked(vlm):
 @pytest.mark.parametrize(
     ("text", "claims", "unchecked"),
     [
-        ("Two cats, aged 12, in 2019.", ["Two", "cats"], ["aged 12, in 2019"]),
+        ("Two cats, aged 12, in 2019.", ["cats"], ["Two", "aged 12, in 2019"]),
         ('A two story house called "Rosebud".', ["story house"], ["two", "called", "Rosebud"]),
         ("Un chat violet mange une pizza.", [], ["chat violet mange", "pizza"]),
     ],

@@ -126,7 +126,7 @@ class Texts:
             mentions = find_mentions(aligned.text, self._thinking[index], cut_off, settings.short, question)
             foreign = self._foreign[index] if settings.foreign is None else settings.foreign
             describes = bool(settings.foreign) or asks_for_a_description(question)
-            mentions = [x for x in mentions if can_be_judged(aligned.text, x, foreign, describes)]
+            mentions = [x for x in mentions if can_be_judged(x, foreign, describes)]
             columns = trace.host_prompt.is_image[index].nonzero()[:, 0].tolist()
             yield Subject(
                 layout, trace.token_ids[index], aligned, [own for own in mentions if own.kind in settings.kinds],

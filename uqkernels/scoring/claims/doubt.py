@@ -92,7 +92,6 @@ DEFAULT = DoubtWeights(
         "relation": (_given(-2.0, rivals=0.5, sentence=-0.05), _given(-2.0, rivals=0.5)),
         "absence": (Rule({"check": 0.5}, -0.5),),
         "answer": (_given(0.0, reask=1.0), Rule({"surprise": 0.5, "reask": 0.5}, 0.0), _FROM_TOKENS),
-        # A small model cannot tell a count that is off by one, so it takes odds of 55 to 1 to flag one.
         "number": (
             _given(-2.0, asked=0.5), Rule({"count_surprise": 0.5, "asked": 0.5}, -2.0),
             Rule({"count_surprise": 1.0}, 0.0), _GIVEN_VALUE, _FROM_TOKENS,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from uqkernels.errors import InputError
-from uqkernels.scoring.claims import english, lexicon, prose, questions, rivals
+from uqkernels.scoring.claims import english, lexicon, prose, questions
 from uqkernels.scoring.claims.claim import Mention
 from uqkernels.scoring.claims.statements import statements
 from uqkernels.text.alignment import Range, final_start, words
@@ -140,17 +140,18 @@ def _apart(text: str, mentions: list[Mention]) -> list[Mention]:
     return sorted(found, key=lambda mention: mention.start)
 
 
-def can_be_judged(text: str, mention: Mention, foreign: bool, describes: bool) -> bool:
+def can_be_judged(mention: Mention, foreign: bool, describes: bool) -> bool:
     """False if the signals would say nothing about `mention`, which then counts as unchecked.
 
     Args:
-        foreign: somebody else wrote `text`.
+        foreign: somebody else wrote the text.
         describes: it is a description, and not the answer to a narrower question.
     """
+    # A year, an age or a title need not be in the image, and a small model hardly tells a wrong count from a right one.
+    if describes and mention.kind in ("number", "quote"):
+        return not foreign and not mention.about
     if not foreign:  # what the model itself chose has beaten its rivals already
         return mention.kind != "relation" and not (describes and mention.kind == "attribute")
-    if describes and mention.kind in ("number", "quote"):  # a year, an age or a title need not be in the image
-        return bool(mention.about) and rivals.group_of(text[mention.start : mention.stop]) is rivals.COUNT
     return mention.kind != "word"
 
 

@@ -20,7 +20,7 @@ MAX_FIELDS = 256
 MAX_SCHEMA_BYTES = 65_536
 MAX_SCHEMA_DEPTH = 32
 MAX_COUNT = 10_000  # for `minItems` and the like: the grammar grows with them
-DOCUMENT_RESOLUTION = 1536  # docs/field-results.md has the accuracy at each size
+DOCUMENT_RESOLUTION = 1536  # at 512 pixels, SmolVLM reads almost no field of a receipt
 
 # One line, spaced as `json.dumps` does it. With free white space a small model can write blank lines for ever.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}

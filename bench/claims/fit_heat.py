@@ -1,12 +1,11 @@
 """Fits which of SmolVLM-256M's heads tell where an object is, on the development photos, for `claims/fitted/`.
 
-    python -m bench.claims_fit DATA WORK
+    python -m bench.claims.fit_heat DATA WORK
 
-It reads the descriptions that `bench/claims_measure.py` left in WORK. Those hold their heat maps as they were made,
-so measure the test photos again afterwards.
+It reads the descriptions that `measure.py DATA WORK swapped --count 200` left in WORK. Measure the test photos
+afterwards, since their rows hold the heat maps as they were made.
 """
 
-import argparse
 import json
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.claims_data import ROWS, SMALL, split
-from bench.claims_texts import PROMPT
-from bench.claims_truth import GRID, Truth, cells
+from bench.claims.data import PROMPT, SMALL, command_line, split, stored
+from bench.claims.truth import GRID, Truth, cells
 from uqkernels.engine.capture_spec import CaptureSpec
 from uqkernels.files.images import drawn_shapes, read_image
 from uqkernels.hf.models.anatomy import examine
@@ -27,8 +25,8 @@ from uqkernels.hf.models.loading import LoadedModel, load
 from uqkernels.hf.models.token_boxes import token_boxes
 from uqkernels.hf.observe import tracing
 from uqkernels.hf.passes.engine import TransformersEngine
-from uqkernels.scoring.claiming import gaze_of, with_claims
-from uqkernels.scoring.claims import fitted, gaze
+from uqkernels.scoring.claiming import grounding_of, with_claims
+from uqkernels.scoring.claims import fitted, grounding
 from uqkernels.scoring.claims.mentions import find_mentions
 from uqkernels.scoring.claims.probes import Probes
 from uqkernels.scoring.claims.subject import Subject
@@ -51,13 +49,13 @@ def _heat_examples(loaded: LoadedModel, data: Path, truth: Truth, row: dict[str,
         return []
     inputs = loaded.prompts([[read_image(data / "images" / row["image"])]], [PROMPT])
     recorder = tracing.record_prompts(loaded.model, anatomy, inputs, with_claims(CaptureSpec(()), anatomy))
-    prompt, every_head = recorder.prompt, gaze_of(anatomy, gaze.HeatWeights([], 0.0))
+    prompt, every_head = recorder.prompt, grounding_of(anatomy, grounding.HeatWeights([], 0.0))
     chosen = [mention for mention, _ in masks.values()]
     probes = Probes(Subject(prompt.layouts[0], row["token_ids"], aligned, chosen, False), None, every_head)
     (reading,) = TransformersEngine(anatomy, prompt).run(probes.segments, every_head.options)
     columns = prompt.is_image[0].nonzero()[:, 0]
-    similar = gaze.cosines(reading.states[:, 0], recorder.prompt_states[0, columns])
-    features = gaze.heat_features(reading.mass[..., columns], similar)
+    similar = grounding.cosines(reading.states[:, 0], recorder.prompt_states[0, columns])
+    features = grounding.heat_features(reading.mass[..., columns], similar)
     return list(zip(features, (on_object for _, on_object in masks.values()), strict=True))
 
 
@@ -86,11 +84,8 @@ def fit_heat(data: Path, work: Path, rows: list[dict[str, Any]]) -> dict[str, An
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    args = parser.parse_args()
-    development = set(split(args.data, every_photo=True)[0])
-    own = [row for row in ROWS.read(args.work / f"{SMALL}.jsonl") if row["image"] in development]
+    args = command_line(__doc__).parse_args()
+    development = set(split(args.data)[0])
+    own = [row for row in stored(args.work, SMALL) if row["image"] in development]
     content = fit_heat(args.data, args.work, own)
     FILE.write_text("{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(x)}" for key, x in content.items()) + "\n}\n")

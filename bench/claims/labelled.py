@@ -1,4 +1,4 @@
-"""All the wrong statements in some descriptions, by the labels of `results/claims_wrong.json`.
+"""All the wrong statements in some descriptions, by the labels of `wrong.json`.
 
 A language model made the labels, from the photos and the plain texts, before it saw any doubt. For each photo, they
 are the wrong words, each with enough of the text before it to find it: "a white [plastic]". A wrong thing that is said
@@ -7,12 +7,17 @@ again is labelled once, and the properties of an invented object are not labelle
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 
-from bench.claims_data import Row
-from bench.claims_intervals import rate
-from bench.timing import RESULTS
+from bench.claims.data import Row
+from bench.claims.intervals import rate
 from uqkernels.scoring.claims.unchecked import unchecked
+from uqkernels.text.alignment import words
+
+
+def labels() -> dict[str, list[str]]:
+    return json.loads(Path(__file__).with_name("wrong.json").read_text())
 
 
 def _span(text: str, label: str) -> tuple[int, int]:
@@ -28,10 +33,11 @@ def _stem(claim: Row) -> str:
 
 def figures(rows: Sequence[Row]) -> Row:
     """A flag is false unless it is on a wrong statement, on the same thing said again, or on a property of that."""
-    labels, caught, covered, false = json.loads((RESULTS / "claims_wrong.json").read_text()), [], [], []
-    for row in (row for row in rows if row["id"] in labels):
-        spans, image = [_span(row["text"], label) for label in labels[row["id"]]], row["image"]
+    marked, caught, covered, false, left_out = labels(), [], [], [], []
+    for row in (rows := [row for row in rows if row["id"] in marked]):
+        spans, image = [_span(row["text"], label) for label in marked[row["id"]]], row["image"]
         left = unchecked(row["text"], [SimpleNamespace(**own) for own in row["claims"]])
+        left_out += [(image, any(a <= start < b for a, b in left)) for start, _ in words(row["text"])]
         wrong = []
         for start, stop in spans:
             on_it = [own for own in row["claims"] if own["start"] < stop and start < own["stop"]]
@@ -42,5 +48,5 @@ def figures(rows: Sequence[Row]) -> Row:
         said = {(own["kind"], own["name"] or own["text"]) for own in wrong}
         flags = {(own["kind"], own["name"] or own["text"]): own for own in row["claims"] if own["doubtful"]}
         false += [(image, key not in said and _stem(own) not in invented) for key, own in flags.items()]
-    photos = sum(row["id"] in labels for row in rows)
-    return {"photos": photos, "caught": rate(caught), "or_unchecked": rate(covered), "false": rate(false)}
+    found = {"caught": caught, "or_unchecked": covered, "false": false, "words_unchecked": left_out}
+    return {"photos": len(rows), **{name: rate(own) for name, own in found.items()}}

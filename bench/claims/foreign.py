@@ -1,10 +1,9 @@
-"""The figures of `check`, from the stages "captions" and "control" of `bench/claims_measure.py`."""
+"""The figures of `check`, from the stages "captions" and "control" of `bench/claims/measure.py`."""
 
-import random
 from collections.abc import Sequence
 
-from bench.claims_data import SEED, Row
-from bench.claims_intervals import auroc, rate
+from bench.claims.data import Row
+from bench.claims.intervals import auroc, rate
 from uqkernels.scoring.claims.claim import Claim
 from uqkernels.scoring.claims.doubt import DEFAULT
 
@@ -15,17 +14,8 @@ def _claims(row: Row) -> list[Claim]:
 
 def _word(row: Row) -> Claim | None:
     """The claim on the planted word, or on the word that it replaced."""
-    kind = {"colour": "attribute", "action": "relation", "count": "number", "absence": "absence"}[row["set"]]
+    kind = {"colour": "attribute", "action": "relation", "absence": "absence"}[row["set"]]
     return next((own for own in _claims(row) if own.kind == kind and own.start == row.get("at", own.start)), None)
-
-
-def _balanced(rows: Sequence[Row]) -> list[Row]:
-    """As many true as false statements of each number, so that the number itself says nothing."""
-    kept = []
-    for count in sorted({row["count"] for row in rows}):
-        sides = [[row for row in rows if (row["count"], row["wrong"]) == (count, wrong)] for wrong in (False, True)]
-        kept += [row for side in sides for row in random.Random(SEED).sample(side, min(map(len, sides)))]
-    return kept
 
 
 def _planted(rows: Sequence[Row]) -> Row:
@@ -70,16 +60,12 @@ def foreign_texts(photos: Sequence[Row], control: Sequence[Row]) -> Row:
     return {
         "photos": len(photos),
         "any_flag": rate([(row["image"], any(own.doubtful for own in _claims(row))) for row in sets["caption"]]),
-        "false_captions": rate(
-            [(x["image"], any(own.doubtful for own in _claims(x))) for x in sets["add_obj"] + sets["replace_obj"]]
-        ),
         "properties": rate([(image, doubts[image, false] > doubts[image, true]) for image, false, true in pairs]),
         "over_control": auroc(*zip(*actions, strict=True)) if actions else None,
         "planted": {
             "Objects": _objects(sets),
             "Colours": _planted(sets["colour"]),
             "Actions": _planted(sets["action"]),
-            "Counts that are off by one": _planted(_balanced(sets["count"])),
             "Absences": _planted(sets["absence"]),
         },
     }

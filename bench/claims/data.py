@@ -14,6 +14,8 @@ Row = dict[str, Any]
 SMALL, LARGER = "SmolVLM-256M-Instruct", "SmolVLM-500M-Instruct"
 # Fixed before any result was seen. Signals, weights and cut-offs were chosen on the development photos alone.
 SEED, DEVELOPMENT = 0, 200
+PROMPT = "Describe this image in detail."
+FIELDS = ("company", "date", "address", "total")
 ROWS = lines.LineFormat("bench", "id", lambda row: "image" in row, 1)
 
 
@@ -21,26 +23,22 @@ def read(path: Path) -> list[Row]:
     return list(map(json.loads, path.read_text().splitlines()))
 
 
-def split(data: Path, every_photo: bool = False) -> tuple[list[str], list[str]]:
-    """The names of the development photos, and of the test photos. By default, only those that have caption pairs."""
+def split(data: Path) -> tuple[list[str], list[str]]:
+    """The names of the development photos, and of the test photos."""
     names = sorted(path.name for path in (data / "images").iterdir())
     random.Random(SEED).shuffle(names)
-    used = set(names) if every_photo else {Path(row["image"]).name for row in read(data / "pairs.jsonl")}
-    return [x for x in names[:DEVELOPMENT] if x in used], [x for x in names[DEVELOPMENT:] if x in used]
+    return names[:DEVELOPMENT], names[DEVELOPMENT:]
+
+
+def stored(work: Path, name: str) -> list[Row]:
+    return list(ROWS.read(path)) if (path := work / f"{name}.jsonl").exists() else []
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--photos", type=int, nargs=2, default=[None, None], help="of each half; all by default")
-    parser.add_argument("--every-photo", action="store_true", help="also those that have no caption pairs")
     return parser
-
-
-def chosen_photos(args: argparse.Namespace) -> list[str]:
-    halves = zip(split(args.data, args.every_photo), args.photos, strict=True)
-    return [name for half, count in halves for name in half[:count]]
 
 
 def fill(out: Path, names: Sequence[str], compute: Callable[[Sequence[str]], list[Row]], batch: int = 1) -> None:

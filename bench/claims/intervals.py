@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bench.claims_data import Row
+from bench.claims.data import Row
 from uqkernels.evaluation.analysis import metrics
 
 RESAMPLES = 2000
@@ -21,7 +21,7 @@ def auroc(wrong: Sequence[bool], scores: Sequence[float], images: Sequence[str],
     }
 
 
-def share(hits: Sequence[float], totals: Sequence[float], images: Sequence[str]) -> list[float]:
+def _share(hits: Sequence[float], totals: Sequence[float], images: Sequence[str]) -> list[float]:
     member = np.unique(images, return_inverse=True)[1]
     above, below = np.bincount(member, hits), np.bincount(member, totals)
     draws = np.random.default_rng(0).multinomial(len(above), np.full(len(above), 1 / len(above)), RESAMPLES)
@@ -31,4 +31,4 @@ def share(hits: Sequence[float], totals: Sequence[float], images: Sequence[str])
 def rate(holds: Sequence[tuple[str, bool]]) -> list[float]:
     """The share of the items that hold, each given with its photo, and then their number."""
     images, hits = zip(*holds, strict=True)
-    return [*share(hits, [1] * len(hits), images), len(hits)]
+    return [*_share(hits, [1] * len(hits), images), len(hits)]

@@ -7,23 +7,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.claims_data import SEED, Row, read
+from bench.claims.data import SEED, Row, read
 from uqkernels.scoring.claims import rivals
 from uqkernels.scoring.claims.mentions import find_mentions
 
 PAIR_KINDS = ("add_obj", "replace_obj", "replace_att")
-_CAPTIONS, _MOST_COUNTED, _SMALLEST_AREA = 3, 5, 400  # a photo's true captions; objects; pixels of a counted object
-_NUMBERS = [sense[0] for sense in rivals.COUNT.senses]
+_CAPTIONS, _MOST_DENIED, _SMALLEST_AREA = 3, 5, 400  # a photo's true captions; objects of a kind, and their pixels
 
 
 def _plain(text: str) -> str:
     return " ".join(text.split())
-
-
-def _plural(name: str) -> str:
-    if name in ("person", "knife", "mouse", "sheep"):
-        return {"person": "people", "knife": "knives", "mouse": "mice"}.get(name, name)
-    return name + ("es" if name.endswith(("s", "ch", "sh")) else "s")
 
 
 class Statements:
@@ -63,15 +56,9 @@ class Statements:
                     yield {"set": name, "text": before + other + text[own.stop :], "wrong": True, "at": len(before)}
                     break
 
-    def _counted(self, photo: str, chance: random.Random) -> Iterator[Row]:
+    def _denied(self, photo: str, chance: random.Random) -> Iterator[Row]:
         areas = self._areas[photo]
-        clear = [x for x, own in areas.items() if len(own) < _MOST_COUNTED and min(own) > _SMALLEST_AREA]
-        several = [name for name in clear if len(areas[name]) > 1 and not name.endswith("s")][:2]
-        for name in several + [name for name in clear if len(areas[name]) == 1 and not name.endswith("s")][:1]:
-            for count in filter(None, range(len(areas[name]) - 1, len(areas[name]) + 2)):
-                opening, noun = ("There is ", name) if count == 1 else ("There are ", _plural(name))
-                text, wrong = f"{opening}{_NUMBERS[count]} {noun} in the image.", count != len(areas[name])
-                yield {"set": "count", "text": text, "wrong": wrong, "at": len(opening), "count": count}
+        clear = [x for x, own in areas.items() if len(own) < _MOST_DENIED and min(own) > _SMALLEST_AREA]
         said = " ".join(self._captions[photo]).lower()
         absent = [name for name in self._names.values() if name not in areas and name not in said and name != "person"]
         for names, wrong in ((absent, False), (clear, True)):
@@ -85,4 +72,4 @@ class Statements:
             true, false = _plain(own["caption"]), _plain(own["negative_caption"])
             rows += [{"set": own["kind"], "text": true, "wrong": False}] * (own["kind"] == "replace_att")
             rows.append({"set": own["kind"], "text": false, "wrong": True, "true": true})
-        return [*rows, *self._swapped(photo, chance), *self._counted(photo, chance)]
+        return [*rows, *self._swapped(photo, chance), *self._denied(photo, chance)]

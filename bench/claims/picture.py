@@ -1,6 +1,6 @@
 """Redraws docs/claims.png: the page of `uqkernels ask --html`, with the pointer on a claim that the model invented.
 
-    python -m bench.claims_picture
+    python -m bench.claims.picture
 
 It runs the default model, and needs Chromium on the PATH. The picture is set in Inter if that font is installed.
 """
@@ -15,15 +15,16 @@ from playwright.sync_api import sync_playwright
 
 from uqkernels.cli import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PHOTO = ROOT / "examples/photos/astronaut.png"
 QUESTION, TOKENS = "Describe this scene and everything in the background.", 65
+OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 INVENTED = "compartment"  # the suit has none on its chest
 
 
 def screenshot(page_file: Path) -> Image.Image:
-    options = {"executable_path": shutil.which("chromium"), "args": ["--host-resolver-rules=MAP * ~NOTFOUND"]}
-    with sync_playwright() as playwright, playwright.chromium.launch(**options) as browser:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         page = browser.new_page(viewport={"width": 1100, "height": 900}, device_scale_factor=1.5)
         page.goto(page_file.as_uri())
         page.locator(".uq-claim.uq-doubtful", has_text=INVENTED).first.hover()  # it fails if that is no longer caught

@@ -1,4 +1,4 @@
-"""How well claims are found, on the sentences of `claims_sentences.txt`. No model runs.
+"""How well claims are found, on the sentences of `sentences.txt`. No model runs.
 
 The sentences and their labels were written by a language model. In them, {object}, !{absence}, #{number}, @{quote},
 <property> and (action) mark what is stated.
@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from bench.claims_data import Row
+from bench.claims.data import Row
 from uqkernels.scoring.claims.mentions import find_mentions
 from uqkernels.scoring.claims.unchecked import unchecked
 
@@ -19,7 +19,7 @@ _KINDS = {"{": "object", "!{": "absence", "#{": "number", "@{": "quote", "<": "a
 def labelled() -> list[tuple[str, list[tuple[int, int, str]]]]:
     """Each sentence, with the start, the stop and the kind of each statement."""
     found = []
-    for line in Path(__file__).with_name("claims_sentences.txt").read_text().splitlines():
+    for line in Path(__file__).with_name("sentences.txt").read_text().splitlines():
         ends = ((len(_MARK.sub(r"\2", line[: own.end()])), own) for own in _MARK.finditer(line))
         found.append((_MARK.sub(r"\2", line), [(end - len(own[2]), end, _KINDS[own[1]]) for end, own in ends]))
     return found
