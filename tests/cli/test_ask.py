@@ -76,7 +76,8 @@ def doubting_owls(monkeypatch):
 def test_only_doubtful_claims_are_marked(ask, doubting_owls):
     out = ask(PHOTO, "--answer", DESCRIPTION, "What?")[1]  # a question may follow an option
     assert out.splitlines()[0] == DESCRIPTION.replace("owls", "[owls]")
-    assert re.search(r'2 of 6\n +owls +0.90\nNot checked: "sees", "sleep"\n\nWithout .*:\n\(nothing is left\)\n', out)
+    assert re.search(r'2 of 6\n +owls +0.90\nNot checked: "sees", "sleep"\n\nWithout .*:\n', out)
+    assert "statements:\nThere is a cat and a sign.\n" in out
     assert re.search(r"\n\nDoubt +0.90 +from 0 to 1.*weights +default", out, re.DOTALL)
 
 

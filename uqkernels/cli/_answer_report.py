@@ -1,5 +1,6 @@
 """What `ask` and `check` print: the answer with its doubtful claims marked, those claims' doubts, and the scores."""
 
+import re
 from typing import Any
 
 from rich.table import Table
@@ -12,12 +13,28 @@ from uqkernels.scoring.claims.claim import Claim
 from uqkernels.scoring.fields.loops import looped_fields
 
 _DOUBTFUL = "bold red"
+_ARTICLE = re.compile(r" (?:(?:an?|the) )?", re.IGNORECASE)
 _MOST_UNCHECKED = 12  # --json has them all
 
 
 def add_second_look_option(parser: Any) -> None:
     meaning = "test borderline objects and fields again on enlarged crops, each as slow as a photo"
     parser.add_argument("--second-look", action="store_true", help=meaning)
+
+
+def _with_its_noun(answer: Answer, start: int, stop: int) -> str:
+    """An unchecked span, with the object that it leads up to: "on a saucer" says more than "on"."""
+    text = answer.text or ""
+    for claim in answer.claims or ():
+        if (
+            claim.start >= stop
+            and claim.kind in ("attribute", "object")
+            and _ARTICLE.fullmatch(text, stop, claim.start)
+        ):
+            stop = claim.stop
+            if claim.kind == "object":
+                break
+    return text[start:stop]
 
 
 def _marked(answer: Answer) -> Text:
@@ -93,7 +110,7 @@ def show_claims(answer: Answer) -> None:
         console.print(_claim_table(doubtful))
     else:
         console.print(f"Doubtful claims: none of {len(claims)}" if claims else "There is no claim to check.")
-    if unchecked := list(dict.fromkeys(text[start:stop] for start, stop in answer.unchecked or ())):
+    if unchecked := list(dict.fromkeys(_with_its_noun(answer, *span) for span in answer.unchecked or ())):
         more = f", and {len(unchecked) - _MOST_UNCHECKED} more" * (len(unchecked) > _MOST_UNCHECKED)
         listed = ", ".join(f'"{own}"' for own in unchecked[:_MOST_UNCHECKED])
         console.print(printable(f"Not checked: {listed}{more}"), soft_wrap=True)

@@ -69,6 +69,8 @@ def _one(args: argparse.Namespace) -> None:
         raise InputError(f"the text is missing: the last argument, {text}, names an image")
     if not paths:
         raise InputError("give a photo and then its text, or a table and --out FILE")
+    if stray := [x for x in paths[1:] if not Path(x).suffix and not Path(x).exists()]:
+        raise InputError(f"there is no image at {stray[0]}. If that word starts the text, put the text in quotes")
     if not text.strip():
         raise InputError("the text is empty")
     images = [page for path in paths for page in read_pages(path, pages=args.pages)]

@@ -77,7 +77,7 @@ def headline(found: dict[str, Any]) -> str:
     said = f"{found['doubtful']} of {found['texts']} texts ({share:.0%}) have a doubtful claim. "
     said += f"{unchecked:.0%} of the words state something that was not checked."
     if found["without_claims"]:
-        said += f" {found['without_claims']} texts make no claim that can be checked."
+        said += f" In {found['without_claims']} of the texts, no claim can be checked."
     if found["failed"]:
         said += f" {found['failed']} failed, and the next run tries them again. The first: {found['first_failure']}"
     return said

@@ -57,7 +57,8 @@ class Texts:
                     f"(--column {absent}=NAME renames one)"
                 )
             images = cells.images(found["image"], self.images or (source if source.is_dir() else source.parent))
-            return replace(item, images=images, answer=cells.text(found["text"], "text"), pages=self.pages)
+            item = replace(item, images=images)  # a row whose text is bad still says which photo it is about
+            return replace(item, answer=cells.text(found["text"], "text"), pages=self.pages)
         except InputError as error:
             return replace(item, error=f"{where}: {error}")
 

@@ -124,7 +124,7 @@ class ChatTemplate:
         return prompt + lead if _CLOSING in lead else prompt
 
     def _ids(self, text: str) -> list[int]:
-        return self.processor.tokenizer(text, add_special_tokens=False).input_ids
+        return self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
     def _ids_after(self, context: str, text: str) -> list[int]:
         """The tokens of `text`, given that `context` is already tokens."""
