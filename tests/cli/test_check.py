@@ -15,7 +15,7 @@ from uqkernels.files.images import drawn_shapes
 from uqkernels.hf.models.loading import LoadedModel
 from uqkernels.scoring import foreign, second_look
 from uqkernels.scoring.claims import questions
-from uqkernels.scoring.claims.doubt import DEFAULT, OBJECT_WITHOUT_LENS
+from uqkernels.scoring.claims.doubt import DEFAULT, OBJECT, OBJECT_WITHOUT_LENS
 
 TEXTS = ["A red cat naps by a <script> dog.", "Two owls, and no fox."]
 
@@ -54,6 +54,7 @@ def test_one_text_is_checked_alike_everywhere(command, vlm):
     printed = json.loads(command("check", "a.png", "A red bus", "--json", "--html", "page.html")[1])
     assert printed["doubt"] == pytest.approx(answer.doubt, abs=1e-4) and printed["cleaned"] == answer.cleaned
     assert 'Not checked: "naps"' in command("check", "a.png", "A cat naps.")[1]
+    assert 'Not checked: "naps on a sofa"' in command("check", "a.png", "A cat naps on a sofa.")[1]
 
 
 def test_somebody_elses_json_is_unchecked(vlm):
@@ -125,6 +126,7 @@ def test_cocos_captions_are_a_table(command, tmp_path):
     ("arguments", "message"),
     [
         (["a.png"], "the text is missing"),
+        (["a.png", "A", "purple", "cat"], "put the text in quotes"),
         (["table.csv"], "a table and --out"),
         (["a.png", " "], "the text is empty"),
         (["table.csv", "--out", "table.csv"], "ends in .jsonl"),
@@ -162,24 +164,27 @@ def test_a_second_look_asks_about_the_enlarged_place_that_a_claim_points_to(vlm,
     assert seen.doubt < answer.claims[0].doubt < unseen.doubt
 
 
-def test_fitting_without_labels_undoes_a_change_of_scale_and_spares_a_surer_model():
-    default, signals = unlabelled_fitting.DEFAULT_ANCHORS, dict.fromkeys(OBJECT_WITHOUT_LENS.weights, -2.0)
+@pytest.mark.parametrize("rule", [OBJECT, OBJECT_WITHOUT_LENS], ids=["transformers", "vllm"])
+def test_fitting_without_labels_undoes_a_change_of_scale_and_spares_a_surer_model(rule):
+    default = {name: unlabelled_fitting.DEFAULT_ANCHORS[name] for name in rule.weights}
+    signals = {name: x.usual - x.fall / 2 for name, x in default.items()}
     moved = {name: unlabelled_fitting.Anchors(2 * x.usual - 3, 2 * x.fall) for name, x in default.items()}
     doubt = unlabelled_fitting.rescaled(moved).doubt({name: 2 * x - 3 for name, x in signals.items()})
-    assert doubt == pytest.approx(OBJECT_WITHOUT_LENS.doubt(signals))
+    assert doubt == pytest.approx(rule.doubt(signals))
     surer = unlabelled_fitting.rescaled({name: x._replace(fall=2 * x.fall) for name, x in default.items()})
     low = {name: x.usual - x.fall for name, x in default.items()}
-    assert surer.doubt(low) < OBJECT_WITHOUT_LENS.doubt(low)
+    assert surer.doubt(low) < rule.doubt(low)
     with pytest.raises(uq.InputError, match="no lower on another photo"):
         unlabelled_fitting.rescaled({name: x._replace(fall=0.0) for name, x in default.items()})
 
 
-def test_anchors_are_a_signals_median_and_its_mean_fall():
+@pytest.mark.parametrize("rule", [OBJECT, OBJECT_WITHOUT_LENS], ids=["transformers", "vllm"])
+def test_anchors_are_each_signals_median_and_its_mean_fall(rule):
     def claims(*values):
-        signals = (dict.fromkeys(OBJECT_WITHOUT_LENS.weights, x) for x in values)
+        signals = (dict.fromkeys(rule.weights, x) for x in values)
         return [{"kind": "object", "name": str(i), "tokens": [i], "signals": own} for i, own in enumerate(signals)]
 
-    assert unlabelled_fitting.anchors([(claims(1, 2, 9), claims(0, 0, 3))])["check"] == (2, 3)
+    assert unlabelled_fitting.anchors([(claims(1, 2, 9), claims(0, 0, 3))]) == dict.fromkeys(rule.weights, (2, 3))
 
 
 def test_fitting_without_labels_scores_each_description_on_the_other_photo(command, vlm, monkeypatch):

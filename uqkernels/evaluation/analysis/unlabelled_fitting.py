@@ -6,7 +6,7 @@ SmolVLM-256M's anchors to the new model's. A model that tells the two photos apa
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from uqkernels.hf.models.anatomy import examine
 from uqkernels.hf.models.inputs import for_generation
 from uqkernels.hf.observe import tracing
 from uqkernels.scoring.calibration import Calibration, FittedRule, fitted_settings
-from uqkernels.scoring.claims.doubt import OBJECT_WITHOUT_LENS
+from uqkernels.scoring.claims.doubt import OBJECT, OBJECT_WITHOUT_LENS, Rule
 from uqkernels.scoring.config import VAUQConfig
 from uqkernels.scoring.fitted_inputs import check_weights
 from uqkernels.scoring.plan import ScoringPlan
@@ -44,10 +44,16 @@ class Anchors(NamedTuple):
 # Of SmolVLM-256M on 32 of COCO's photos. `bench/claims/figures.py` works them out.
 DEFAULT_ANCHORS = {
     "image_information": Anchors(0.24, 0.28),
+    "lens_contrast": Anchors(0.162, 0.051),
     "attention": Anchors(-3.42, 0.51),
     "logprob": Anchors(-1.18, 1.65),
     "check": Anchors(-0.05, 3.58),
 }
+
+
+def _default_rule(signals: Iterable[Mapping[str, Any]]) -> Rule:
+    """Results from vLLM have no lens, so a rule that is fitted to them has none, and serves there."""
+    return OBJECT if all(map(OBJECT.fits, signals)) else OBJECT_WITHOUT_LENS
 
 
 def own_objects(claims: Iterable[Row]) -> dict[str, Signals]:
@@ -76,13 +82,14 @@ def anchors(descriptions: Iterable[tuple[Sequence[Row], Sequence[Row]]]) -> dict
     pairs = [(own[name], other[name]) for own, other in both for name in own if name in other]
     if not pairs:
         raise InputError("the descriptions name no objects")
-    values = {name: np.array([[own[name], other[name]] for own, other in pairs]).T for name in DEFAULT_ANCHORS}
+    names = _default_rule(signals for pair in pairs for signals in pair).weights
+    values = {name: np.array([[own[name], other[name]] for own, other in pairs]).T for name in names}
     return {name: Anchors(float(np.median(x[0])), float((x[0] - x[1]).mean())) for name, x in values.items()}
 
 
 def rescaled(found: dict[str, Anchors]) -> FittedRule:
-    """The rule has no lens, so that it serves vLLM too."""
-    default, weights = OBJECT_WITHOUT_LENS, {}
+    """The default rule, moved and stretched from `DEFAULT_ANCHORS` to those that were `found`."""
+    default, weights = _default_rule([found]), {}
     for name, weight in default.weights.items():
         if not found[name].fall > 0:
             raise InputError(f"the signal {name} is no lower on another photo, so it takes labels to fit this model")
@@ -129,7 +136,8 @@ def fit(paths: Sequence[Path], device: str | None = None) -> Calibration:
             f"these results have {len(objects)} in {len(described)}: make them with `uqkernels run --claims`"
         )
     photos, rows = [_photo(*own) for own in described], [row for row, _ in described]
-    rule = FittedRule(OBJECT_WITHOUT_LENS.weights, OBJECT_WITHOUT_LENS.bias)
+    default = _default_rule(objects)
+    rule = FittedRule(default.weights, default.bias)
     before = Calibration(config, fitted_settings(settings), (), 0.0, unit="claim", rules={"object": rule})
     names = ("revision", "dtype", "quantize", "resolution", "system", "template_args")
     model, options = before.adopt_model(None, dict.fromkeys(names))

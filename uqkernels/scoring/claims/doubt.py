@@ -57,7 +57,7 @@ def overall(claims: Sequence[Claim], token_logprob: Sequence[float]) -> float:
 # docs/claims-results.md says on which photos they were chosen.
 _FROM_TOKENS = Rule({"surprise": 1.0}, 0.0)
 _GROUNDING = {"image_information": -0.8, "lens_contrast": -12.0, "logprob": -0.5}
-_CHECKED = Rule({**_GROUNDING, "attention": -0.3, "check": -0.2}, -0.55)
+OBJECT = Rule({**_GROUNDING, "attention": -0.3, "check": -0.2}, -0.55)
 _UNCHECKED = Rule({**_GROUNDING, "attention": -0.6}, -1.1)
 # vLLM has no lens, so attention takes its place.
 _WITHOUT_LENS = {"image_information": -0.8, "attention": -1.0, "logprob": -0.5}
@@ -82,7 +82,7 @@ DEFAULT = DoubtWeights(
     {
         "object": (
             _given(-2.5, check=-0.5, sight=-0.25, sentence=-0.05), _NAMED, _GIVEN_WORD,
-            _CHECKED, _UNCHECKED, OBJECT_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS,
+            OBJECT, _UNCHECKED, OBJECT_WITHOUT_LENS, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS,
         ),
         "word": (_GIVEN_WORD, _UNCHECKED, _UNCHECKED_WITHOUT_LENS, _FROM_TOKENS),
         "attribute": (
