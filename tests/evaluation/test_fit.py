@@ -119,7 +119,7 @@ def test_run_ask_and_the_api_give_the_risk_that_was_fitted(
     rows = run(data, *prompt, "--replay", "cached", "exact", "--mask-ratio", 0.3, 0.8, "--batch-size", 14)
     write_lines(tmp_path / "out.jsonl", [row | {"correct": n % 3 == 0} for n, row in enumerate(rows)])
     monkeypatch.setattr(answer_fitting, "_MIN_ITEMS", 10)
-    monkeypatch.setattr(fitting, "_MIN_EACH", 4)
+    monkeypatch.setattr("uqkernels.evaluation.analysis.answer_fitting._MIN_EACH", 4)
     monkeypatch.setattr(fitting, "measure", lambda *_: {})
     monkeypatch.setattr(fitting, "_with_threshold", lambda *_: None)
     read = labelled.read_labelled([tmp_path / "out.jsonl"], features=True)

@@ -12,27 +12,17 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageFile, TiffImagePlugin
 
+from tests.support.pictures import COLOURS, document, encoded
 from uqkernels import InputError
 from uqkernels.files import images
 from uqkernels.files.images import measure_pages, parse_pages, read_image, read_pages
 
 GREY = np.linspace(0, 255, 24 * 40).round().astype(np.uint8).reshape(24, 40)
-COLOURS = [(200, 30, 30), (30, 200, 30), (30, 30, 200)]
 # How the upright picture is stored, for each value of the orientation tag.
 STORED = {
     1: lambda x: x, 2: np.fliplr, 3: lambda x: np.rot90(x, 2), 4: np.flipud,
     5: np.transpose, 6: np.rot90, 7: lambda x: np.rot90(x, 2).T, 8: lambda x: np.rot90(x, -1),
 }  # fmt: skip
-
-
-def encoded(image, kind, **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def document(kind, colours=COLOURS):
-    first, *others = (Image.new("RGB", (36 + 36 * n, 72), colour) for n, colour in enumerate(colours))
-    return encoded(first, kind, save_all=True, append_images=others)
 
 
 def colours_of(pages):

@@ -8,10 +8,11 @@ import pytest
 from PIL import Image
 
 import uqkernels as uq
-from tests.files.test_images import animation, document, encoded, video
+from tests.files.test_images import animation, video
 from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.servers import data_url, in_process, photo, question
 from tests.support import tiny
+from tests.support.pictures import document, encoded
 from uqkernels.files.images import read_pages
 from uqkernels.hf.models.chat import Turn
 from uqkernels.hf.models.loading import load

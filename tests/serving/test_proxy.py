@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 
 import uqkernels as uq
-from tests.files.test_images import document
 from tests.hf.test_chat import THINKING, TOKENS
 from tests.serving.servers import (
     data_url,
@@ -22,6 +21,7 @@ from tests.serving.servers import (
     without_claims,
 )
 from tests.support import tiny
+from tests.support.pictures import document
 from uqkernels.files.images import read_image, read_pages
 from uqkernels.hf.models.loading import load
 from uqkernels.serving import resizing

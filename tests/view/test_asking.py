@@ -12,8 +12,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import uqkernels as uq
-from tests.files.test_images import document, encoded
 from tests.serving.servers import in_process, photo, png, stand_in
+from tests.support.pictures import document, encoded
 from tests.view.test_browser import MARKUP
 from uqkernels.serving.worker import Worker
 from uqkernels.view.render import asking_page

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import uqkernels as uq
-from tests.files.test_images import document
 from tests.serving.servers import data_url, in_process, photo, question, without_claims
+from tests.support.pictures import document
 from tests.vllm import checkpoints, servers
 from uqkernels.files.images import read_pages
 from uqkernels.hf.models.chat import Turn
