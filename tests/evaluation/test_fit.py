@@ -119,14 +119,14 @@ def test_run_ask_and_the_api_give_the_risk_that_was_fitted(
     rows = run(data, *prompt, "--replay", "cached", "exact", "--mask-ratio", 0.3, 0.8, "--batch-size", 14)
     write_lines(tmp_path / "out.jsonl", [row | {"correct": n % 3 == 0} for n, row in enumerate(rows)])
     monkeypatch.setattr(answer_fitting, "_MIN_ITEMS", 10)
-    monkeypatch.setattr("uqkernels.evaluation.analysis.answer_fitting._MIN_EACH", 4)
-    monkeypatch.setattr(fitting, "measure", lambda *_: {})
-    monkeypatch.setattr(fitting, "_with_threshold", lambda *_: None)
+    monkeypatch.setattr(answer_fitting, "_MIN_EACH", 4)
+    monkeypatch.setattr(answer_fitting, "measure", lambda *_: {})
+    monkeypatch.setattr(fitting, "with_tested_cut_off", lambda *_: None)
     read = labelled.read_labelled([tmp_path / "out.jsonl"], features=True)
     evidence, _ = answer_fitting.gather(read, replay)
     trained = risk_models.train(evidence)
     model = trained.probe if probe else trained.vauq
-    monkeypatch.setattr(fitting, "train", lambda *_: trained._replace(chosen=model))
+    monkeypatch.setattr(answer_fitting, "train", lambda *_: trained._replace(chosen=model))
     expected, path = model.risk(evidence), tmp_path / "calibration.json"
     calibration = replace(answer_fitting.fit(read, replay), threshold=float(expected[0]) - 0.001)
     calibration.save(path)
