@@ -14,9 +14,9 @@ from typing import Any, get_args
 
 from uqkernels.errors import InputError
 from uqkernels.files import older_formats
+from uqkernels.files.hashing import digest
 from uqkernels.files.records import read_json
 from uqkernels.files.writing import write_file
-from uqkernels.hf.models.fingerprints import digest
 from uqkernels.scoring.answer import Answer
 from uqkernels.scoring.claims.claim import Claim, Kind
 from uqkernels.scoring.claims.doubt import DoubtWeights, Rule

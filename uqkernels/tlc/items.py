@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
 from uqkernels.files import older_formats
+from uqkernels.files.hashing import digest
 from uqkernels.files.images import picture_hash
 from uqkernels.files.records import read_json
 from uqkernels.files.writing import write_file
@@ -26,7 +27,7 @@ from uqkernels.hf.branches import given_captions
 from uqkernels.hf.branches.shared_prompts import SharedPrompts
 from uqkernels.hf.models.captioner import Captioner
 from uqkernels.hf.models.features import write_tensors
-from uqkernels.hf.models.fingerprints import digest, quantised_fingerprint, sign_fingerprint
+from uqkernels.hf.models.fingerprints import quantised_fingerprint, sign_fingerprint
 
 _VERSION = 1
 _HASHES = "photos.json"  # from an image's index to its hash, for the files that hold none or have been removed

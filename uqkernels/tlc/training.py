@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uqkernels.errors import InputError
+from uqkernels.files.hashing import digest
 from uqkernels.files.writing import write_file
-from uqkernels.hf.models.fingerprints import digest
 from uqkernels.tlc.estimator import Estimator
 from uqkernels.tlc.items import Progress, TrainingItem, TrainingItems, silent
 from uqkernels.tlc.recipe import Recipe

@@ -9,6 +9,7 @@ from uqkernels.errors import InputError, UQKernelsError
 from uqkernels.evaluation.datasets.items import Item
 from uqkernels.evaluation.run.results import differences
 from uqkernels.files import lines
+from uqkernels.files.hashing import digest
 from uqkernels.files.lines import Row
 from uqkernels.files.writing import write_file
 from uqkernels.scoring.answer import Answer
@@ -22,8 +23,6 @@ Checker = Callable[[Sequence[Item]], list[Answer]]  # for items that have the sa
 
 def _key(item: Item) -> str:
     """A hash of the text and of the images' content. A row is reused wherever its text moves in the table."""
-    from uqkernels.hf.models.fingerprints import digest
-
     return digest(item.answer, item.files_hash())[:16]
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from uqkernels.files.hashing import digest
 from uqkernels.files.images import LAST_PAGE, Pages, file_hash, picture_hash, read_pages
 from uqkernels.scoring.fields.shape import Shape
 from uqkernels.text.wording import CHOICE_INSTRUCTION, LETTERS
@@ -55,16 +56,12 @@ class Item:
 
     def fingerprint(self) -> str:
         """A hash that results store, to notice a changed item on resuming. Moving the images' folder keeps it."""
-        from uqkernels.hf.models.fingerprints import digest
-
         images = [x.name if isinstance(x, Path) else x for x in self.images]
         asked = (self.question, self.choices, self.answers, self.boxes, self.answer, self.correct)
         return digest(self.id, *images, *asked, *self.fields.items())[:16]
 
     def files_hash(self, as_older_releases: bool = False) -> str:
         """A hash of the image files and the choice of pages. It spares a resumed run from decoding every image."""
-        from uqkernels.hf.models.fingerprints import digest
-
         pages = self.pages and tuple(range(own.start, min(own.stop, LAST_PAGE + 1)) for own in self.pages)
         return digest(*map(file_hash if as_older_releases else picture_hash, self.images), pages)[:16]
 
@@ -82,7 +79,6 @@ class Item:
     def load(self, instruction: str | None = None, seed: int = 0) -> "Question":
         """Read the images, and return what the model is asked."""
         from uqkernels.baselines import Question
-        from uqkernels.hf.models.fingerprints import digest
 
         images = self.read_images()
         scale = (self.frame or images[0].size) * 2 if self.boxes else ()

@@ -6,6 +6,7 @@ from pathlib import Path
 from uqkernels.errors import InputError
 from uqkernels.evaluation.datasets.caption_data import Annotations, read_id
 from uqkernels.evaluation.datasets.items import Item
+from uqkernels.files.hashing import digest
 from uqkernels.files.records import Fields
 from uqkernels.scoring.claims.claim import Claim
 from uqkernels.tlc.concepts import Concepts
@@ -15,8 +16,6 @@ class Truth:
     """The `concepts` that each image holds, by the annotation files `paths`."""
 
     def __init__(self, paths: Sequence[Path], concepts: Concepts, concepts_file: Path | None = None) -> None:
-        from uqkernels.hf.models.fingerprints import digest
-
         self._annotations, self._concepts = Annotations.read(paths), concepts
         images = list(self._annotations.objects)
         self._present = dict(zip(images, self._annotations.truth(images, concepts), strict=True))

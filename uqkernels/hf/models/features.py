@@ -26,9 +26,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from uqkernels.errors import UnsupportedError
+from uqkernels.files.hashing import digest
 from uqkernels.files.writing import write_file
 from uqkernels.hf import patching
-from uqkernels.hf.models.fingerprints import digest, vision_fingerprint
+from uqkernels.hf.models.fingerprints import vision_fingerprint
 
 FORMAT_VERSION = 1
 

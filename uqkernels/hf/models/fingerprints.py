@@ -8,28 +8,16 @@ own, `quantised_fingerprint`, and the others take in only their scheme.
 """
 
 import functools
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from uqkernels.files.hashing import digest
 from uqkernels.hf.models.anatomy import unwrap
 from uqkernels.hf.models.placement import input_device, stored_weight
 from uqkernels.hf.models.quantisation import scheme, weight_columns
-
-
-def digest(*parts: Any) -> str:
-    """A hash of tensors' contents and of other values' `repr`."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Tensor):
-            state.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            state.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        else:
-            state.update(repr(part).encode())
-    return state.hexdigest()[:32]
 
 
 def _sample(weight: Tensor, count: int = 256) -> Tensor:
